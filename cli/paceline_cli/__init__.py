@@ -1,0 +1,1 @@
+"""The `paceline` command. Its Python names are internal to Paceline."""

@@ -1,0 +1,1 @@
+"""Paceline: a speculative-decoding LLM server. The generated gRPC stubs are in `paceline.v1`."""

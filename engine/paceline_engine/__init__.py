@@ -1,0 +1,1 @@
+"""Model loading, KV pages, kernels and sampling. Internal to Paceline."""

@@ -1,0 +1,21 @@
+"""How a service loads and runs its models. Imports nothing heavy, so the command line can use it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    threads: int | None = None
+    kv_cache_dtype: Literal["auto", "float32", "float16"] = "auto"
+    kv_cache_memory_bytes: int | None = None
+    # The part of the host's default KV budget that this model may take, where several share a host.
+    kv_cache_share: float = 1.0
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    download_dir: str | None = None
+    load_format: Literal["auto", "safetensors", "pt"] = "auto"
+    trust_remote_code: bool = False

@@ -1,0 +1,1 @@
+"""The gateway: validation and routing. Internal to Paceline."""

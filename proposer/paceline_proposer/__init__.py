@@ -1,0 +1,1 @@
+"""The proposer: hosts draft models and guesses ahead. Internal to Paceline."""

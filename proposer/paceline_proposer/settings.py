@@ -1,0 +1,11 @@
+"""The proposer's settings. Imports nothing heavy, so the command line can use it."""
+
+from dataclasses import dataclass, field
+
+from paceline_engine.settings import EngineSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProposerSettings:
+    models: tuple[str, ...]
+    engine: EngineSettings = field(default_factory=EngineSettings)

@@ -1,0 +1,1 @@
+"""What all three services share: serving, health, discovery, logs. Internal to Paceline."""

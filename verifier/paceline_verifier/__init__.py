@@ -1,0 +1,1 @@
+"""The verifier: hosts the target model and decides every token. Internal to Paceline."""
