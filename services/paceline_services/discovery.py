@@ -1,0 +1,66 @@
+"""Follows the addresses behind a list of names. gRPC never polls DNS, so new replicas would stay unseen."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, NoReturn
+
+from paceline_services.addresses import join_address, split_address
+
+logger = logging.getLogger(__name__)
+
+# Maps a host name to its IP addresses, or raises OSError.
+Resolver = Callable[[str], Awaitable[Iterable[str]]]
+
+
+async def resolve_host(host: str) -> list[str]:
+    records = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return [str(record[4][0]) for record in records]
+
+
+async def follow_addresses(
+    targets: Sequence[str],
+    follow: Callable[[str], Coroutine[Any, Any, None]],
+    *,
+    interval: float = 5.0,
+    resolve: Resolver = resolve_host,
+) -> NoReturn:
+    """Keep one `follow(address)` task running for each address of the HOST:PORT targets, until cancelled.
+
+    A task is cancelled when its address goes, and started again at the next look-up if it ends by itself.
+    A name with no address is followed as it is, so that its failure shows where a dead server's would.
+    """
+    addresses = {target: {target} for target in targets}
+    tasks: dict[str, asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as group:
+        while True:
+            found = await asyncio.gather(*(_look_up(*entry, resolve) for entry in addresses.items()))
+            addresses = dict(zip(addresses, found, strict=True))
+            wanted = {address for some in found for address in some}
+            for address in tasks.keys() - wanted:
+                tasks.pop(address).cancel()
+            for address in sorted(wanted):
+                if address not in tasks or tasks[address].done():
+                    tasks[address] = group.create_task(_contain(follow, address))
+            await asyncio.sleep(interval)
+
+
+async def _look_up(target: str, previous: set[str], resolve: Resolver) -> set[str]:
+    host, port = split_address(target)
+    try:
+        ips = set(await resolve(host))
+    except (OSError, UnicodeError) as error:
+        # A DNS outage says nothing about the servers.
+        temporary = isinstance(error, OSError) and error.errno == socket.EAI_AGAIN
+        return previous if temporary else {target}
+    # A name with both families (localhost, a dual-stack pod) lists each server twice.
+    ipv4 = {ip for ip in ips if ":" not in ip}
+    return {join_address(ip, port) for ip in ipv4 or ips} or {target}
+
+
+async def _contain(follow: Callable[[str], Coroutine[Any, Any, None]], address: str) -> None:
+    try:
+        await follow(address)
+    except Exception:
+        logger.exception("the link to %s failed and will start again", address)

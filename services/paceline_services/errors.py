@@ -1,0 +1,71 @@
+"""Expected failures, and how they travel over gRPC."""
+
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2, status_pb2
+
+ERROR_DOMAIN = "paceline"
+_DETAILS_KEY = "grpc-status-details-bin"
+# A message travels in the trailers three times, and clients drop trailers above 8 KiB.
+_MAX_MESSAGE_BYTES = 1000
+
+
+class ListenError(Exception):
+    """A service cannot open one of its ports. The message gives the cause and the remedy."""
+
+
+class RequestError(Exception):
+    """One request cannot be served. `field` is the path of the request field at fault, if one is."""
+
+    def __init__(
+        self, status: grpc.StatusCode, field: str | None, message: str, *, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.field = field
+        self.message = message
+        self.retry_after = retry_after
+
+
+def invalid_argument(field: str, problem: str) -> RequestError:
+    """The message is the field's name followed by `problem`, as in "must be at least 1, got 0"."""
+    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, field, f"{field} {problem}")
+
+
+def unavailable(message: str) -> RequestError:
+    return RequestError(grpc.StatusCode.UNAVAILABLE, None, message, retry_after=1.0)
+
+
+async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError) -> NoReturn:
+    """End the call with the error's status and its google.rpc details."""
+    status = _to_status(error)
+    await context.abort(error.status, status.message, ((_DETAILS_KEY, status.SerializeToString()),))
+
+
+async def relay(context: grpc.aio.ServicerContext[Any, Any], error: grpc.aio.AioRpcError) -> NoReturn:
+    """End the call as another service ended ours: same status, message and details."""
+    details = tuple((key, value) for key, value in error.trailing_metadata() or () if key == _DETAILS_KEY)
+    await context.abort(error.code(), error.details() or "", details)
+
+
+def _to_status(error: RequestError) -> status_pb2.Status:
+    message = _clip(error.message)
+    details: list[Message] = [error_details_pb2.ErrorInfo(reason=error.status.name, domain=ERROR_DOMAIN)]
+    if error.field:
+        violation = error_details_pb2.BadRequest.FieldViolation(field=error.field, description=message)
+        details.append(error_details_pb2.BadRequest(field_violations=[violation]))
+    if error.retry_after is not None:
+        details.append(error_details_pb2.RetryInfo(retry_delay=timedelta(seconds=error.retry_after)))
+    status = status_pb2.Status(code=error.status.value[0], message=message)
+    for detail in details:
+        status.details.add().Pack(detail)
+    return status
+
+
+def _clip(message: str) -> str:
+    encoded = message.encode(errors="replace")
+    suffix = "..." if len(encoded) > _MAX_MESSAGE_BYTES else ""
+    return encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore") + suffix

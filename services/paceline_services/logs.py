@@ -1,0 +1,31 @@
+"""Logging, and making text from outside safe to show."""
+
+import logging
+import re
+
+# C0 and C1 controls except tab and newline, and the Unicode line separators.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey. Tabs and newlines stay."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class EscapingFormatter(logging.Formatter):
+    """Keeps a message on one line, so that text from a client cannot forge a record."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return super().formatMessage(record).replace("\n", "\\n")
+
+    def format(self, record: logging.LogRecord) -> str:
+        # Only a traceback has more lines; indented, they cannot pass for records either.
+        return printable(super().format(record)).replace("\n", "\n    ")
+
+
+def configure_logging(service: str) -> None:
+    """Log to stderr: Paceline's packages from INFO up, libraries from WARNING up."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(EscapingFormatter(f"%(asctime)s %(levelname)s {service}: %(message)s", "%H:%M:%S"))
+    handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith("paceline"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)

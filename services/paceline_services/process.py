@@ -1,0 +1,54 @@
+"""Runs a service as the whole of a process."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from paceline_services.addresses import join_address
+from paceline_services.server import Server, Service, serving
+from paceline_services.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+
+def run_service(build: Callable[[Server], Service], settings: ServerSettings) -> None:
+    """Serve until SIGTERM or SIGINT, drain, and return. Raises ListenError, or what the service raises.
+
+    A second signal, or one that comes before the service was ever ready, ends the process at once with
+    status 0: a thread that downloads or loads a model cannot be interrupted, and Python would wait for it.
+    """
+    asyncio.run(_serve(build, settings))
+
+
+async def _serve(build: Callable[[Server], Service], settings: ServerSettings) -> None:
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[None] = loop.create_future()
+
+    async with serving(build, settings) as running:
+
+        def on_signal() -> None:
+            if stop.done() or not running.lifecycle.was_ready:
+                _exit_now()
+            stop.set_result(None)
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, on_signal)
+        logger.info(
+            "gRPC on %s, metrics on http://%s/metrics",
+            join_address(settings.host, running.grpc_port),
+            join_address(settings.host, running.metrics_port),
+        )
+        await running.watch(stop)
+        logger.info("stopping; open requests have %g s to finish", settings.drain_timeout)
+
+
+def _exit_now() -> NoReturn:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(0)

@@ -1,0 +1,126 @@
+"""Runs a service behind gRPC, health, reflection and /metrics, inside the caller's event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CollectorRegistry
+
+from paceline_services.addresses import available_port, join_address, local_address
+from paceline_services.errors import ListenError
+from paceline_services.lifecycle import Lifecycle
+from paceline_services.metrics import new_registry, serve_metrics
+from paceline_services.settings import ServerSettings
+from paceline_services.transport import SERVER_OPTIONS
+
+# After the drain, the time that finished calls get to send their status. Other open calls are then cut.
+_FLUSH_SECONDS = 0.25
+
+
+class Service(Protocol):
+    async def run(self) -> None:
+        """Load, turn ready, and work until cancelled, which happens after the drain.
+
+        The ports are already open. Raising stops the service; returning leaves it serving.
+        """
+
+
+S = TypeVar("S", bound=Service)
+
+
+class Server:
+    """What a service is built with: its lifecycle, its metrics registry and a place for its servicers."""
+
+    def __init__(self) -> None:
+        self.lifecycle = Lifecycle()
+        self.registry = new_registry()
+        self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
+        self._service_names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
+
+    def add_servicer(
+        self, servicer: object, add_to_server: Callable[[Any, Any], None], descriptor: ServiceDescriptor
+    ) -> None:
+        """Serve `servicer`, given its generated `add_..._to_server` function and its descriptor."""
+        add_to_server(servicer, self._grpc)
+        self._service_names.append(descriptor.full_name)
+        self.lifecycle.report_as(descriptor.full_name)
+
+    async def start(self, host: str, port: int) -> int:
+        """Open the gRPC port, not ready, and return its number."""
+        health_pb2_grpc.add_HealthServicer_to_server(self.lifecycle.health, self._grpc)
+        reflection.enable_server_reflection(self._service_names, self._grpc)
+        await self.lifecycle.set_ready(False)
+        # gRPC does not say why a bind failed, so a plain socket tries first.
+        available_port(host, port, "--grpc-port")
+        try:
+            port = self._grpc.add_insecure_port(join_address(host, port))
+        except RuntimeError as error:
+            raise ListenError(f"cannot listen on {join_address(host, port)}: {error}") from error
+        await self._grpc.start()
+        return port
+
+    async def stop(self) -> None:
+        await self._grpc.stop(_FLUSH_SECONDS)
+
+
+@dataclass(frozen=True)
+class Running(Generic[S]):
+    service: S
+    lifecycle: Lifecycle
+    registry: CollectorRegistry
+    grpc_port: int
+    metrics_port: int
+    # HOST:PORT of the gRPC port, for a client on this machine.
+    address: str
+    task: asyncio.Task[None]
+
+    async def wait_ready(self) -> None:
+        """Return once the service is ready, or raise what stopped it."""
+        await self.watch(asyncio.ensure_future(self.lifecycle.wait_ready()))
+
+    async def watch(self, until: asyncio.Future[Any]) -> None:
+        """Wait for `until`. If the service fails first, cancel it and raise the failure."""
+        try:
+            await asyncio.wait([until, self.task], return_when=asyncio.FIRST_COMPLETED)
+            if self.task.done():
+                self.task.result()
+            await until
+        finally:
+            until.cancel()
+
+
+@asynccontextmanager
+async def serving(build: Callable[[Server], S], settings: ServerSettings) -> AsyncIterator[Running[S]]:
+    """Open the ports, start the service and yield, without waiting for it to be ready.
+
+    Leaving the block drains the service, closes the ports and cancels its `run`.
+    """
+    server = Server()
+    service = build(server)
+    async with AsyncExitStack() as stack:
+        metrics = serve_metrics(server.registry, settings.host, settings.metrics_port)
+        metrics_port = stack.enter_context(metrics)
+        grpc_port = await server.start(settings.host, settings.grpc_port)
+        task = asyncio.create_task(service.run())
+        stack.push_async_callback(_cancel, task)
+        stack.push_async_callback(server.stop)
+        address = local_address(settings.host, grpc_port)
+        try:
+            yield Running(service, server.lifecycle, server.registry, grpc_port, metrics_port, address, task)
+        except BaseException:
+            await server.lifecycle.drain(0)
+            raise
+        await server.lifecycle.drain(settings.drain_timeout)
+    if not task.cancelled():
+        task.result()
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
