@@ -1,0 +1,48 @@
+"""One generation on one verifier: the request that it gets, and the answer that comes back."""
+
+import secrets
+from collections.abc import AsyncGenerator, Iterable
+
+from paceline.internal.v1 import verifier_pb2
+from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.link import VerifierLink
+
+
+def prepare(request: pb.GenerateStreamRequest, request_id: str, model: str) -> verifier_pb2.GenerateRequest:
+    """Fix the model and the seed, so that every verifier would give this request the same answer."""
+    prepared = verifier_pb2.GenerateRequest(request_id=request_id, request=request)
+    prepared.request.model = model
+    if not request.sampling.HasField("seed"):
+        prepared.request.sampling.seed = secrets.randbits(63)
+        prepared.seed_is_random = True
+    return prepared
+
+
+async def generate_on(
+    link: VerifierLink, request: verifier_pb2.GenerateRequest, seconds_left: float | None
+) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
+    """Yield the parts of the answer. Closing the generator cancels the call, which frees the request."""
+    call = link.stub.Generate(request, timeout=seconds_left)
+    try:
+        async for reply in call:
+            reply.response.id = request.request_id
+            reply.response.model = request.request.model
+            yield reply.response
+    finally:
+        call.cancel()
+
+
+def join_parts(parts: Iterable[pb.GenerateStreamResponse]) -> pb.GenerateResponse:
+    whole = pb.GenerateResponse()
+    for part in parts:
+        # The two messages have the same fields. Merging keeps the last totals and appends the choices.
+        whole.MergeFromString(part.SerializeToString())
+    choices: dict[int, pb.Choice] = {}
+    for delta in whole.choices:
+        choice = choices.setdefault(delta.index, pb.Choice())
+        text = choice.text + delta.text
+        choice.MergeFrom(delta)
+        choice.text = text
+    del whole.choices[:]
+    whole.choices.extend(choices[index] for index in sorted(choices))
+    return whole

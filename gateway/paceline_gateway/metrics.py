@@ -1,0 +1,41 @@
+"""The gateway's metrics. `model_name` is always a name that a verifier reported, never a client's text."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from paceline_services.metrics import LATENCY_BUCKETS
+
+
+class GatewayMetrics:
+    """Named apart from the verifier's, so that a sum over all services counts no request twice."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.requests = Counter(
+            "paceline_gateway_requests_total",
+            "Finished requests, by gRPC status. model_name is empty if the request matched no model.",
+            ["method", "model_name", "code"],
+            registry=registry,
+        )
+        self.open_requests = Gauge(
+            "paceline_gateway_open_requests", "Requests in progress.", registry=registry
+        )
+        self.retries = Counter(
+            "paceline_gateway_retries_total",
+            "Requests sent to another verifier after one was lost.",
+            ["model_name"],
+            registry=registry,
+        )
+        self.verifiers = Gauge("paceline_gateway_verifiers", "Known verifiers.", ["state"], registry=registry)
+        self.time_to_first_token = Histogram(
+            "paceline_gateway_time_to_first_token_seconds",
+            "From a streamed request's arrival to its first message.",
+            ["model_name"],
+            buckets=LATENCY_BUCKETS,
+            registry=registry,
+        )
+        self.e2e_latency = Histogram(
+            "paceline_gateway_e2e_request_latency_seconds",
+            "From a request's arrival to its end, for those that succeed.",
+            ["method", "model_name"],
+            buckets=LATENCY_BUCKETS,
+            registry=registry,
+        )

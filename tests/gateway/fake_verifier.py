@@ -1,0 +1,95 @@
+"""A verifier without a model, and a real gateway in front of some."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from types import SimpleNamespace
+
+from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
+from paceline.v1 import generation_pb2 as pb
+from paceline.v1 import generation_pb2_grpc
+from paceline_gateway.app import Gateway
+from paceline_gateway.settings import GatewaySettings
+from paceline_services.errors import abort
+from paceline_services.server import serving
+from paceline_services.settings import ServerSettings
+from paceline_services.transport import open_channel
+from tests.services.eventually import eventually
+
+
+class FakeVerifier:
+    """Answers with `words`, one a message. After `pause_after` of them it waits for `resume`, and
+    after `fail_after` of them it ends the call with `error`, if there is one."""
+
+    def __init__(self, model="tiny", *, words=("one", " two", " three"), error=None, fail_after=0, **status):
+        self.status = pb.VerifierStatus(**{"model": model, "ready": True, "max_model_len": 128, **status})
+        self.words = words
+        self.error = error
+        self.fail_after = fail_after
+        self.pause_after = None
+        self.resume = asyncio.Event()
+        self.requests = []
+        self.deadlines = []
+        self.open_calls = 0
+
+    def attach(self, server):
+        server.add_servicer(
+            self,
+            verifier_pb2_grpc.add_VerifierServiceServicer_to_server,
+            verifier_pb2.DESCRIPTOR.services_by_name["VerifierService"],
+        )
+        return self
+
+    async def run(self):
+        pass
+
+    async def Generate(self, request, context):
+        self.requests.append(request)
+        self.deadlines.append(context.time_remaining())
+        self.open_calls += 1
+        try:
+            for index, word in enumerate(self.words):
+                if index == self.pause_after:
+                    await self.resume.wait()
+                if self.error and index == self.fail_after:
+                    await abort(context, self.error)
+                part = pb.GenerateStreamResponse(choices=[pb.Choice(text=word, token_ids=[index])])
+                if index == len(self.words) - 1:
+                    self._finish(part, request.request.speculation)
+                await context.write(verifier_pb2.GenerateResponse(response=part))
+        finally:
+            self.open_calls -= 1
+
+    def _finish(self, part, speculation):
+        part.choices[0].finish_reason = pb.FINISH_REASON_LENGTH
+        part.usage.CopyFrom(pb.Usage(prompt_tokens=5, completion_tokens=len(self.words)))
+        if speculation.enabled or not speculation.HasField("enabled"):
+            part.speculation.CopyFrom(pb.SpeculationStats(rounds=1, drafted_tokens=2, accepted_tokens=1))
+
+    async def Tokenize(self, request, context):
+        if self.error:
+            await abort(context, self.error)
+        ids = request.request.prompt.encode()
+        return verifier_pb2.TokenizeResponse(response=pb.TokenizeResponse(token_ids=list(ids)))
+
+    async def GetStatus(self, request, context):
+        return verifier_pb2.GetStatusResponse(status=self.status)
+
+
+@asynccontextmanager
+async def gateway_over(*fakes, poll_interval=0.02):
+    """Yields the running `gateway`, a `stub` to it, and the `addresses` and `stops` of the verifiers."""
+    async with AsyncExitStack() as stack:
+        addresses, stops = [], []
+        for fake in fakes:
+            own = await stack.enter_async_context(AsyncExitStack())
+            addresses.append((await own.enter_async_context(serving(fake.attach, ServerSettings()))).address)
+            stops.append(own.aclose)
+        settings = GatewaySettings(verifiers=tuple(addresses), poll_interval=poll_interval)
+        gateway = await stack.enter_async_context(serving(partial(Gateway, settings), ServerSettings()))
+        channel = await stack.enter_async_context(open_channel(gateway.address))
+        await eventually(
+            lambda: sum(bool(each.model) for each in gateway.service.fleet.statuses()) == len(fakes)
+        )
+        stub = generation_pb2_grpc.GenerationServiceStub(channel)
+        yield SimpleNamespace(gateway=gateway, stub=stub, addresses=addresses, stops=stops)

@@ -1,0 +1,46 @@
+"""A service with one slow request. As a program: `serve`, or `load` to stay in a loading thread."""
+
+import asyncio
+import sys
+import time
+
+from paceline.v1 import generation_pb2 as pb
+from paceline.v1 import generation_pb2_grpc
+from paceline_services.errors import RequestError, abort
+from paceline_services.logs import configure_logging
+from paceline_services.process import run_service
+from paceline_services.settings import ServerSettings
+
+
+class SlowService(generation_pb2_grpc.GenerationServiceServicer):
+    def __init__(self, server):
+        self.lifecycle = server.lifecycle
+        self.entered = asyncio.Event()
+        self.release = asyncio.Event()
+        server.add_servicer(
+            self,
+            generation_pb2_grpc.add_GenerationServiceServicer_to_server,
+            pb.DESCRIPTOR.services_by_name["GenerationService"],
+        )
+
+    async def run(self):
+        await self.lifecycle.set_ready(True)
+
+    async def Generate(self, request, context):
+        try:
+            with self.lifecycle.admit():
+                self.entered.set()
+                await self.release.wait()
+                return pb.GenerateResponse(id="done")
+        except RequestError as error:
+            await abort(context, error)
+
+
+class LoadingService(SlowService):
+    async def run(self):
+        await asyncio.to_thread(time.sleep, 3600)
+
+
+if __name__ == "__main__":
+    configure_logging("slow")
+    run_service({"serve": SlowService, "load": LoadingService}[sys.argv[1]], ServerSettings())

@@ -1,0 +1,145 @@
+import asyncio
+import re
+import signal
+import socket
+import sys
+from contextlib import AsyncExitStack
+from http.client import HTTPConnection
+from pathlib import Path
+
+import grpc
+import pytest
+from google.rpc import error_details_pb2
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from grpc_status import rpc_status
+from prometheus_client import Counter
+
+from paceline.v1 import generation_pb2 as pb
+from paceline.v1.generation_pb2_grpc import GenerationServiceStub
+from paceline_services.errors import ListenError
+from paceline_services.server import serving
+from paceline_services.settings import ServerSettings
+from paceline_services.transport import open_channel
+from tests.services.eventually import eventually
+from tests.services.slow_service import SlowService
+
+SERVICE_NAME = "paceline.v1.GenerationService"
+
+
+class NeverReady(SlowService):
+    async def run(self):
+        await asyncio.Future()
+
+
+async def is_serving(channel, name=""):
+    reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=name))
+    return reply.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def scrape(port):
+    connection = HTTPConnection("127.0.0.1", port)
+    connection.request("GET", "/metrics")
+    return connection.getresponse().read().decode()
+
+
+async def test_health_starts_not_serving_and_follows_the_service():
+    async with serving(NeverReady, ServerSettings()) as running, open_channel(running.address) as channel:
+        assert not await is_serving(channel)
+        for ready in (True, False):
+            await running.lifecycle.set_ready(ready)
+            assert await is_serving(channel) == await is_serving(channel, SERVICE_NAME) == ready
+
+
+async def test_reflection_lists_the_service_and_health():
+    async with serving(SlowService, ServerSettings()) as running, open_channel(running.address) as channel:
+        requests = iter([reflection_pb2.ServerReflectionRequest(list_services="")])
+        (reply,) = [
+            r async for r in reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(requests)
+        ]
+    assert {SERVICE_NAME, "grpc.health.v1.Health"} <= {
+        each.name for each in reply.list_services_response.service
+    }
+
+
+async def test_services_in_one_process_have_their_own_metrics():
+    async with serving(SlowService, ServerSettings()) as one, serving(SlowService, ServerSettings()) as two:
+        Counter("only_here", "A counter.", registry=one.registry).inc()
+        first, second = [await asyncio.to_thread(scrape, each.metrics_port) for each in (one, two)]
+    assert "only_here_total 1.0" in first
+    assert "only_here" not in second
+    assert "python_info" in second
+
+
+@pytest.mark.parametrize("port", ["grpc_port", "metrics_port"])
+async def test_a_taken_port_is_refused_before_the_service_runs(port):
+    class MustNotRun(SlowService):
+        async def run(self):
+            pytest.fail("the service ran")
+
+    async with serving(SlowService, ServerSettings()) as first:
+        with pytest.raises(ListenError, match=f"in use.*--{port.replace('_', '-')}"):
+            async with serving(MustNotRun, ServerSettings(**{port: getattr(first, port)})):
+                await asyncio.sleep(0)
+
+
+async def test_a_failed_load_is_raised_and_frees_the_ports():
+    class Broken(SlowService):
+        async def run(self):
+            raise LookupError("no such model")
+
+    with pytest.raises(LookupError, match="no such model"):
+        async with serving(Broken, ServerSettings()) as running:
+            await running.wait_ready()
+    for port in (running.grpc_port, running.metrics_port):
+        socket.create_server(("127.0.0.1", port)).close()
+
+
+async def test_a_drain_finishes_open_requests_and_refuses_new_ones_with_a_retry_hint():
+    stack = AsyncExitStack()
+    running = await stack.enter_async_context(serving(SlowService, ServerSettings()))
+    async with open_channel(running.address) as channel:
+        stub = GenerationServiceStub(channel)
+        open_call = stub.Generate(pb.GenerateRequest())
+        await running.service.entered.wait()
+        stopping = asyncio.create_task(stack.aclose())
+        await eventually(lambda: running.lifecycle.draining)
+        await running.lifecycle.set_ready(True)
+        assert not await is_serving(channel)
+
+        refusal = await rpc_status.aio.from_call(stub.Generate(pb.GenerateRequest()))
+        assert refusal.code == grpc.StatusCode.UNAVAILABLE.value[0]
+        info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
+        assert all(any(detail.Unpack(wanted) for detail in refusal.details) for wanted in (info, retry))
+        assert (info.domain, info.reason, retry.retry_delay.seconds) == ("paceline", "UNAVAILABLE", 1)
+
+        running.service.release.set()
+        assert (await open_call).id == "done"
+        await stopping
+
+
+async def test_a_drain_ends_at_its_timeout():
+    async with AsyncExitStack() as outer:
+        async with serving(SlowService, ServerSettings(drain_timeout=0.01)) as running:
+            channel = await outer.enter_async_context(open_channel(running.address))
+            call = GenerationServiceStub(channel).Generate(pb.GenerateRequest())
+            await running.service.entered.wait()
+        assert await call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+
+@pytest.mark.parametrize(("mode", "number"), [("serve", signal.SIGTERM), ("load", signal.SIGINT)])
+async def test_a_signal_ends_the_process_with_status_0_even_while_it_loads(mode, number):
+    program = Path(__file__).with_name("slow_service.py")
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, program, mode, stderr=asyncio.subprocess.PIPE
+    )
+    try:
+        while not (found := re.search(r"gRPC on (\S+),", line := (await process.stderr.readline()).decode())):
+            assert line, "the service ended before it listened"
+        async with open_channel(found[1]) as channel:
+            assert await is_serving(channel) == (mode == "serve")
+        process.send_signal(number)
+        assert await asyncio.wait_for(process.wait(), 60) == 0
+    finally:
+        if process.returncode is None:
+            process.kill()
