@@ -9,6 +9,8 @@ class EngineSettings:
     device: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     threads: int | None = None
+    # "auto" leaves a target as it is, and makes a draft int8 where the native kernels run.
+    quantization: Literal["auto", "none", "int8"] = "auto"
     kv_cache_dtype: Literal["auto", "float32", "float16"] = "auto"
     kv_cache_memory_bytes: int | None = None
     # The part of the host's default KV budget that this model may take, where several share a host.

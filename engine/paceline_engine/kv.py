@@ -1,0 +1,55 @@
+"""The memory behind KV pages."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from paceline_engine.memory import untouched
+from paceline_engine.pages import PAGE_SIZE
+
+
+@dataclass(frozen=True)
+class KVShape:
+    layers: int
+    heads: int
+    key_size: int
+    value_size: int
+
+    def page_bytes(self, dtype: torch.dtype) -> int:
+        return self.layers * self.heads * (self.key_size + self.value_size) * PAGE_SIZE * dtype.itemsize
+
+
+class KVPool:
+    """keys[layer, head, page, dimension, slot] and values[layer, head, page, slot, dimension].
+
+    A head's pages lie side by side, and keys are transposed, because that is how attention reads them.
+    """
+
+    def __init__(self, shape: KVShape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
+        def allocate(*page: int) -> torch.Tensor:
+            size = (shape.layers, shape.heads, pages, *page)
+            if device.type == "cpu":
+                return untouched(math.prod(size) * dtype.itemsize).view(dtype).view(size)
+            return torch.zeros(size, dtype=dtype, device=device)
+
+        self.pages = pages
+        self.page_bytes = shape.page_bytes(dtype)
+        self.keys = allocate(shape.key_size, PAGE_SIZE)
+        self.values = allocate(PAGE_SIZE, shape.value_size)
+        # numpy copies small strided slices several times faster than torch does.
+        self._by_slot: list[Any] = [
+            tensor.numpy() if device.type == "cpu" else tensor
+            for tensor in (self.keys.transpose(3, 4), self.values)
+        ]
+
+    def keep_path(self, pages: Sequence[int], trunk: int, path: Sequence[int]) -> None:
+        """Moves the rows of a tree's accepted nodes up against the trunk."""
+        for depth, node in enumerate(path):
+            if node != depth:
+                to_page, to_slot = divmod(trunk + depth, PAGE_SIZE)
+                page, slot = divmod(trunk + node, PAGE_SIZE)
+                for rows in self._by_slot:
+                    rows[:, :, pages[to_page], to_slot] = rows[:, :, pages[page], slot]

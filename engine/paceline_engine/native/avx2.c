@@ -1,0 +1,30 @@
+/* The kernels for AVX2 with FMA and F16C. */
+#if defined(__x86_64__)
+#include "prelude.h"
+
+#include <immintrin.h>
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+enum { LANES = 8, ACCUMULATORS = 12 };
+typedef __m256 vec;
+
+INLINE vec splat(float x) { return _mm256_set1_ps(x); }
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec load_fp16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE void store_fp16(void *p, vec x) { _mm_storeu_si128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE vec load_int8(const void *p) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(p))); }
+INLINE bool any_above(vec a, vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)); }
+
+#include "kernels.h"
+
+const kernels avx2_kernels = {"avx2", linear, attend, run_blocks, top_tokens};
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,30 @@
+/* The kernels for AVX-512. */
+#if defined(__x86_64__)
+#include "prelude.h"
+
+#include <immintrin.h>
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512f,avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx2,fma,f16c")
+#endif
+
+enum { LANES = 16, ACCUMULATORS = 24 };
+typedef __m512 vec;
+
+INLINE vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec load_fp16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE void store_fp16(void *p, vec x) { _mm256_storeu_si256(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE vec load_int8(const void *p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(p))); }
+INLINE bool any_above(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+
+#include "kernels.h"
+
+const kernels avx512_kernels = {"avx512", linear, attend, run_blocks, top_tokens};
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

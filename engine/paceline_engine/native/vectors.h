@@ -1,0 +1,84 @@
+/* Arithmetic on vectors that gives the same bits at any width. */
+
+typedef int32_t ivec __attribute__((vector_size(sizeof(vec))));
+typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
+
+/* Sums go through STRIPE partial sums, whatever LANES is: element i belongs to partial i % STRIPE. */
+enum { STRIPE = 16, STRIPE_VECS = STRIPE / LANES };
+
+INLINE vec load(const void *p) {
+    vec x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
+INLINE void store(void *p, vec x) { memcpy(p, &x, sizeof x); }
+INLINE vec pick(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+/* Both give b where a is NaN. */
+INLINE vec greater(vec a, vec b) { return pick((ivec)(a > b), a, b); }
+INLINE vec lesser(vec a, vec b) { return pick((ivec)(a < b), a, b); }
+INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
+
+INLINE float greatest_lane(vec x) {
+    float most = x[0];
+    for (int i = 1; i < LANES; i++) most = x[i] > most ? x[i] : most;
+    return most;
+}
+
+INLINE float stripe_total(float partial[STRIPE]) {
+    UNROLLED for (int half = STRIPE / 2; half; half /= 2)
+        for (int i = 0; i < half; i++) partial[i] += partial[i + half];
+    return partial[0];
+}
+
+INLINE float vecs_total(const vec sums[STRIPE_VECS]) {
+    float partial[STRIPE];
+    memcpy(partial, sums, sizeof partial);
+    return stripe_total(partial);
+}
+
+/* `count` is a multiple of LANES. */
+INLINE float greatest(const float *x, size_t count) {
+    vec most = splat(-INFINITY);
+    for (size_t i = 0; i < count; i += LANES) most = greater(load(x + i), most);
+    return greatest_lane(most);
+}
+
+/* e^x for x up to 80. Exactly 0 below -80, which keeps slow denormals out of later products. */
+INLINE vec exponential(vec x) {
+    const vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
+    vec shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+    const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+    vec series = splat(1.f / 5040);
+    UNROLLED for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
+    vec power = (vec)(((uvec)shifted + 127) << 23);
+    return pick((ivec)(x < splat(-80)), splat(0), series * power);
+}
+
+/* ln x for normal, positive x: with x = 2^n m and m near 1, ln m = 2 atanh((m - 1) / (m + 1)). */
+INLINE vec logarithm(vec x) {
+    ivec n = ((ivec)x - (ivec)splat(0.70710678f)) >> 23;
+    vec m = (vec)((uvec)x - ((uvec)n << 23));
+    vec s = (m - splat(1)) / (m + splat(1)), square = s * s;
+    const float odd[] = {2.f / 7, 2.f / 5, 2.f / 3, 2};
+    vec series = splat(2.f / 9);
+    UNROLLED for (int i = 0; i < 4; i++) series = multiply_add(series, square, splat(odd[i]));
+    return multiply_add(to_float(n), splat(0.69314718f), series * s);
+}
+
+INLINE vec silu(vec x) { return x / (splat(1) + exponential(lesser(-x, splat(80)))); }
+
+/* What RMS normalisation multiplies x by, before its weight. */
+static float inverse_rms(const float *x, size_t count, float epsilon) {
+    vec sums[STRIPE_VECS] = {0};
+    size_t i = 0;
+    for (; i + STRIPE <= count; i += STRIPE)
+        UNROLLED for (int v = 0; v < STRIPE_VECS; v++) {
+            vec part = load(x + i + v * LANES);
+            sums[v] = multiply_add(part, part, sums[v]);
+        }
+    float total = vecs_total(sums);
+    for (; i < count; i++) total += x[i] * x[i];
+    return 1 / sqrtf(total / (float)count + epsilon);
+}

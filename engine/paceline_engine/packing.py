@@ -1,0 +1,98 @@
+"""Rearranges weights into the panels that the native kernels read (native/paceline.h)."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from paceline_engine.kernels import native
+from paceline_engine.memory import Arena
+
+_PANEL = 64
+_CHUNK = 128
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
+_PANELS_AT_ONCE = 8  # keeps the temporaries in cache
+
+
+class Packer:
+    """Packs one model's weights, as they are or rounded to int8."""
+
+    def __init__(self, int8: bool = False) -> None:
+        self._int8 = int8
+        self._arena = Arena()
+
+    @property
+    def packed_bytes(self) -> int:
+        return self._arena.used
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> "native.Matrix":
+        """`weight` is [outputs, inputs]."""
+        outputs, inputs = weight.shape
+        dtype = torch.int8 if self._int8 else weight.dtype
+        panels = -(-outputs // _PANEL)
+        scale_bytes = -(-inputs // _CHUNK) * _PANEL * 4 if self._int8 else 0
+        data = self._arena.take(panels * (inputs * _PANEL * dtype.itemsize + scale_bytes)).view(panels, -1)
+        for rows, to in zip(
+            weight.detach().split(_PANELS_AT_ONCE * _PANEL), data.split(_PANELS_AT_ONCE), strict=True
+        ):
+            columns = _pad_rows(rows, _PANEL).view(-1, _PANEL, inputs).transpose(1, 2)
+            if self._int8:
+                to.copy_(_quantised(columns))
+            elif dtype == torch.bfloat16:
+                to.view(dtype).view(len(to), inputs, -1, 2).copy_(
+                    columns.unflatten(2, (2, -1)).transpose(2, 3)
+                )
+            else:
+                to.view(dtype).view(columns.shape).copy_(columns)
+        padded_bias = None if bias is None else _pad_rows(bias.detach().float(), _PANEL).clone().numpy()
+        return native.matrix(data.numpy(), _FORMATS[dtype], outputs, inputs, padded_bias)
+
+    def pack_stacked(self, *linears: nn.Linear) -> "native.Matrix":
+        """One matrix that gives the linears' outputs one after the other."""
+        if len(linears) == 1:
+            return self.pack(linears[0].weight, linears[0].bias)
+        return self.pack(torch.cat([linear.weight for linear in linears]), torch.cat(_biases(*linears)))
+
+    def pack_gated(self, gate: nn.Linear, up: nn.Linear) -> "native.Matrix":
+        """One matrix in which each panel holds half gate columns and half the matching up columns."""
+
+        def interleave(*pair: torch.Tensor) -> torch.Tensor:
+            halves = [_pad_rows(part, _PANEL // 2).unflatten(0, (-1, _PANEL // 2)) for part in pair]
+            return torch.stack(halves, dim=1).flatten(0, 2)
+
+        return self.pack(interleave(gate.weight, up.weight), interleave(*_biases(gate, up)))
+
+
+class PackedLinear(nn.Module):
+    """Stands in for an `nn.Linear` or a `Conv1D`, with fp32 activations."""
+
+    def __init__(self, original: nn.Linear | Conv1D, packer: Packer) -> None:
+        super().__init__()
+        weight = original.weight.T if isinstance(original, Conv1D) else original.weight
+        self.out_features, self.in_features = weight.shape
+        self._matrix = packer.pack(weight, original.bias)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows = x.reshape(-1, self.in_features).float().contiguous()
+        out = torch.empty(len(rows), self.out_features)
+        native.linear(self._matrix, rows.numpy(), out.numpy())
+        return out.view(*x.shape[:-1], self.out_features)
+
+
+def _pad_rows(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
+    missing = -len(tensor) % multiple
+    return (F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, missing)) if missing else tensor).contiguous()
+
+
+def _biases(*linears: nn.Linear) -> list[torch.Tensor]:
+    return [torch.zeros(part.out_features) if part.bias is None else part.bias.float() for part in linears]
+
+
+def _quantised(columns: torch.Tensor) -> torch.Tensor:
+    """[panels, inputs, PANEL] as bytes: for each chunk, a scale for each column and then the rounded values."""
+    parts = []
+    for chunk in columns.float().contiguous().split(_CHUNK, dim=1):
+        scales = chunk.abs().amax(dim=1, keepdim=True) / 127
+        rounded = (chunk / scales.clamp(min=1e-30)).round().to(torch.int8)
+        parts += [scales.flatten(1).view(torch.uint8), rounded.flatten(1).view(torch.uint8)]
+    return torch.cat(parts, dim=1)

@@ -1,0 +1,54 @@
+"""A loaded model: spans in, logits out."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline_engine.kv import KVPool, KVShape
+from paceline_engine.step import Span
+from paceline_engine.vocabulary import Vocabulary
+
+
+class Forward(Protocol):
+    kv_shape: KVShape
+    weight_bytes: int
+
+    def attach(self, pool: KVPool) -> None: ...
+
+    def __call__(self, spans: Sequence[Span]) -> NDArray[np.float32]: ...
+
+
+class Runner:
+    def __init__(
+        self,
+        forward: Forward,
+        pool: KVPool,
+        vocabulary: Vocabulary,
+        embedding_rows: int,
+        max_model_len: int,
+        backend: str,
+    ) -> None:
+        forward.attach(pool)
+        self._forward = forward
+        self.pool = pool
+        self.max_model_len = max_model_len
+        self.backend = backend
+        self.weight_bytes = forward.weight_bytes
+        # Ids from here on are padding rows without a token, or tokens without a row.
+        self.vocabulary_size = min(len(vocabulary.tokens), embedding_rows)
+        self._gaps = [
+            index for index, token in enumerate(vocabulary.tokens[: self.vocabulary_size]) if not token
+        ]
+
+    def run(self, spans: Sequence[Span]) -> list[NDArray[np.float32]]:
+        """Fills the spans' KV slots. Returns each span's logits, [outputs, vocabulary_size]."""
+        logits = self._forward(spans)[:, : self.vocabulary_size]
+        if self._gaps:
+            logits[:, self._gaps] = -np.inf
+        parts, row = [], 0
+        for span in spans:
+            parts.append(logits[row : row + span.outputs])
+            row += span.outputs
+        return parts

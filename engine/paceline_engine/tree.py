@@ -1,0 +1,65 @@
+"""Trees of draft tokens. A chain is a tree, and no draft is an empty tree."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+ROOT = -1  # the parent of a node that follows the last committed token
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """Parents come before their children. A probability is that of the node, given its parent."""
+
+    tokens: tuple[int, ...] = ()
+    parents: tuple[int, ...] = ()
+    probabilities: tuple[float, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def child(self, parent: int, token: int) -> int | None:
+        for node in range(parent + 1, len(self.tokens)):
+            if self.parents[node] == parent and self.tokens[node] == token:
+                return node
+        return None
+
+    def walk(self, tokens: Iterable[int]) -> list[int]:
+        """The nodes along `tokens` from the root, as far as the tree has them."""
+        path: list[int] = []
+        for token in tokens:
+            node = self.child(path[-1] if path else ROOT, token)
+            if node is None:
+                break
+            path.append(node)
+        return path
+
+    def select(self, nodes: Iterable[int], root: int = ROOT) -> "Tree":
+        """The tree of those `nodes`, given parents first, that they connect to `root`."""
+        renumbered = {root: ROOT}
+        kept = []
+        for node in nodes:
+            if self.parents[node] in renumbered:
+                renumbered[node] = len(kept)
+                kept.append(node)
+        return Tree(
+            tuple(self.tokens[node] for node in kept),
+            tuple(renumbered[self.parents[node]] for node in kept),
+            tuple(self.probabilities[node] for node in kept),
+        )
+
+    def after(self, tokens: Sequence[int]) -> "Tree":
+        """What is left of the tree once `tokens` are committed: nothing, if they leave it."""
+        if not tokens:
+            return self
+        path = self.walk(tokens)
+        if len(path) < len(tokens):
+            return Tree()
+        return self.select(range(path[-1] + 1, len(self)), root=path[-1])
+
+
+def depths(parents: Sequence[int]) -> list[int]:
+    """Each node's depth; a child of the root has depth 1."""
+    found: list[int] = []
+    for parent in parents:
+        found.append(1 if parent == ROOT else found[parent] + 1)
+    return found

@@ -1,0 +1,63 @@
+"""A tokenizer's id-to-token map, and whether a draft's agrees with a target's."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+
+from paceline_engine.errors import ModelError
+
+_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: tuple[str, ...]  # by id; "" where no token has the id
+    added: frozenset[int]  # special tokens, and others added after training the tokenizer
+
+    @classmethod
+    def of(cls, ids: Mapping[str, int], added: Iterable[int]) -> "Vocabulary":
+        tokens = [""] * (max(ids.values()) + 1)
+        for token in sorted(ids):  # sorted, so that the digest is stable if two tokens share an id
+            tokens[ids[token]] = token
+        return cls(tuple(tokens), frozenset(added))
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(json.dumps(self.tokens).encode()).digest()
+
+
+def compare(target_name: str, target: Vocabulary, draft_name: str, draft: Vocabulary) -> list[str]:
+    """Returns warnings if the draft can guess for the target, and raises ModelError if it cannot."""
+    differing, renamed = [], []
+    for index, (ours, theirs) in enumerate(zip_longest(target.tokens, draft.tokens, fillvalue="")):
+        if ours == theirs:
+            continue
+        if (ours and index not in target.added) or (theirs and index not in draft.added):
+            differing.append((index, ours, theirs))
+        elif ours and theirs:
+            renamed.append((index, ours, theirs))
+    if differing:
+        raise ModelError(
+            f"the draft {draft_name} and the target {target_name} have different tokenizers: "
+            f"{_describe(differing)}. Choose a draft that shares the target's tokenizer"
+        )
+    if renamed:
+        return [
+            f"the draft {draft_name} names special tokens unlike the target {target_name}: {_describe(renamed)}"
+        ]
+    return []
+
+
+def _describe(differences: list[tuple[int, str, str]]) -> str:
+    def show(token: str) -> str:
+        return repr(token[:40]) if token else "missing"
+
+    examples = "; ".join(
+        f"id {index} is {show(ours)} in the target and {show(theirs)} in the draft"
+        for index, ours, theirs in differences[:_SHOWN]
+    )
+    count = "1 id differs" if len(differences) == 1 else f"{len(differences):,} ids differ"
+    return f"{count} ({examples}{'; ...' if len(differences) > _SHOWN else ''})"
