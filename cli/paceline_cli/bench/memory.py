@@ -1,0 +1,83 @@
+"""Watches the memory of a model's verifiers while a benchmark runs."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from paceline.v1 import generation_pb2 as pb
+from paceline_cli.connection import QUERY_TIMEOUT
+
+if TYPE_CHECKING:
+    from paceline.v1.generation_pb2_grpc import GenerationServiceAsyncStub
+
+# A verifier should need no more than its weights with this margin, its KV pages in use, and the runtime.
+WEIGHT_MARGIN = 1.2
+RUNTIME_BYTES = 600_000_000
+
+_SAMPLE_SECONDS = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryUse:
+    """One verifier's peaks."""
+
+    address: str
+    backend: str
+    resident_bytes: int
+    weight_bytes: int
+    kv_bytes: int
+    bound_bytes: int
+    within_bound: bool
+
+
+class PeakMemory:
+    """Samples the fleet's status for as long as its `async with` block runs."""
+
+    def __init__(self, stub: "GenerationServiceAsyncStub", model: str) -> None:
+        self._stub = stub
+        self._model = model
+        self._samples: defaultdict[str, list[pb.VerifierStatus]] = defaultdict(list)
+        self._stop = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        self._sampling = asyncio.create_task(self._sample())
+        return self
+
+    async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._stop.set()
+        if failure:
+            self._sampling.cancel()
+            await asyncio.gather(self._sampling, return_exceptions=True)
+        else:
+            await self._sampling
+
+    def peaks(self) -> list[MemoryUse]:
+        return [_peak(samples) for _, samples in sorted(self._samples.items())]
+
+    async def _sample(self) -> None:
+        stopped = False
+        while not stopped:
+            with suppress(TimeoutError):
+                stopped = await asyncio.wait_for(self._stop.wait(), _SAMPLE_SECONDS)
+            for status in (
+                await self._stub.GetStatus(pb.GetStatusRequest(), timeout=QUERY_TIMEOUT)
+            ).verifiers:
+                if status.ready and self._model in ("", status.model):
+                    self._samples[status.address].append(status)
+
+
+def _peak(samples: list[pb.VerifierStatus]) -> MemoryUse:
+    resident = max(sample.resident_memory_bytes for sample in samples)
+    kv = max(sample.kv_bytes_used for sample in samples)
+    bound = round(WEIGHT_MARGIN * samples[-1].weight_bytes) + kv + RUNTIME_BYTES
+    return MemoryUse(
+        address=samples[-1].address,
+        backend=samples[-1].backend,
+        resident_bytes=resident,
+        weight_bytes=samples[-1].weight_bytes,
+        kv_bytes=kv,
+        bound_bytes=bound,
+        within_bound=resident <= bound,
+    )

@@ -1,0 +1,160 @@
+"""The services' flags. To offer a new setting, add its field to the dataclass and one line here."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args, get_type_hints
+
+import click
+
+from paceline_cli.options import F, address, dtype, option, seconds, share, size
+from paceline_engine.settings import EngineSettings
+from paceline_gateway.settings import GatewaySettings
+from paceline_services.settings import ServerSettings
+from paceline_verifier.settings import VerifierSettings
+
+DEFAULT_PORTS = {
+    "gateway": {"grpc_port": 50051, "metrics_port": 9101},
+    "verifier": {"grpc_port": 50052, "metrics_port": 9102},
+    "proposer": {"grpc_port": 50053, "metrics_port": 9103},
+}
+
+
+@dataclass(frozen=True)
+class Flag:
+    # The settings field. The flag is its name with dashes.
+    field: str
+    # Anything that click takes as a type. `bool` makes a --x/--no-x pair.
+    type: Any
+    metavar: str | None
+    help: str
+    # For a field that holds a tuple: the name of the flag that is repeated.
+    each: str | None = None
+    short: str | None = None
+
+    def spelling(self, prefix: str = "") -> str:
+        return "--" + (prefix + (self.each or self.field)).replace("_", "-")
+
+
+class FlagGroup:
+    """The flags of one settings dataclass. A flag that is not given leaves the field at its default."""
+
+    def __init__(self, settings: type, *flags: Flag) -> None:
+        self.settings = settings
+        self.flags = flags
+
+    def only(self, *fields: str) -> "FlagGroup":
+        return FlagGroup(self.settings, *(flag for flag in self.flags if flag.field in fields))
+
+    def options(
+        self, prefix: str = "", note: str = "", defaults: Mapping[str, object] | None = None
+    ) -> Callable[[F], F]:
+        """A decorator that adds the flags. `note` replaces the help; its {} is the plain flag."""
+        own_defaults = dict(defaults or {})
+        shown = {field.name: field.default for field in dataclasses.fields(self.settings)} | own_defaults
+
+        def decorate(command: F) -> F:
+            for flag in reversed(self.flags):
+                name = flag.spelling(prefix)
+                text = note.format(flag.spelling()) or flag.help
+                if not note and type(shown[flag.field]) in (str, int, float):
+                    text += f"  [default: {shown[flag.field]}]"
+                command = option(
+                    f"{name}/--no-{name[2:]}" if flag.type is bool else name,
+                    *([flag.short] if flag.short and not prefix else []),
+                    prefix + flag.field,
+                    type=flag.type,
+                    metavar=flag.metavar,
+                    multiple=flag.each is not None,
+                    default=own_defaults.get(flag.field),
+                    help=text,
+                )(command)
+            return command
+
+        return decorate
+
+    def given(self, parameters: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """The fields that the command line or the environment sets."""
+        values = {flag.field: parameters.get(prefix + flag.field) for flag in self.flags}
+        return {field: value for field, value in values.items() if value is not None and value != ()}
+
+    def arguments(self, values: Mapping[str, Any]) -> list[str]:
+        """The command line that `given` would read back as `values`."""
+        arguments = []
+        for flag in self.flags:
+            if (value := values.get(flag.field)) is None:
+                continue
+            if flag.type is bool:
+                arguments.append(flag.spelling("" if value else "no_"))
+            else:
+                arguments += [f"{flag.spelling()}={item}" for item in (value if flag.each else [value])]
+        return arguments
+
+
+def _choices(field: str) -> tuple[str, ...]:
+    return get_args(get_type_hints(EngineSettings)[field])
+
+
+def _dtype_flag(field: str, help: str) -> Flag:
+    return Flag(field, dtype(*_choices(field)), f"[{'|'.join(_choices(field))}]", help)
+
+
+_PORT = click.IntRange(0, 65535)
+_COUNT = click.IntRange(min=1)
+
+SERVER = FlagGroup(
+    ServerSettings,
+    Flag("host", str, "HOST", "The address to listen on."),
+    Flag("grpc_port", _PORT, "PORT", "The gRPC port; 0 picks a free one."),
+    Flag("metrics_port", _PORT, "PORT", "The port of /metrics; 0 picks a free one."),
+    Flag("drain_timeout", seconds, "SECONDS", "How long open requests get to finish at shutdown."),
+)
+
+ENGINE = FlagGroup(
+    EngineSettings,
+    Flag("device", str, "DEVICE", "Where the model runs, such as cpu or cuda:0."),
+    _dtype_flag("dtype", "The weights' type; auto keeps the checkpoint's."),
+    Flag("threads", _COUNT, "N", "CPU threads for the model."),
+    Flag(
+        "quantization",
+        click.Choice(_choices("quantization")),
+        None,
+        "auto makes only drafts int8, on the native kernels.",
+        short="-q",
+    ),
+    _dtype_flag("kv_cache_dtype", "The KV cache's type."),
+    Flag("kv_cache_memory_bytes", size, "SIZE", "The KV cache's budget, such as 2G; else from free memory."),
+    Flag("kv_cache_share", share, "SHARE", "This service's part of the host's default KV budget."),
+    Flag("max_model_len", size, "N", "The context length in tokens; else the model's own."),
+    Flag("max_num_seqs", _COUNT, "N", "The most requests in one batch."),
+    Flag("max_num_batched_tokens", size, "N", "The most tokens in one step."),
+    Flag("download_dir", str, "FOLDER", "Where models are downloaded; else the Hugging Face cache."),
+    Flag("load_format", click.Choice(_choices("load_format")), None, "pt allows pickle weights."),
+    Flag("trust_remote_code", bool, None, "Run Python code that comes with a model."),
+)
+
+# The flags that matter where only a model's configuration and tokenizer are read.
+ENGINE_FILES = ENGINE.only("download_dir", "trust_remote_code")
+
+VERIFIER = FlagGroup(
+    VerifierSettings,
+    Flag("served_model_name", str, "NAME", "The name that clients use; else MODEL."),
+    Flag("chat_template", str, "TEMPLATE", "A Jinja chat template, or a file that holds one."),
+    Flag("generation_config", str, "auto|none|PATH", "Where unset sampling options come from."),
+    Flag("num_speculative_tokens", click.IntRange(min=0), "N", "The ceiling on a draft's depth."),
+)
+
+# Whom a service talks to. `up` sets these itself.
+VERIFIER_PEERS = FlagGroup(
+    VerifierSettings,
+    Flag(
+        "proposers", address, "HOST:PORT", "A proposer, or a name for several. Repeatable.", each="proposer"
+    ),
+    Flag("drafts", str, "NAME", "A draft to use; else every compatible one. Repeatable.", each="draft"),
+)
+GATEWAY_PEERS = FlagGroup(
+    GatewaySettings,
+    Flag(
+        "verifiers", address, "HOST:PORT", "A verifier, or a name for several. Repeatable.", each="verifier"
+    ),
+)

@@ -1,0 +1,32 @@
+"""The `paceline` command."""
+
+import copy
+
+import click
+
+from paceline_cli.bench.command import bench
+from paceline_cli.generate import generate
+from paceline_cli.services import check, gateway, proposer, verifier
+from paceline_cli.status import health, status
+from paceline_cli.up import up
+
+
+@click.group(
+    commands=[up, gateway, verifier, proposer, check, generate, status, health, bench],
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 110,
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+    },
+)
+@click.version_option(package_name="paceline")
+def main() -> None:
+    """A speculative-decoding LLM server. Start with `paceline up`.
+
+    Every flag can also be a variable: --max-model-len is PACELINE_MAX_MODEL_LEN.
+    """
+
+
+_serve = copy.copy(up)
+_serve.short_help = "The same as `up`, under vLLM's name for it."
+main.add_command(_serve, "serve")

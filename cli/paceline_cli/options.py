@@ -1,0 +1,83 @@
+"""How every flag is parsed: its PACELINE_* variable, and the value types."""
+
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import click
+
+from paceline_services.addresses import split_address
+
+VARIABLE_PREFIX = "PACELINE_"
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Option(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        # For a Service named paceline-grpc, Kubernetes sets PACELINE_GRPC_PORT=tcp://10.0.0.7:50051.
+        if value and str(self.envvar).endswith("_PORT") and re.match("(tcp|udp|sctp)://", value):
+            return None
+        return value
+
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        if self.multiple and (value := self.resolve_envvar_value(ctx)):
+            return [item.strip() for item in value.split(",") if item.strip()]
+        return super().value_from_envvar(ctx)
+
+
+def option(flag: str, *names: str, **attributes: Any) -> Callable[[F], F]:
+    """`click.option`, where `--a-b` can also be given as PACELINE_A_B."""
+    variable = VARIABLE_PREFIX + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, *names, cls=_Option, envvar=variable, **attributes)
+
+
+def address(text: str) -> str:
+    split_address(text)
+    return text
+
+
+def size(text: str) -> int:
+    """A count with vLLM's suffixes: k, m, g are powers of 1000, and K, M, G of 1024."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])|(\d+)", str(text))
+    if match and match[2]:
+        base = 1024 if match[2].isupper() else 1000
+        value = int(Decimal(match[1]) * base ** ("kmg".index(match[2].lower()) + 1))
+    else:
+        value = int(match[3]) if match else 0
+    if value < 1:
+        raise ValueError(f"{text!r} is not a number of at least 1, such as 4096, 32k or 2G")
+    return value
+
+
+def seconds(text: str) -> float:
+    if not 0 <= (value := float(text)) < math.inf:
+        raise ValueError(f"{text!r} is not a finite number of seconds of at least 0")
+    return value
+
+
+def share(text: str) -> float:
+    if not 0 < (value := float(text)) <= 1:
+        raise ValueError(f"{text!r} is not above 0 and at most 1")
+    return value
+
+
+_DTYPE_SPELLINGS = {
+    "half": "float16",
+    "fp16": "float16",
+    "float": "float32",
+    "fp32": "float32",
+    "bf16": "bfloat16",
+}
+
+
+def dtype(*allowed: str) -> Callable[[str], str]:
+    def dtype(text: str) -> str:
+        if (name := _DTYPE_SPELLINGS.get(text, text)) not in allowed:
+            raise ValueError(f"{text!r} is not one of {', '.join(allowed)}")
+        return name
+
+    return dtype

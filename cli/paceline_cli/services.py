@@ -1,0 +1,127 @@
+"""The commands that run one service, and `check`. Only these import torch, and only when they run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from paceline_cli import vllm
+from paceline_cli.flags import (
+    DEFAULT_PORTS,
+    ENGINE,
+    ENGINE_FILES,
+    GATEWAY_PEERS,
+    SERVER,
+    VERIFIER,
+    VERIFIER_PEERS,
+)
+from paceline_engine.errors import ModelError
+from paceline_engine.settings import EngineSettings
+from paceline_gateway import app as gateway_app
+from paceline_gateway.settings import GatewaySettings
+from paceline_proposer.settings import ProposerSettings
+from paceline_services.addresses import available_port
+from paceline_services.errors import ListenError
+from paceline_services.logs import configure_logging, printable
+from paceline_services.settings import ServerSettings
+from paceline_verifier.settings import VerifierSettings
+
+
+@contextmanager
+def startup_errors() -> Iterator[None]:
+    """Show an expected failure as its message, without a traceback."""
+    try:
+        yield
+    except (ListenError, ModelError) as error:
+        raise click.ClickException(printable(str(error))) from error
+
+
+def server_settings(parameters: dict[str, Any]) -> ServerSettings:
+    """Read the flags and try the ports, so that a taken one is reported before any slow import."""
+    settings = ServerSettings(**SERVER.given(parameters))
+    available_port(settings.host, settings.grpc_port, "--grpc-port")
+    available_port(settings.host, settings.metrics_port, "--metrics-port")
+    return settings
+
+
+@click.command()
+@GATEWAY_PEERS.options()
+@SERVER.options(defaults=DEFAULT_PORTS["gateway"])
+@startup_errors()
+def gateway(**parameters: Any) -> None:
+    """Run a gateway: the public API, in front of verifiers."""
+    if not parameters["verifiers"]:
+        raise click.UsageError("give at least one --verifier HOST:PORT")
+    configure_logging("gateway")
+    gateway_app.run(GatewaySettings(**GATEWAY_PEERS.given(parameters)), server_settings(parameters))
+
+
+@click.command()
+@click.argument("model", required=False)
+@vllm.model_option
+@VERIFIER_PEERS.options()
+@VERIFIER.options()
+@ENGINE.options()
+@SERVER.options(defaults=DEFAULT_PORTS["verifier"])
+@startup_errors()
+def verifier(model: str | None, **parameters: Any) -> None:
+    """Run a verifier: the target model, which decides every token.
+
+    MODEL is a Hugging Face id, id@revision, or a folder.
+    """
+    if not (target := vllm.named_target(model)):
+        raise click.UsageError("give the MODEL to serve")
+    if parameters["drafts"] and not parameters["proposers"]:
+        raise click.UsageError(
+            "--draft picks among a proposer's drafts, so it needs --proposer HOST:PORT. "
+            "To run a draft model on this machine, use `paceline up MODEL --draft MODEL`."
+        )
+    settings = VerifierSettings(
+        model=target,
+        engine=EngineSettings(**ENGINE.given(parameters)),
+        **VERIFIER.given(parameters),
+        **VERIFIER_PEERS.given(parameters),
+    )
+    server = server_settings(parameters)
+    configure_logging("verifier")
+    from paceline_verifier.app import run
+
+    run(settings, server)
+
+
+@click.command()
+@click.argument("models", metavar="MODEL...", nargs=-1)
+@vllm.model_option
+@ENGINE.options()
+@SERVER.options(defaults=DEFAULT_PORTS["proposer"])
+@startup_errors()
+def proposer(models: tuple[str, ...], **parameters: Any) -> None:
+    """Run a proposer: draft models that guess ahead for verifiers."""
+    if not (drafts := vllm.named_models(models)):
+        raise click.UsageError("give at least one draft MODEL")
+    settings = ProposerSettings(models=drafts, engine=EngineSettings(**ENGINE.given(parameters)))
+    server = server_settings(parameters)
+    configure_logging("proposer")
+    from paceline_proposer.app import run
+
+    run(settings, server)
+
+
+@click.command()
+@click.argument("target")
+@click.argument("drafts", metavar="DRAFT...", nargs=-1, required=True)
+@ENGINE_FILES.options()
+@startup_errors()
+def check(target: str, drafts: tuple[str, ...], **parameters: Any) -> None:
+    """Say whether DRAFT can draft for TARGET, without loading weights.
+
+    Exits with 0 if it can, and with 1 and the reason if it cannot.
+    """
+    configure_logging("check")
+    from paceline_engine.pairing import check_pair
+
+    for draft in drafts:
+        for warning in check_pair(target, draft, EngineSettings(**ENGINE_FILES.given(parameters))):
+            click.echo(printable(f"Warning: {warning}"), err=True)
+        click.echo(printable(f"{draft} is compatible with {target}."))

@@ -1,0 +1,82 @@
+"""`paceline status` and `paceline health`."""
+
+import asyncio
+import json
+from collections.abc import Iterator
+
+import click
+import grpc
+from google.protobuf.json_format import MessageToDict
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from rich.filesize import decimal
+
+from paceline.v1 import generation_pb2 as pb
+from paceline_cli.connection import QUERY_TIMEOUT, address_option, connect, explain
+from paceline_cli.options import option, seconds
+from paceline_services.logs import printable
+from paceline_services.transport import open_channel
+
+
+@click.command()
+@address_option
+@option("--json", "as_json", is_flag=True, help="Print the GetStatus response as JSON.")
+def status(address: str, as_json: bool) -> None:
+    """Show the verifiers and proposers as a gateway sees them."""
+    fleet = asyncio.run(_get_status(address))
+    if as_json:
+        fields = MessageToDict(
+            fleet, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+        click.echo(json.dumps(fields, indent=2))
+        return
+    ready = sum(verifier.ready for verifier in fleet.verifiers)
+    click.echo(f"gateway {address}: {ready} of {len(fleet.verifiers)} verifiers ready")
+    for verifier in fleet.verifiers:
+        click.echo(printable("\n" + "\n".join(_describe(verifier))))
+
+
+@click.command()
+@address_option
+@option("--timeout", type=seconds, default=5.0, show_default=True, help="How long to wait for an answer.")
+def health(address: str, timeout: float) -> None:
+    """Exit with 0 if a service is ready, else with 1. Works on all three services."""
+    serving = asyncio.run(_is_serving(address, timeout))
+    click.echo("SERVING" if serving else "NOT_SERVING")
+    raise SystemExit(0 if serving else 1)
+
+
+async def _get_status(address: str) -> pb.GetStatusResponse:
+    async with connect(address) as stub:
+        return await stub.GetStatus(pb.GetStatusRequest(), timeout=QUERY_TIMEOUT)
+
+
+async def _is_serving(address: str, wait: float) -> bool:
+    async with open_channel(address) as channel:
+        try:
+            reply = await health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(), timeout=wait
+            )
+        except grpc.aio.AioRpcError as error:
+            raise click.ClickException(printable(explain(error, address))) from error
+    return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+
+
+def _describe(verifier: pb.VerifierStatus) -> Iterator[str]:
+    yield f"verifier {verifier.address}: " + ("ready" if verifier.ready else f"not ready: {verifier.detail}")
+    if verifier.model:
+        context = f", context {verifier.max_model_len} tokens" if verifier.max_model_len else ""
+        yield f"  model     {verifier.model}{context}"
+    if verifier.backend:
+        yield f"  backend   {verifier.backend}"
+        yield f"  requests  {verifier.running_requests} running, {verifier.waiting_requests} waiting"
+        yield f"  KV cache  {verifier.kv_pages_used} of {verifier.kv_pages_total} pages in use"
+        yield (
+            f"  memory    {decimal(verifier.resident_memory_bytes)} resident; "
+            f"weights {decimal(verifier.weight_bytes)}, KV in use {decimal(verifier.kv_bytes_used)}"
+        )
+    for proposer in verifier.proposers:
+        state = pb.ProposerState.Name(proposer.state).removeprefix("PROPOSER_STATE_").lower()
+        drafts = f", with {', '.join(proposer.drafts)}" if proposer.drafts else ""
+        yield f"  proposer  {proposer.address}: {state}{drafts}"
+        for line in proposer.detail.splitlines():
+            yield f"            {line}"

@@ -1,0 +1,93 @@
+"""`paceline up`: from its flags to the command lines of its children."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+import click
+
+from paceline_cli import vllm
+from paceline_cli.flags import DEFAULT_PORTS, ENGINE, ENGINE_FILES, SERVER, VERIFIER
+from paceline_cli.local_stack import StackPlan, run_stack
+from paceline_cli.options import option
+from paceline_cli.services import server_settings, startup_errors
+from paceline_cli.supervisor import ChildError, supervise
+from paceline_services.logs import printable
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_VERIFIER_KV_SHARE = 0.8
+_PROPOSER_KV_SHARE = 0.2
+# Beyond the drain, the time that a child gets to exit before it is killed.
+_EXIT_SECONDS = 10.0
+
+
+@click.command()
+@click.argument("model", required=False)
+@vllm.model_option
+@option(
+    "--draft",
+    "--speculative-model",
+    "drafts",
+    metavar="MODEL",
+    multiple=True,
+    help="A draft model. Repeatable.",
+)
+@option(
+    "--speculative-config", type=vllm.speculative_config, metavar="JSON", help="vLLM's way to name a draft."
+)
+@SERVER.options(defaults=DEFAULT_PORTS["gateway"])
+@VERIFIER.options()
+@ENGINE.options()
+@ENGINE.options(prefix="draft_", note="The proposer's {}.")
+@vllm.ignored_options
+@startup_errors()
+def up(**parameters: Any) -> None:
+    """Run a gateway, a verifier and a proposer on this machine.
+
+    MODEL is a Hugging Face id, id@revision, or a folder. With no arguments, SmolLM2-135M-Instruct drafts
+    for SmolLM2-1.7B-Instruct. With a MODEL and no --draft, there is no proposer.
+
+    --host and the ports are the gateway's; the other two services get free loopback ports. Model flags are
+    the verifier's, and their --draft- forms the proposer's. --download-dir and --trust-remote-code apply
+    to both.
+    """
+    vllm.warn_of_ignored(parameters)
+    plan = _plan(parameters)
+    try:
+        asyncio.run(supervise(partial(run_stack, plan), plan.gateway.drain_timeout + _EXIT_SECONDS))
+    except ChildError as error:
+        raise click.ClickException(printable(str(error))) from error
+
+
+def _plan(parameters: dict[str, Any]) -> StackPlan:
+    target = vllm.named_target(parameters["model"])
+    drafts = list(parameters["drafts"])
+    verifier = VERIFIER.given(parameters)
+    if config := parameters["speculative_config"]:
+        drafts.append(config["model"])
+        depth = config.get("num_speculative_tokens")
+        if depth is not None and verifier.setdefault("num_speculative_tokens", depth) != depth:
+            raise click.UsageError("--num-speculative-tokens and --speculative-config give different depths")
+    if not target:
+        target, drafts = DEFAULT_TARGET, drafts or [DEFAULT_DRAFT]
+    drafts = list(dict.fromkeys(drafts))
+
+    engine, draft_engine = ENGINE.given(parameters), ENGINE.given(parameters, "draft_")
+    proposer, check = [], []
+    if drafts:
+        engine.setdefault("kv_cache_share", _VERIFIER_KV_SHARE)
+        draft_engine = {"kv_cache_share": _PROPOSER_KV_SHARE} | ENGINE_FILES.given(parameters) | draft_engine
+        proposer = [*ENGINE.arguments(draft_engine), "--", *drafts]
+        # The check reads both models with one setting, so it runs their code only if both are trusted.
+        trusted = engine.get("trust_remote_code") and draft_engine.get("trust_remote_code")
+        check = [*ENGINE_FILES.arguments(engine | {"trust_remote_code": trusted}), "--", target, *drafts]
+    elif unused := [flag.spelling("draft_") for flag in ENGINE.flags if flag.field in draft_engine]:
+        raise click.UsageError(f"{unused[0]} is for the proposer, and there is none without --draft MODEL")
+    return StackPlan(
+        gateway=server_settings(parameters),
+        verifier=[*VERIFIER.arguments(verifier), *ENGINE.arguments(engine), "--", target],
+        proposer=proposer,
+        check=check,
+    )

@@ -1,0 +1,75 @@
+"""Understands a vLLM or Aphrodite command line."""
+
+import json
+from typing import Any
+
+import click
+
+from paceline_cli.options import F, option
+
+# Tuning flags that mean nothing here, and whether each takes a value.
+IGNORED_FLAGS = {
+    "--block-size": True,
+    "--disable-custom-all-reduce": False,
+    "--disable-log-stats": False,
+    "--enforce-eager": False,
+    "--max-context-len-to-capture": True,
+    "--swap-space": True,
+    "--use-v2-block-manager": False,
+    "--uvloop": False,
+}
+
+
+def model_option(command: F) -> F:
+    add = option("--model", "model_flags", metavar="MODEL", multiple=True, help="The same as the argument.")
+    return add(command)
+
+
+def ignored_options(command: F) -> F:
+    for flag, takes_value in IGNORED_FLAGS.items():
+        command = click.option(flag, is_flag=not takes_value, hidden=True)(command)
+    return command
+
+
+def warn_of_ignored(parameters: dict[str, Any]) -> None:
+    given = [flag for flag in IGNORED_FLAGS if parameters[flag[2:].replace("-", "_")]]
+    if given:
+        click.echo(f"Warning: ignoring flags that mean nothing to Paceline: {', '.join(given)}", err=True)
+
+
+def named_models(arguments: tuple[str, ...]) -> tuple[str, ...]:
+    """The models of the current command's arguments and its --model flags, each once.
+
+    Arguments override PACELINE_MODEL, as a flag would.
+    """
+    context = click.get_current_context()
+    if arguments and context.get_parameter_source("model_flags") is click.core.ParameterSource.ENVIRONMENT:
+        return tuple(dict.fromkeys(arguments))
+    return tuple(dict.fromkeys(arguments + context.params["model_flags"]))
+
+
+def named_target(argument: str | None) -> str | None:
+    models = named_models((argument,) if argument else ())
+    if len(models) > 1:
+        raise click.UsageError(f"give one target model, not {' and '.join(models)}")
+    return models[0] if models else None
+
+
+def speculative_config(text: str) -> dict[str, Any]:
+    """Parse --speculative-config. A key that would have no effect is refused."""
+    try:
+        config = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise ValueError('it must be a JSON object, such as {"model": "NAME", "num_speculative_tokens": 5}')
+    if (method := config.pop("method", "draft_model")) != "draft_model":
+        raise ValueError(f"the method {method!r} is not supported; only draft_model is")
+    if unknown := sorted(config.keys() - {"model", "num_speculative_tokens"}):
+        raise ValueError(f"only model and num_speculative_tokens are supported, not {', '.join(unknown)}")
+    if not isinstance(config.get("model"), str) or not config["model"]:
+        raise ValueError("model must name the draft model")
+    depth = config.get("num_speculative_tokens", 0)
+    if type(depth) is not int or depth < 0:
+        raise ValueError(f"num_speculative_tokens must be a whole number of at least 0, got {depth!r}")
+    return config

@@ -1,0 +1,210 @@
+import dataclasses
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+
+from paceline_cli import flags, up
+from paceline_cli.main import main
+from paceline_engine.errors import ModelError
+from paceline_engine.settings import EngineSettings
+from paceline_proposer.settings import ProposerSettings
+from paceline_services.settings import ServerSettings
+from paceline_verifier.settings import VerifierSettings
+
+FREE_PORTS = {"PACELINE_GRPC_PORT": "0", "PACELINE_METRICS_PORT": "0"}
+
+
+def paceline(*arguments, **variables):
+    return CliRunner().invoke(main, arguments, env=FREE_PORTS | variables, catch_exceptions=False)
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Records what the commands would run, in place of running it."""
+    calls = []
+
+    def check_pair(target, draft, settings):
+        calls.append((target, draft, settings))
+        if draft == "alien":
+            raise ModelError("the tokenizers differ")
+        return ["a special token is renamed"]
+
+    async def run_stack(plan, supervisor):
+        calls.append(plan)
+
+    app = SimpleNamespace(run=lambda settings, server: calls.append((settings, server)))
+    monkeypatch.setitem(sys.modules, "paceline_verifier.app", app)
+    monkeypatch.setitem(sys.modules, "paceline_proposer.app", app)
+    monkeypatch.setitem(sys.modules, "paceline_engine.pairing", SimpleNamespace(check_pair=check_pair))
+    monkeypatch.setattr("paceline_cli.services.configure_logging", lambda service: None)
+    monkeypatch.setattr(up, "run_stack", run_stack)
+    return calls
+
+
+def settings_under_up(started, *arguments, **variables):
+    """The settings that the verifier and the proposer parse from the command lines that `up` gives them."""
+    assert paceline(*arguments, **variables).exit_code == 0
+    plan = started.pop()
+    paceline("verifier", *plan.verifier)
+    verifier, _ = started.pop()
+    if not plan.proposer:
+        return verifier, None
+    paceline("proposer", *plan.proposer)
+    return verifier, started.pop()[0]
+
+
+@pytest.mark.parametrize(
+    ("groups", "others"),
+    [
+        ([flags.SERVER], set()),
+        ([flags.ENGINE], set()),
+        ([flags.VERIFIER, flags.VERIFIER_PEERS], {"model", "engine"}),
+    ],
+)
+def test_every_setting_has_a_flag_and_every_flag_a_setting(groups, others):
+    fields = {field.name for field in dataclasses.fields(groups[0].settings)}
+    assert {flag.field for group in groups for flag in group.flags} == fields - others
+
+
+def test_flags_that_are_not_given_leave_the_defaults(started):
+    paceline("verifier", "m")
+    assert started == [(VerifierSettings(model="m"), ServerSettings())]
+
+
+def test_flags_take_underscores_variables_and_vllms_spellings(started):
+    paceline(
+        *[
+            "verifier",
+            "--max_model_len=2K",
+            "--dtype",
+            "half",
+            "--threads",
+            "3",
+            "--kv-cache-memory-bytes",
+            "1.5g",
+        ],
+        PACELINE_MODEL="m",
+        PACELINE_THREADS="9",
+        PACELINE_TRUST_REMOTE_CODE="1",
+        PACELINE_PROPOSER="a:1, b:2",
+    )
+    engine = EngineSettings(
+        max_model_len=2048,
+        dtype="float16",
+        threads=3,
+        kv_cache_memory_bytes=1_500_000_000,
+        trust_remote_code=True,
+    )
+    assert started[0][0] == VerifierSettings(model="m", engine=engine, proposers=("a:1", "b:2"))
+
+
+def test_an_argument_overrides_the_model_variable(started):
+    paceline("proposer", "a", "b", PACELINE_MODEL="other")
+    assert started[0][0] == ProposerSettings(models=("a", "b"))
+
+
+def test_the_port_variables_that_kubernetes_injects_are_ignored(started, monkeypatch):
+    monkeypatch.setattr("paceline_cli.services.available_port", lambda *_: 0)
+    paceline(
+        "proposer", "m", PACELINE_GRPC_PORT="tcp://127.0.0.1:1", PACELINE_METRICS_PORT="tcp://127.0.0.1:2"
+    )
+    assert started[0][1] == ServerSettings(grpc_port=50053, metrics_port=9103)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["gateway"], "--verifier"),
+        (["gateway", "--verifier", "nowhere"], "not HOST:PORT"),
+        (["verifier"], "MODEL"),
+        (["verifier", "m", "--draft", "d"], "needs --proposer"),
+        (["verifier", "m", "--dtype", "int3"], "not one of auto"),
+        (["verifier", "m", "--max-model-len", "0"], "at least 1"),
+        (["verifier", "m", "--drain-timeout", "nan"], "finite"),
+        (["proposer"], "MODEL"),
+        (["up", "a", "--model", "b"], "one target model"),
+        (["up", "m", "-q", "none", "--draft-threads", "1"], "--draft-threads is for the proposer"),
+        (["up", "m", "--speculative-config", "{"], "not JSON"),
+        (["up", "m", "--speculative-config", '{"method": "eagle", "model": "d"}'], "eagle"),
+        (["up", "m", "--speculative-config", '{"model": "d", "quantization": "fp8"}'], "quantization"),
+    ],
+)
+def test_a_command_line_that_cannot_work_is_refused_with_the_cause(started, arguments, message):
+    result = paceline(*arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr
+    assert not started
+
+
+@pytest.mark.parametrize("command", ["up", "verifier", "proposer"])
+def test_a_taken_port_is_reported_before_anything_starts(started, command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = paceline(command, "m", "--grpc-port", str(taken.getsockname()[1]))
+    assert result.exit_code == 1
+    assert "in use" in result.stderr
+    assert not started
+
+
+def test_check_prints_warnings_and_exits_with_1_and_the_reason(started):
+    good, bad = paceline("check", "t", "d"), paceline("check", "t", "alien")
+    assert (good.exit_code, bad.exit_code) == (0, 1)
+    assert "renamed" in good.stderr
+    assert bad.stderr == "Error: the tokenizers differ\n"
+
+
+def test_up_alone_serves_the_default_pair_from_one_kv_budget(started):
+    verifier, proposer = settings_under_up(started, "up")
+    assert verifier == VerifierSettings(model=up.DEFAULT_TARGET, engine=EngineSettings(kv_cache_share=0.8))
+    assert proposer == ProposerSettings(models=(up.DEFAULT_DRAFT,), engine=EngineSettings(kv_cache_share=0.2))
+
+
+def test_up_with_only_a_model_has_no_proposer(started):
+    assert settings_under_up(started, "up", "m") == (VerifierSettings(model="m"), None)
+
+
+def test_up_hands_each_service_its_own_flags(started):
+    verifier, proposer = settings_under_up(
+        started,
+        *["up", "m", "--draft", "a", "--draft", "b", "--dtype", "bf16", "--draft-threads", "1"],
+        *["--chat-template", "-- {{ x }}\n", "--download-dir", "some folder"],
+        PACELINE_DRAFT_MAX_MODEL_LEN="64",
+    )
+    assert verifier.chat_template == "-- {{ x }}\n"
+    assert verifier.engine == EngineSettings(dtype="bfloat16", download_dir="some folder", kv_cache_share=0.8)
+    assert proposer.models == ("a", "b")
+    assert proposer.engine == EngineSettings(
+        threads=1, max_model_len=64, download_dir="some folder", kv_cache_share=0.2
+    )
+
+
+def test_the_check_under_up_runs_no_code_of_an_untrusted_draft(started):
+    paceline("up", "m", "--draft", "d", "--trust-remote-code", "--no-draft-trust-remote-code")
+    paceline("check", *started.pop().check)
+    assert started == [("m", "d", EngineSettings())]
+
+
+def test_a_vllm_command_line_works_with_one_warning(started):
+    config = '{"model": "d", "num_speculative_tokens": 3}'
+    arguments = [
+        "serve",
+        "--model",
+        "m",
+        "--speculative_config",
+        config,
+        "--enforce-eager",
+        "--swap-space",
+        "0",
+    ]
+    verifier, proposer = settings_under_up(started, *arguments)
+    assert (verifier.model, verifier.num_speculative_tokens, proposer.models) == ("m", 3, ("d",))
+    (warning,) = paceline(*arguments).stderr.splitlines()
+    assert warning.endswith("--enforce-eager, --swap-space")
+
+
+def test_the_command_line_and_the_gateway_import_no_model_library():
+    code = "import sys, paceline_cli.main; print(sorted({'torch', 'transformers'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

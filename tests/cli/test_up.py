@@ -1,0 +1,116 @@
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+
+class Up:
+    def __init__(self, process):
+        self.process = process
+        self.output = ""
+
+    def read_until(self, *texts):
+        while not all(text in self.output for text in texts):
+            line = self.process.stdout.readline()
+            assert line, f"up ended early:\n{self.output}"
+            self.output += line
+
+    def children(self):
+        return {name: int(pid) for name, pid in re.findall(r"started (\w+) (\d+)", self.output)}
+
+    def finish(self):
+        """Return the exit status, once `up` and every child have ended."""
+        # Each child holds the pipe too, so this also waits for them.
+        self.output += self.process.stdout.read()
+        for pid in self.children().values():
+            with suppress(psutil.NoSuchProcess):
+                while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.01)
+        return self.process.wait()
+
+
+@contextmanager
+def running_up(fault=""):
+    with subprocess.Popen(
+        [sys.executable, "-m", "tests.cli.stand_in"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"FAULT": fault, "PACELINE_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            yield Up(process)
+        finally:
+            process.kill()
+
+
+def run_suggested_command(up):
+    (command,) = re.findall(r"^  (.* generate .*)$", up.output, re.MULTILINE)
+    return subprocess.run(shlex.split(command), capture_output=True, text=True, check=True).stdout
+
+
+def test_up_announces_itself_with_a_command_that_works():
+    with running_up() as up:
+        up.read_until("Ctrl-C")
+        assert "fake kernels" in up.output
+        assert run_suggested_command(up) == "one two three\n"
+
+
+@pytest.mark.parametrize(
+    ("fault", "number", "status"),
+    [
+        ("", signal.SIGINT, 0),
+        ("", signal.SIGHUP, 0),
+        ("", signal.SIGKILL, -signal.SIGKILL),
+        ("loading", signal.SIGINT, 0),
+        ("stubborn", signal.SIGTERM, 0),
+    ],
+)
+def test_a_signal_leaves_no_process_behind(fault, number, status):
+    with running_up(fault) as up:
+        up.read_until("started proposer", "started verifier", "gRPC on" if fault == "loading" else "Ctrl-C")
+        up.process.send_signal(number)
+        assert up.finish() == status
+    assert "Traceback" not in up.output
+
+
+def test_a_bad_pair_is_refused_before_any_service_starts():
+    with running_up("check") as up:
+        assert up.finish() == 1
+    assert "the check cannot work" in up.output
+    assert list(up.children()) == ["check"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("verifier", "the verifier cannot work"),
+        ("proposer", "the proposer cannot work"),
+        ("refused", "refused the proposer: other ids"),
+    ],
+)
+def test_a_failed_start_shows_its_error_and_stops_the_rest(fault, message):
+    with running_up(fault) as up:
+        assert up.finish() == 1
+    assert message in up.output
+    assert "Paceline is ready" not in up.output
+
+
+def test_a_running_stack_outlives_its_proposer_but_not_its_verifier():
+    with running_up() as up:
+        up.read_until("started proposer", "Ctrl-C")
+        os.kill(up.children()["proposer"], signal.SIGKILL)
+        up.read_until("without its drafts")
+        assert run_suggested_command(up) == "one two three\n"
+        os.kill(up.children()["verifier"], signal.SIGKILL)
+        assert up.finish() == 1
+    assert "the verifier was killed" in up.output
