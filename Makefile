@@ -1,0 +1,56 @@
+# `make run ARGS="MODEL --draft MODEL"` and `make test ARGS="-k name"` pass ARGS on.
+VENV := .venv
+BIN := $(VENV)/bin
+PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+
+# The kernels are compiled by the install, so a change to them installs again.
+INSTALL_INPUTS := pyproject.toml constraints.txt $(wildcard setup.py engine/paceline_engine/native/*)
+PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+
+# .tools holds programs for the slow tests; see .ci/run.
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: run install test test-slow test-all lint format stubs
+
+run: $(VENV)/.installed
+	exec $(BIN)/paceline up $(ARGS)
+
+install: $(VENV)/.installed
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-all: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy scripts
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	$(BIN)/python scripts/generate_stubs.py --check
+
+format: $(VENV)/.installed-dev
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+stubs: $(VENV)/.installed-dev
+	$(BIN)/python scripts/generate_stubs.py
+
+$(BIN)/pip:
+	$(if $(PYTHON),,$(error Paceline needs Python 3.11 or newer; name one with `make PYTHON=/path/to/python`))
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(INSTALL_INPUTS) | $(BIN)/pip
+	$(PIP_INSTALL) .
+	touch $@
+
+$(VENV)/.installed-dev: $(INSTALL_INPUTS) | $(BIN)/pip
+	$(PIP_INSTALL) '.[dev]'
+	touch $@ $(VENV)/.installed
