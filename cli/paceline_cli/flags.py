@@ -92,7 +92,11 @@ class FlagGroup:
 
 
 def _choices(field: str) -> tuple[str, ...]:
-    return get_args(get_type_hints(EngineSettings)[field])
+    return get_args((get_type_hints(EngineSettings) | get_type_hints(VerifierSettings))[field])
+
+
+def _choice_flag(field: str, help: str, short: str | None = None) -> Flag:
+    return Flag(field, click.Choice(_choices(field)), None, help, short=short)
 
 
 def _dtype_flag(field: str, help: str) -> Flag:
@@ -115,21 +119,16 @@ ENGINE = FlagGroup(
     Flag("device", str, "DEVICE", "Where the model runs, such as cpu or cuda:0."),
     _dtype_flag("dtype", "The weights' type; auto keeps the checkpoint's."),
     Flag("threads", _COUNT, "N", "CPU threads for the model."),
-    Flag(
-        "quantization",
-        click.Choice(_choices("quantization")),
-        None,
-        "auto makes only drafts int8, on the native kernels.",
-        short="-q",
-    ),
+    _choice_flag("quantization", "auto makes only drafts int8, on the native kernels.", short="-q"),
     _dtype_flag("kv_cache_dtype", "The KV cache's type."),
     Flag("kv_cache_memory_bytes", size, "SIZE", "The KV cache's budget, such as 2G; else from free memory."),
     Flag("kv_cache_share", share, "SHARE", "This service's part of the host's default KV budget."),
     Flag("max_model_len", size, "N", "The context length in tokens; else the model's own."),
     Flag("max_num_seqs", _COUNT, "N", "The most requests in one batch."),
     Flag("max_num_batched_tokens", size, "N", "The most tokens in one step."),
+    Flag("enable_prefix_caching", bool, None, "Reuse the KV pages of repeated prefixes; on by default."),
     Flag("download_dir", str, "FOLDER", "Where models are downloaded; else the Hugging Face cache."),
-    Flag("load_format", click.Choice(_choices("load_format")), None, "pt allows pickle weights."),
+    _choice_flag("load_format", "pt allows pickle weights."),
     Flag("trust_remote_code", bool, None, "Run Python code that comes with a model."),
 )
 
@@ -142,6 +141,13 @@ VERIFIER = FlagGroup(
     Flag("chat_template", str, "TEMPLATE", "A Jinja chat template, or a file that holds one."),
     Flag("generation_config", str, "auto|none|PATH", "Where unset sampling options come from."),
     Flag("num_speculative_tokens", click.IntRange(min=0), "N", "The ceiling on a draft's depth."),
+    Flag("speculative_width", click.IntRange(1, 16), "N", "The most children of a node; 1 drafts chains."),
+    _choice_flag("speculation_budget", "fixed drafts to the ceiling, whether that pays or not."),
+    _choice_flag("speculate_ahead", "Draft during the target's step; auto does so on separate cores."),
+    Flag("prompt_lookup", bool, None, "Draft from repeated text in the request; on by default."),
+    _choice_flag("acceptance", "rejection trusts the proposers, and applies to requests without a seed."),
+    Flag("max_draft_wait", seconds, "SECONDS", "The longest that a token waits for a draft."),
+    Flag("step_timeout", seconds, "SECONDS", "After this a step has stalled: requests and health fail."),
 )
 
 # Whom a service talks to. `up` sets these itself.

@@ -22,7 +22,8 @@ def check_config(config: PreTrainedConfig) -> None:
     kinds = getattr(config.get_text_config(), "layer_types", None) or ()
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
         raise ModelError(
-            f"it has {', '.join(sorted(others))} layers, whose state cannot be rolled back after a rejected draft"
+            f"it has {', '.join(sorted(others))} layers, whose state cannot be rolled back "
+            "after a rejected draft"
         )
 
 

@@ -45,11 +45,11 @@ class KVPool:
             for tensor in (self.keys.transpose(3, 4), self.values)
         ]
 
-    def keep_path(self, pages: Sequence[int], trunk: int, path: Sequence[int]) -> None:
-        """Moves the rows of a tree's accepted nodes up against the trunk."""
-        for depth, node in enumerate(path):
-            if node != depth:
-                to_page, to_slot = divmod(trunk + depth, PAGE_SIZE)
+    def compact(self, pages: Sequence[int], trunk: int, nodes: Sequence[int]) -> None:
+        """Moves the rows of a tree's surviving nodes, given in order, up against the trunk."""
+        for place, node in enumerate(nodes):
+            if node != place:
+                to_page, to_slot = divmod(trunk + place, PAGE_SIZE)
                 page, slot = divmod(trunk + node, PAGE_SIZE)
                 for rows in self._by_slot:
                     rows[:, :, pages[to_page], to_slot] = rows[:, :, pages[page], slot]

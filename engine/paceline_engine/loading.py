@@ -13,7 +13,7 @@ from paceline_engine.fused import FusedForward, can_fuse
 from paceline_engine.general import GeneralForward
 from paceline_engine.kv import KVPool
 from paceline_engine.packing import Packer
-from paceline_engine.runner import Forward, Runner
+from paceline_engine.runner import Backend, Forward, Runner
 from paceline_engine.settings import EngineSettings
 from paceline_engine.sizing import context_length, size_pool
 from paceline_engine.weights import read_model
@@ -46,20 +46,27 @@ def load_runner(checkpoint: Checkpoint, settings: EngineSettings, *, draft: bool
         free = host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
         pages, context = size_pool(context, forward.kv_shape.page_bytes(kv_dtype), free, settings)
 
-    weights = "int8" if int8 else str(dtype).removeprefix("torch.")
-    if packed:
-        # What is left to torch is too small to share out, and its idle threads would spin on our cores.
-        torch.set_num_threads(1)
-        path = "fused" if isinstance(forward, FusedForward) else "packed"
-        threads = kernels.native.set_threads(threads)
-        backend = f"{path} {kernels.native.variants()[0]} kernels, {weights} weights, {threads} threads"
-    elif device.type == "cpu":
-        backend = f"the slower torch path, because {kernels.unavailable}"
-    else:
-        backend = f"torch on {device}, {weights} weights"
+    backend = _settle(forward, device, threads, "int8" if int8 else str(dtype).removeprefix("torch."))
     pool = KVPool(forward.kv_shape, pages, kv_dtype, device)
-    log.info("loaded %s: %s; context %d; %d KV pages", checkpoint.name, backend, context, pages)
+    log.info("loaded %s: %s; context %d; %d KV pages", checkpoint.name, backend.description, context, pages)
     return Runner(forward, pool, vocabulary, config.vocab_size, context, backend)
+
+
+def _settle(forward: Forward, device: torch.device, threads: int, weights: str) -> Backend:
+    """Hands the threads to whatever will run the steps."""
+    if device.type == "cuda":
+        return Backend(
+            f"torch on {device}, {weights} weights", 1, str(torch.cuda.get_device_properties(device).uuid)
+        )
+    if kernels.unavailable:
+        return Backend(f"the slower torch path, because {kernels.unavailable}", threads)
+    # What is left to torch is too small to share out, and its idle threads would spin on our cores.
+    torch.set_num_threads(1)
+    threads = kernels.native.set_threads(threads)
+    path = "fused" if isinstance(forward, FusedForward) else "packed"
+    return Backend(
+        f"{path} {kernels.native.variants()[0]} kernels, {weights} weights, {threads} threads", threads
+    )
 
 
 def _forward(model: PreTrainedModel, device: torch.device, packer: Packer | None) -> Forward:

@@ -36,4 +36,4 @@ def _scramble(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's finaliser."""
     bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
     bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-    return bits ^ bits >> 16
+    return (bits ^ bits >> 16).astype(np.uint32)

@@ -89,7 +89,7 @@ def _biases(*linears: nn.Linear) -> list[torch.Tensor]:
 
 
 def _quantised(columns: torch.Tensor) -> torch.Tensor:
-    """[panels, inputs, PANEL] as bytes: for each chunk, a scale for each column and then the rounded values."""
+    """[panels, inputs, PANEL] as bytes: for each chunk, the columns' scales and then the rounded values."""
     parts = []
     for chunk in columns.float().contiguous().split(_CHUNK, dim=1):
         scales = chunk.abs().amax(dim=1, keepdim=True) / 127

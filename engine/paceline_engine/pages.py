@@ -1,6 +1,9 @@
-"""Who holds which KV page. Integers only; kv.py has the memory."""
+"""Who holds which KV page, and which pages still hold a reusable prefix. kv.py has the memory."""
 
+import hashlib
 import heapq
+from array import array
+from collections.abc import Sequence
 
 PAGE_SIZE = 32  # tokens; the native kernels are built for this
 
@@ -10,32 +13,70 @@ def pages_for(slots: int) -> int:
 
 
 class PageAllocator:
-    """Hands out the lowest free page, so that the pool's memory is touched only as far as it is needed."""
+    """Every page is empty, idle (nobody holds it, but it has a reusable prefix), or held by sequences."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, *, share_prefixes: bool = True) -> None:
         self.total = total
-        self._free = list(range(total))
+        self._share_prefixes = share_prefixes
+        # A heap: taking the lowest page touches the pool's memory only as far as it is needed.
+        self._empty = list(range(total))
+        self._idle: dict[int, None] = {}  # longest idle first
+        self._holders: dict[int, int] = {}
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._empty) + len(self._idle)
 
     @property
     def used(self) -> int:
-        return self.total - self.free
+        return len(self._holders)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
 
     def allocate(self) -> int:
-        return heapq.heappop(self._free)
+        if self._empty:
+            page = heapq.heappop(self._empty)
+        else:
+            page = next(iter(self._idle))
+            del self._idle[page], self._page_of[self._digest_of.pop(page)]
+        self._holders[page] = 1
+        return page
 
     def release(self, page: int) -> None:
-        heapq.heappush(self._free, page)
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return
+        del self._holders[page]
+        if page in self._digest_of:
+            self._idle[page] = None
+        else:
+            heapq.heappush(self._empty, page)
+
+    def publish(self, page: int, digest: bytes) -> None:
+        """Offers a full page, which must not be written again, to sequences with the same prefix."""
+        if self._share_prefixes and digest not in self._page_of:
+            self._page_of[digest], self._digest_of[page] = page, digest
+
+    def share(self, digest: bytes) -> int | None:
+        page = self._page_of.get(digest)
+        if page is not None:
+            self._idle.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+        return page
 
 
 class PageTable:
-    """The pages of one sequence, which it alone gives back."""
+    """The pages of one sequence, which it alone gives back. Tables with different salts share nothing."""
 
-    def __init__(self, allocator: PageAllocator) -> None:
+    def __init__(self, allocator: PageAllocator, salt: str = "") -> None:
         self._allocator = allocator
+        self._digests = [
+            hashlib.sha256(salt.encode()).digest()
+        ]  # of the salt, then of each full page's prefix
         self.pages: list[int] = []
         self.cached = 0  # how many of the sequence's tokens have their keys and values in the pages
 
@@ -43,6 +84,20 @@ class PageTable:
     def reach(self) -> int:
         """How many slots the table could have, with every free page."""
         return (len(self.pages) + self._allocator.free) * PAGE_SIZE
+
+    def reuse(self, tokens: Sequence[int]) -> None:
+        """Skips ahead over pages that others have filled. The last token is always left to compute."""
+        while self.cached % PAGE_SIZE == 0 and self.cached + PAGE_SIZE < len(tokens):
+            digest = self._next_digest(tokens)
+            page = self._allocator.share(digest)
+            if page is None:
+                return
+            index = self.cached // PAGE_SIZE
+            if index < len(self.pages):
+                self._allocator.release(self.pages[index])
+            self.pages[index : index + 1] = [page]
+            self._digests.append(digest)
+            self.cached += PAGE_SIZE
 
     def reserve(self, slots: int) -> bool:
         """Grows to `slots`, or changes nothing and returns False."""
@@ -52,11 +107,25 @@ class PageTable:
             self.pages.append(self._allocator.allocate())
         return True
 
-    def keep(self, cached: int) -> None:
-        """Records that the first `cached` slots are filled, and gives back the pages past them."""
+    def fill(self, tokens: Sequence[int], cached: int) -> None:
+        """Records that the first `cached` of `tokens` are now in the pages, for good."""
         self.cached = cached
-        while len(self.pages) > pages_for(cached):
+        for page in self.pages[len(self._digests) - 1 : cached // PAGE_SIZE]:
+            self._digests.append(self._next_digest(tokens))
+            self._allocator.publish(page, self._digests[-1])
+
+    def trim(self, slots: int) -> None:
+        """Gives back the pages past `slots`, last first, so that a prefix outlives its continuation."""
+        while len(self.pages) > pages_for(slots):
             self._allocator.release(self.pages.pop())
 
     def release(self) -> None:
-        self.keep(0)
+        self.trim(0)
+        self.cached = 0
+        del self._digests[1:]
+
+    def _next_digest(self, tokens: Sequence[int]) -> bytes:
+        start = (len(self._digests) - 1) * PAGE_SIZE
+        return hashlib.sha256(
+            self._digests[-1] + array("q", tokens[start : start + PAGE_SIZE]).tobytes()
+        ).digest()

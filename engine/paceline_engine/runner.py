@@ -1,6 +1,7 @@
 """A loaded model: spans in, logits out."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +21,13 @@ class Forward(Protocol):
     def __call__(self, spans: Sequence[Span]) -> NDArray[np.float32]: ...
 
 
+@dataclass(frozen=True)
+class Backend:
+    description: str  # for people
+    threads: int
+    gpu: str = ""  # its UUID, if the model runs on one
+
+
 class Runner:
     def __init__(
         self,
@@ -28,7 +36,7 @@ class Runner:
         vocabulary: Vocabulary,
         embedding_rows: int,
         max_model_len: int,
-        backend: str,
+        backend: Backend,
     ) -> None:
         forward.attach(pool)
         self._forward = forward

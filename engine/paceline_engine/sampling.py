@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from paceline_engine import kernels
 from paceline_engine.noise import gumbel
+from paceline_engine.tree import Distribution
 
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e30
@@ -40,21 +41,49 @@ def top_tokens(
 def top_tokens_by_sorting(
     logits: NDArray[np.float32], how: Sampling, position: int, count: int = 1
 ) -> list[tuple[int, float]]:
-    """The plain form of `top_tokens`. Tokens tied at a filter's edge are all kept."""
+    """The plain form of `top_tokens`."""
     if not np.isfinite(logits.max()):
         return []
-    scores = logits.astype(np.float64) - logits.max()
+    scores = _filtered_scores(logits, how)
     if not how.greedy:
-        scores /= how.temperature
-        if how.top_k or how.top_p < 1:
-            ordered = -np.sort(-scores)
-            if 0 < how.top_k < len(ordered):
-                ordered = ordered[ordered >= ordered[how.top_k - 1]]
-            if how.top_p < 1:
-                mass = np.cumsum(np.exp(ordered))
-                ordered = ordered[: np.searchsorted(mass, how.top_p * mass[-1]) + 1]
-            scores[scores < ordered[-1]] = -np.inf
         scores += gumbel(how.key, position, len(scores))
-    weights = np.exp(scores - scores.max())
+    weights = _softmax(scores)
     best = np.argsort(-scores, kind="stable")[:count] if count > 1 else [scores.argmax()]
-    return [(int(token), float(weights[token] / weights.sum())) for token in best if scores[token] > -np.inf]
+    return [(int(token), float(weights[token])) for token in best if scores[token] > -np.inf]
+
+
+def distribution(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.float64] | None:
+    """The probability of each token under sampling that is not greedy; None if the logits are unusable."""
+    return _softmax(_filtered_scores(logits, how)) if np.isfinite(logits.max()) else None
+
+
+def sparse_distribution(logits: NDArray[np.float32], how: Sampling, limit: int) -> Distribution | None:
+    """`distribution` over the `limit` likeliest tokens alone, in weights that a float32 holds exactly."""
+    tokens = np.array([token for token, _ in top_tokens(logits, Sampling(), 0, limit)])
+    if not len(tokens):
+        return None
+    weights = _softmax(_filtered_scores(logits[tokens], how)).astype(np.float32)
+    return Distribution(tuple(tokens[weights > 0].tolist()), tuple(weights[weights > 0].tolist()))
+
+
+def _filtered_scores(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.float64]:
+    """Logits over temperature, and -inf where top-k and then top-p drop a token. Ties at an edge are kept."""
+    scores: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
+    if how.greedy:
+        return scores
+    scores /= how.temperature
+    if how.top_k or how.top_p < 1:
+        ordered = -np.sort(-scores)
+        if 0 < how.top_k < len(ordered):
+            ordered = ordered[ordered >= ordered[how.top_k - 1]]
+        if how.top_p < 1:
+            mass = np.cumsum(np.exp(ordered))
+            ordered = ordered[: np.searchsorted(mass, how.top_p * mass[-1]) + 1]
+        scores[scores < ordered[-1]] = -np.inf
+    return scores
+
+
+def _softmax(scores: NDArray[np.float64]) -> NDArray[np.float64]:
+    weights: NDArray[np.float64] = np.exp(scores - scores.max())
+    weights /= weights.sum()
+    return weights

@@ -18,6 +18,7 @@ class EngineSettings:
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
+    enable_prefix_caching: bool = True
     download_dir: str | None = None
     load_format: Literal["auto", "safetensors", "pt"] = "auto"
     trust_remote_code: bool = False

@@ -36,7 +36,7 @@ class Tree:
     def select(self, nodes: Iterable[int], root: int = ROOT) -> "Tree":
         """The tree of those `nodes`, given parents first, that they connect to `root`."""
         renumbered = {root: ROOT}
-        kept = []
+        kept: list[int] = []
         for node in nodes:
             if self.parents[node] in renumbered:
                 renumbered[node] = len(kept)
@@ -55,6 +55,14 @@ class Tree:
         if len(path) < len(tokens):
             return Tree()
         return self.select(range(path[-1] + 1, len(self)), root=path[-1])
+
+
+@dataclass(frozen=True, slots=True)
+class Distribution:
+    """A sparse distribution over tokens. The weights are used divided by their sum."""
+
+    tokens: tuple[int, ...]
+    weights: tuple[float, ...]
 
 
 def depths(parents: Sequence[int]) -> list[int]:

@@ -46,7 +46,8 @@ def compare(target_name: str, target: Vocabulary, draft_name: str, draft: Vocabu
         )
     if renamed:
         return [
-            f"the draft {draft_name} names special tokens unlike the target {target_name}: {_describe(renamed)}"
+            f"the draft {draft_name} names special tokens unlike the target {target_name}: "
+            + _describe(renamed)
         ]
     return []
 

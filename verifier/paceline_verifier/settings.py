@@ -1,6 +1,7 @@
 """The verifier's settings. Imports nothing heavy, so the command line can use it."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from paceline_engine.settings import EngineSettings
 
@@ -17,4 +18,16 @@ class VerifierSettings:
     proposers: tuple[str, ...] = ()
     # Which of the proposers' drafts to use; empty means every compatible one.
     drafts: tuple[str, ...] = ()
-    num_speculative_tokens: int = 8
+    num_speculative_tokens: int = 16
+    # The most children of a node in a draft model's tree; 1 gives chains.
+    speculative_width: int = 3
+    # "fixed" drafts to the ceiling from every source and verifies it all, whether that pays or not.
+    speculation_budget: Literal["adaptive", "fixed"] = "adaptive"
+    # "auto" drafts ahead with proposers that do not compete with the verifier for cores.
+    speculate_ahead: Literal["auto", "on", "off"] = "auto"
+    prompt_lookup: bool = True
+    acceptance: Literal["coupled", "rejection"] = "coupled"
+    # The most seconds that a token waits for a draft.
+    max_draft_wait: float = 2.0
+    # After this many seconds a step counts as stalled.
+    step_timeout: float = 120.0

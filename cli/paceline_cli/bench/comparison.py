@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -64,7 +65,7 @@ async def compare(
 ) -> Comparison:
     """After a warm-up, run each batch in both modes back to back.
 
-    The order alternates, so that neither drift in the machine's speed nor a warm cache favours one mode.
+    The order alternates, so that drift in the machine's speed favours neither mode.
     """
     warm_up = pb.GenerateStreamRequest(model=requests[0].model, prompt="Here are the numbers: 1, 2, 3,")
     warm_up.sampling.CopyFrom(pb.SamplingOptions(max_tokens=_WARM_UP_TOKENS, temperature=0))
@@ -117,6 +118,7 @@ async def _run_batch(
         request = pb.GenerateStreamRequest()
         request.CopyFrom(template)
         request.speculation.enabled = speculation
+        request.cache_salt = uuid.uuid4().hex  # or the second mode would find the first one's prompt cached
         return await time_request(stub, request)
 
     began = time.perf_counter()

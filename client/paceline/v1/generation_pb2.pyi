@@ -87,10 +87,14 @@ class GenerateRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
+    PREDICTION_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. May be empty while one model is served."""
     prompt: _builtins.str
     """Text, continued as it is. An empty prompt starts from the model's BOS token."""
+    cache_salt: _builtins.str
+    """Cached prompts are shared only among requests with the same salt. Give each tenant a secret one."""
     @_builtins.property
     def tokens(self) -> Global___TokenIds:
         """Token ids, used as they are."""
@@ -107,6 +111,10 @@ class GenerateRequest(_message.Message):
     def speculation(self) -> Global___SpeculationOptions:
         """How drafts are used. This changes when tokens arrive, never which."""
 
+    @_builtins.property
+    def prediction(self) -> Global___Prediction:
+        """Text that much of the answer is expected to repeat, such as a file being edited. It is only a draft."""
+
     def __init__(
         self,
         *,
@@ -116,10 +124,12 @@ class GenerateRequest(_message.Message):
         chat: Global___Chat | None = ...,
         sampling: Global___SamplingOptions | None = ...,
         speculation: Global___SpeculationOptions | None = ...,
+        prediction: Global___Prediction | None = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "prompt", b"prompt", "sampling", b"sampling", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "prediction", b"prediction", "prompt", b"prompt", "sampling", b"sampling", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "model", b"model", "prompt", b"prompt", "sampling", b"sampling", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "model", b"model", "prediction", b"prediction", "prompt", b"prompt", "sampling", b"sampling", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["prompt", "tokens", "chat"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
@@ -183,10 +193,14 @@ class GenerateStreamRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
+    PREDICTION_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. May be empty while one model is served."""
     prompt: _builtins.str
     """Text, continued as it is. An empty prompt starts from the model's BOS token."""
+    cache_salt: _builtins.str
+    """Cached prompts are shared only among requests with the same salt. Give each tenant a secret one."""
     @_builtins.property
     def tokens(self) -> Global___TokenIds:
         """Token ids, used as they are."""
@@ -203,6 +217,10 @@ class GenerateStreamRequest(_message.Message):
     def speculation(self) -> Global___SpeculationOptions:
         """How drafts are used. This changes when tokens arrive, never which."""
 
+    @_builtins.property
+    def prediction(self) -> Global___Prediction:
+        """Text that much of the answer is expected to repeat, such as a file being edited. It is only a draft."""
+
     def __init__(
         self,
         *,
@@ -212,10 +230,12 @@ class GenerateStreamRequest(_message.Message):
         chat: Global___Chat | None = ...,
         sampling: Global___SamplingOptions | None = ...,
         speculation: Global___SpeculationOptions | None = ...,
+        prediction: Global___Prediction | None = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "prompt", b"prompt", "sampling", b"sampling", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "prediction", b"prediction", "prompt", b"prompt", "sampling", b"sampling", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "model", b"model", "prompt", b"prompt", "sampling", b"sampling", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "model", b"model", "prediction", b"prediction", "prompt", b"prompt", "sampling", b"sampling", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["prompt", "tokens", "chat"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
@@ -342,6 +362,28 @@ class ChatMessage(_message.Message):
 Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
 
 @_typing.final
+class Prediction(_message.Message):
+    """What the client expects the answer to be."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTENT_FIELD_NUMBER: _builtins.int
+    content: _builtins.str
+    """The expected text. The answer may leave it and come back to it anywhere."""
+    def __init__(
+        self,
+        *,
+        content: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prediction: _TypeAlias = Prediction  # noqa: Y015
+
+@_typing.final
 class SamplingOptions(_message.Message):
     """How tokens are chosen. An unset temperature, top_p or top_k comes from the model's
     generation_config.json, or else is temperature 1 with no filter.
@@ -421,7 +463,7 @@ class SpeculationOptions(_message.Message):
     """The most draft tokens in a row in one round; at least 0. The verifier's own ceiling also applies."""
     @_builtins.property
     def drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of the drafts to use. Empty means every draft that the verifier uses."""
+        """The sources to draft from: draft models by name, "lookup" and "prediction". Empty means all."""
 
     def __init__(
         self,
@@ -465,7 +507,7 @@ class Choice(_message.Message):
     """Why the continuation ended. Unspecified until it has."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The generated tokens."""
+        """The generated tokens, including an EOS token or those of a stop string."""
 
     def __init__(
         self,
@@ -738,6 +780,7 @@ class VerifierStatus(_message.Message):
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     RESIDENT_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     PROPOSERS_FIELD_NUMBER: _builtins.int
+    KV_PAGES_CACHED_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where the gateway reaches it, as HOST:PORT."""
     ready: _builtins.bool
@@ -761,11 +804,13 @@ class VerifierStatus(_message.Message):
     kv_pages_total: _builtins.int
     """KV cache pages in the pool."""
     kv_bytes_used: _builtins.int
-    """The size of the pages that requests hold."""
+    """The size of the pages that requests hold or that keep a prefix for later ones."""
     weight_bytes: _builtins.int
     """The size of the model's weights in memory."""
     resident_memory_bytes: _builtins.int
     """The resident memory of the verifier's process."""
+    kv_pages_cached: _builtins.int
+    """KV cache pages that no request holds, and that keep a prefix until they are needed."""
     @_builtins.property
     def proposers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposerStatus]:
         """The proposers that this verifier knows."""
@@ -788,10 +833,11 @@ class VerifierStatus(_message.Message):
         weight_bytes: _builtins.int = ...,
         resident_memory_bytes: _builtins.int = ...,
         proposers: _abc.Iterable[Global___ProposerStatus] | None = ...,
+        kv_pages_cached: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "detail", b"detail", "has_chat_template", b"has_chat_template", "kv_bytes_used", b"kv_bytes_used", "kv_pages_total", b"kv_pages_total", "kv_pages_used", b"kv_pages_used", "max_model_len", b"max_model_len", "model", b"model", "proposers", b"proposers", "ready", b"ready", "resident_memory_bytes", b"resident_memory_bytes", "running_requests", b"running_requests", "waiting_requests", b"waiting_requests", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "detail", b"detail", "has_chat_template", b"has_chat_template", "kv_bytes_used", b"kv_bytes_used", "kv_pages_cached", b"kv_pages_cached", "kv_pages_total", b"kv_pages_total", "kv_pages_used", b"kv_pages_used", "max_model_len", b"max_model_len", "model", b"model", "proposers", b"proposers", "ready", b"ready", "resident_memory_bytes", b"resident_memory_bytes", "running_requests", b"running_requests", "waiting_requests", b"waiting_requests", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,59 @@
+"""What a step costs, learned from the steps that run."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from paceline_engine.pages import PAGE_SIZE, pages_for
+from paceline_engine.runner import Runner
+from paceline_engine.step import Span
+
+_SHARPNESS = 8  # of the corner between the two limits
+_LEARNING_RATE = 0.15
+_LARGEST_SURPRISE = 0.5  # in log time; one stall must not rewrite the model
+_PROBE_ROWS = 24
+
+
+@dataclass
+class StepCost:
+    """A roofline: a step takes the time to read the weights, or to compute its rows, whichever is longer."""
+
+    floor: float
+    per_row: float
+
+    def seconds(self, rows: float) -> float:
+        return float(self.floor * (1 + (rows * self.per_row / self.floor) ** _SHARPNESS) ** (1 / _SHARPNESS))
+
+    def rows_within(self, seconds: float) -> int:
+        return int(seconds / self.per_row)
+
+    @property
+    def free_rows(self) -> int:
+        """How many rows cost about what one does."""
+        return max(1, self.rows_within(self.floor))
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """Moves each limit by its part in the prediction, so that both stay true at any batch size."""
+        predicted = self.seconds(rows)
+        surprise = max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, math.log(max(seconds, 1e-9) / predicted)))
+        floor_part = (self.floor / predicted) ** _SHARPNESS
+        self.floor *= math.exp(_LEARNING_RATE * surprise * floor_part)
+        self.per_row *= math.exp(_LEARNING_RATE * surprise * (1 - floor_part))
+
+
+def measure_cost(runner: Runner) -> StepCost:
+    """Times a few steps, which also warms the model up. It overwrites the pool's first pages."""
+
+    def best_of(repeats: int, rows: int) -> float:
+        span = Span([0] * rows, 0, range(pages_for(rows)), outputs=rows)
+        times = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            runner.run([span])
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    rows = min(_PROBE_ROWS, runner.max_model_len, runner.pool.pages * PAGE_SIZE)
+    floor, wide = best_of(3, 1), best_of(2, rows)
+    # If these rows were still free, where the corner lies is unknown; larger steps will tell.
+    return StepCost(floor, wide / rows / (1 if wide > 1.3 * floor else 2))

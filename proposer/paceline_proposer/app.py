@@ -1,0 +1,53 @@
+"""Puts the proposer together."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+from paceline.internal.v1 import draft_pb2, draft_pb2_grpc
+from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.cost import measure_cost
+from paceline_engine.loading import load_runner
+from paceline_proposer.drafter import Drafter
+from paceline_proposer.grpc_api import ProposerApi
+from paceline_proposer.metrics import DraftMetrics, ProposerMetrics
+from paceline_proposer.settings import ProposerSettings
+from paceline_proposer.worker import Worker
+from paceline_services.process import run_service
+from paceline_services.server import Server
+from paceline_services.settings import ServerSettings
+
+
+class Proposer:
+    def __init__(self, settings: ProposerSettings, server: Server) -> None:
+        self._settings = settings
+        self._lifecycle = server.lifecycle
+        self._metrics = ProposerMetrics(server.registry)
+        self.worker = Worker()
+        server.add_servicer(
+            ProposerApi(self.worker, server.lifecycle, self._metrics),
+            draft_pb2_grpc.add_ProposerServiceServicer_to_server,
+            draft_pb2.DESCRIPTOR.services_by_name["ProposerService"],
+        )
+
+    async def run(self) -> None:
+        for name in dict.fromkeys(self._settings.models):
+            self.worker.drafters[name] = await asyncio.to_thread(self._load, name)
+        await self._lifecycle.set_ready(True)
+        await self.worker.run()
+
+    def _load(self, name: str) -> Drafter:
+        engine, count = self._settings.engine, len(set(self._settings.models))
+        engine = replace(
+            engine,
+            kv_cache_share=engine.kv_cache_share / count,
+            kv_cache_memory_bytes=engine.kv_cache_memory_bytes and engine.kv_cache_memory_bytes // count,
+        )
+        checkpoint = Checkpoint(name, engine)
+        runner = load_runner(checkpoint, engine, draft=True)
+        metrics = DraftMetrics(self._metrics, name)
+        return Drafter(name, runner, checkpoint.vocabulary, measure_cost(runner), engine, metrics)
+
+
+def run(settings: ProposerSettings, server: ServerSettings) -> None:
+    run_service(partial(Proposer, settings), server)

@@ -1,0 +1,164 @@
+"""One draft model: batches the sessions of every verifier into its steps."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from paceline_engine.cost import StepCost
+from paceline_engine.pages import PageAllocator
+from paceline_engine.runner import Runner
+from paceline_engine.sampling import Sampling
+from paceline_engine.settings import EngineSettings
+from paceline_engine.step import Span
+from paceline_engine.vocabulary import Vocabulary
+from paceline_proposer.metrics import DraftMetrics
+from paceline_proposer.session import Session
+
+log = logging.getLogger(__name__)
+
+# Prefill gets this many floors' worth of rows in a step that others wait on, and this many when none does.
+_PREFILL_FLOORS_SHARED, _PREFILL_FLOORS_ALONE = 2, 32
+
+
+@dataclass(eq=False)
+class Seat:
+    """A session, and the verifier's stream that it belongs to."""
+
+    session: Session
+    stream: Hashable
+    # Called when the session has a tree to send, and when the drafter has dropped it.
+    deliver: Callable[[], None]
+    declined: Callable[[], None]
+    last_served: int = 0
+
+
+class Drafter:
+    """Sessions change only between steps: while `step` runs, nothing else may be called."""
+
+    def __init__(
+        self,
+        name: str,
+        runner: Runner,
+        vocabulary: Vocabulary,
+        cost: StepCost,
+        settings: EngineSettings,
+        metrics: DraftMetrics,
+    ) -> None:
+        self.name = name
+        self.runner = runner
+        self.vocabulary = vocabulary
+        self.cost = cost
+        self.allocator = PageAllocator(runner.pool.pages, share_prefixes=settings.enable_prefix_caching)
+        self.seats: dict[Seat, None] = {}
+        self._settings = settings
+        self._metrics = metrics
+        self._steps = 0
+        metrics.watch(self.allocator, self.seats)
+
+    def new_session(self, sampling: Sampling, salt: str, target_vocabulary: int) -> Session:
+        return Session(self.runner, self.allocator, sampling, salt, target_vocabulary)
+
+    def close(self, seat: Seat) -> None:
+        seat.session.forget()
+        del self.seats[seat]
+
+    def plan(self) -> dict[Seat, Span]:
+        """The next step. Sessions that have reached their goal are delivered instead."""
+        active = self._in_fair_order()
+        awaited = [seat for seat in active if seat.session.goal and seat.session.goal.verifying is None]
+        # Nobody waits for drafting ahead, so it yields to those who do wait.
+        active = awaited or active
+        rows = self._settings.max_num_batched_tokens
+        catching_up = all(seat.session.backlog > self.cost.free_rows for seat in active)
+        prefill_rows = self.cost.free_rows * (
+            _PREFILL_FLOORS_ALONE if catching_up else _PREFILL_FLOORS_SHARED
+        )
+        width = max(1, round(self.cost.floor / self.cost.per_row / max(1, len(active))))
+        planned: dict[Seat, Span] = {}
+        for seat in active:
+            session = seat.session
+            if not rows or len(planned) == self._settings.max_num_seqs:
+                break
+            if seat not in self.seats or not self._make_room(seat, planned):
+                continue
+            prefilling = session.backlog > 2
+            if prefilling and prefill_rows <= 0:
+                continue
+            if span := session.plan(min(rows, prefill_rows) if prefilling else rows, width):
+                planned[seat] = span
+                rows -= len(span.tokens)
+                prefill_rows -= len(span.tokens) if prefilling else 0
+            else:
+                if session.goal and session.goal.verifying is None:
+                    seat.deliver()
+                session.goal = None
+        return planned
+
+    @property
+    def busy(self) -> bool:
+        return any(seat.session.goal for seat in self.seats)
+
+    async def step(self, planned: dict[Seat, Span]) -> None:
+        spans = list(planned.values())
+        start = time.perf_counter()
+        try:
+            outputs = await asyncio.to_thread(self.runner.run, spans)
+        except Exception:
+            log.exception("a step of %s failed; dropping its %d sessions", self.name, len(planned))
+            for seat in planned:
+                self._decline(seat)
+            return
+        self._steps += 1
+        for (seat, span), logits in zip(planned.items(), outputs, strict=True):
+            seat.session.absorb(span, logits)
+            seat.last_served = self._steps
+        seconds, rows = time.perf_counter() - start, sum(len(span.tokens) for span in spans)
+        self.cost.observe(rows, seconds)
+        self._metrics.stepped(rows, seconds)
+        for seat in planned:
+            goal = seat.session.goal
+            assert goal
+            goal.compute_seconds += seconds
+            if goal.verifying is not None and not seat.session.backlog:
+                seat.deliver()
+
+    def _in_fair_order(self) -> list[Seat]:
+        """Verifiers take turns, however many sessions each has. The longest unserved goes first."""
+        queues: dict[Hashable, list[Seat]] = {}
+        served: dict[Hashable, int] = {}
+        for seat in sorted(self.seats, key=lambda seat: seat.last_served):
+            served[seat.stream] = seat.last_served
+            if seat.session.goal:
+                queues.setdefault(seat.stream, []).append(seat)
+        turns = zip_longest(*(queues[stream] for stream in sorted(queues, key=served.__getitem__)))
+        return [seat for turn in turns for seat in turn if seat]
+
+    def _make_room(self, seat: Seat, planned: dict[Seat, Span]) -> bool:
+        """Reserves the session's pages, at the expense of a verifier that holds more than this one would."""
+        session = seat.session
+        session.reuse_prefix()
+        while not session.table.reserve(session.slots_needed):
+            held: dict[Hashable, int] = {}
+            for other in self.seats:
+                slots = other.session.slots_needed if other is seat or other.session.table.pages else 0
+                held[other.stream] = held.get(other.stream, 0) + slots
+            victims = [
+                other
+                for other in self.seats
+                if held[other.stream] > held[seat.stream]
+                and other.session.table.pages
+                and other not in planned
+            ]
+            victim = max(victims, key=lambda other: (held[other.stream], -other.last_served), default=seat)
+            self._decline(victim)
+            if victim is seat:
+                return False
+        return True
+
+    def _decline(self, seat: Seat) -> None:
+        self._metrics.declined.inc()
+        self.close(seat)
+        seat.declined()

@@ -1,0 +1,90 @@
+"""The proposer's side of the handshake."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import grpc
+
+from paceline.internal.v1 import draft_pb2 as pb
+from paceline_engine.errors import ModelError
+from paceline_engine.vocabulary import Vocabulary, compare
+from paceline_proposer.drafter import Drafter
+from paceline_services.draft_protocol import PROTOCOL_VERSION, own_placement
+from paceline_services.errors import RequestError, invalid_argument
+
+Call: TypeAlias = grpc.aio.ServicerContext[pb.DraftRequest, pb.DraftResponse]
+
+_MAX_VOCABULARY = 1 << 22
+
+
+@dataclass(frozen=True)
+class Terms:
+    target: str
+    vocabulary_size: int
+    drafters: Mapping[str, Drafter]
+    warnings: list[str]
+
+
+async def negotiate(call: Call, drafters: Mapping[str, Drafter]) -> Terms:
+    """Runs the handshake up to the Agreement, which the caller sends. Raises RequestError to refuse."""
+    hello = (await _read(call, "hello")).hello
+    if hello.protocol_version != PROTOCOL_VERSION:
+        raise _refusal(
+            f"the verifier speaks draft protocol {hello.protocol_version} and the proposer {PROTOCOL_VERSION}; "
+            "upgrade the older one"
+        )
+    wanted = [drafter for name, drafter in drafters.items() if not hello.drafts or name in hello.drafts]
+    if not wanted:
+        raise _refusal(
+            f"the verifier wants {', '.join(hello.drafts)}, and this proposer hosts {', '.join(drafters)}"
+        )
+    backend = wanted[0].runner.backend
+    offer = pb.Offer(protocol_version=PROTOCOL_VERSION, placement=own_placement(backend.threads, backend.gpu))
+    for drafter in wanted:
+        offer.drafts.add(
+            name=drafter.name,
+            context_length=drafter.runner.max_model_len,
+            vocabulary_digest=drafter.vocabulary.digest,
+        )
+    await call.write(pb.DraftResponse(offer=offer))
+
+    fitting = {drafter.name: drafter for drafter in wanted}
+    warnings: list[str] = []
+    if different := [drafter for drafter in wanted if drafter.vocabulary.digest != hello.vocabulary_digest]:
+        target = await _read_vocabulary(call)
+        for drafter in different:
+            try:
+                warnings += await asyncio.to_thread(
+                    compare, hello.target, target, drafter.name, drafter.vocabulary
+                )
+            except ModelError as error:
+                warnings.append(str(error))
+                del fitting[drafter.name]
+    if not fitting:
+        raise _refusal("; ".join(warnings))
+    return Terms(hello.target, hello.vocabulary_size, fitting, warnings)
+
+
+async def _read_vocabulary(call: Call) -> Vocabulary:
+    tokens: list[str] = []
+    added: set[int] = set()
+    while len(tokens) <= _MAX_VOCABULARY:
+        chunk = (await _read(call, "vocabulary")).vocabulary
+        tokens += chunk.tokens
+        added.update(chunk.added_ids)
+        if chunk.last:
+            return Vocabulary(tuple(tokens), frozenset(added))
+    raise invalid_argument("vocabulary", f"must have at most {_MAX_VOCABULARY} tokens")
+
+
+async def _read(call: Call, kind: str) -> pb.DraftRequest:
+    message = await call.read()
+    if not isinstance(message, pb.DraftRequest) or message.WhichOneof("kind") != kind:
+        raise invalid_argument(kind, "must be the next message of the handshake")
+    return message
+
+
+def _refusal(reason: str) -> RequestError:
+    return RequestError(grpc.StatusCode.FAILED_PRECONDITION, None, reason)

@@ -1,0 +1,135 @@
+"""One verifier's stream after the handshake: its sessions, and its messages as plain data."""
+
+import asyncio
+import math
+from functools import partial
+
+from paceline.internal.v1 import draft_pb2 as pb
+from paceline_engine.calibration import CLASSES
+from paceline_engine.sampling import Sampling
+from paceline_engine.tree import Tree
+from paceline_proposer.drafter import Drafter, Seat
+from paceline_proposer.growth import Limits
+from paceline_proposer.handshake import Terms
+from paceline_proposer.metrics import ProposerMetrics
+from paceline_proposer.session import Goal
+from paceline_services.draft_protocol import MAX_TREE_NODES
+
+_MAX_CHILDREN = 16
+
+
+class Stream:
+    """Its methods run between steps. Replies wait in `outbox`; a session's newer one replaces its older."""
+
+    def __init__(self, terms: Terms, metrics: ProposerMetrics) -> None:
+        self._terms = terms
+        self._metrics = metrics
+        self._sessions: dict[int, tuple[Drafter, Seat]] = {}
+        self.outbox: dict[int, pb.TreeReply] = {}
+        self.has_replies = asyncio.Event()
+
+    def apply(self, work: pb.Work) -> None:
+        for request in work.requests:
+            try:
+                self._request(request)
+            except ValueError:
+                self._close(request.session)
+                self._reply(pb.TreeReply(session=request.session, outcome=pb.TREE_OUTCOME_DECLINED))
+        for number in work.closed_sessions:
+            self._close(number)
+
+    def close(self) -> None:
+        for number in list(self._sessions):
+            self._close(number)
+
+    def _request(self, request: pb.TreeRequest) -> None:
+        number, goal = request.session, _goal(request)
+        if request.HasField("open"):
+            self._close(number)
+            self._open(number, request.open)
+        _, seat = self._sessions.get(number, (None, None))
+        if (
+            seat
+            and seat.session.length == request.known_length
+            and request.known_length + len(request.tokens)
+        ):
+            seat.session.advance(list(request.tokens), goal)
+        else:
+            self._close(number)
+            self._reply(pb.TreeReply(session=number, outcome=pb.TREE_OUTCOME_UNKNOWN_SESSION))
+
+    def _open(self, number: int, options: pb.SessionOptions) -> None:
+        drafter = self._terms.drafters.get(options.draft)
+        if not (drafter and 0 <= options.temperature < math.inf and 0 < options.top_p <= 1):
+            raise ValueError("the session's options are out of range")
+        sampling = Sampling(options.temperature, options.top_k, options.top_p, options.noise_key)
+        session = drafter.new_session(sampling, options.cache_salt, self._terms.vocabulary_size)
+        seat = Seat(session, self, partial(self._deliver, number), partial(self._declined, number))
+        drafter.seats[seat] = None
+        self._sessions[number] = drafter, seat
+
+    def _close(self, number: int) -> None:
+        if number in self._sessions:
+            drafter, seat = self._sessions.pop(number)
+            drafter.close(seat)
+
+    def _deliver(self, number: int) -> None:
+        drafter, seat = self._sessions[number]
+        session = seat.session
+        assert session.goal
+        tree, distributions = session.proposal()
+        self._metrics.trees.labels(drafter.name).inc()
+        self._reply(
+            pb.TreeReply(
+                session=number,
+                outcome=pb.TREE_OUTCOME_OK,
+                prefix_length=session.length,
+                prefix_hash=session.prefix_hash,
+                tree=pb.DraftTree(tokens=tree.tokens, parents=tree.parents, probabilities=tree.probabilities),
+                ahead=session.goal.verifying is not None,
+                compute_seconds=session.goal.compute_seconds,
+                distributions=[
+                    pb.Distribution(tokens=row.tokens, weights=row.weights) for row in distributions
+                ],
+            )
+        )
+
+    def _declined(self, number: int) -> None:
+        del self._sessions[number]
+        self._reply(pb.TreeReply(session=number, outcome=pb.TREE_OUTCOME_DECLINED))
+
+    def _reply(self, reply: pb.TreeReply) -> None:
+        self.outbox[reply.session] = reply
+        self.has_replies.set()
+
+
+def _goal(request: pb.TreeRequest) -> Goal:
+    given = request.limits
+    if len(given.calibration) not in (0, CLASSES) or not all(
+        0 <= chance <= 1 for chance in given.calibration
+    ):
+        given.ClearField("calibration")  # another release's classes; the draft's own probabilities will do
+    level = nodes = 1
+    for children in given.branching:
+        level *= children
+        nodes += level
+        if not children or nodes > MAX_TREE_NODES:
+            raise ValueError("the tree's shape is out of range")
+    limits = Limits(
+        max_depth=min(given.max_depth, MAX_TREE_NODES),
+        max_nodes=min(given.max_nodes, MAX_TREE_NODES),
+        max_children=min(given.max_children, _MAX_CHILDREN),
+        min_value=given.min_value,
+        min_gain=given.min_gain,
+        calibration=tuple(given.calibration),
+        branching=tuple(given.branching),
+        cheap_nodes=given.cheap_nodes,
+        dear_value=given.dear_value,
+    )
+    if not request.HasField("ahead"):
+        return Goal(limits, request.max_catch_up)
+    verifying = request.ahead.verifying
+    if len(verifying.tokens) != len(verifying.parents):
+        raise ValueError("the tree's lists differ in length")
+    tree = Tree(tuple(verifying.tokens), tuple(verifying.parents))
+    return Goal(limits, request.max_catch_up, tree, request.ahead.seconds)

@@ -1,0 +1,38 @@
+"""What both ends of the draft stream must agree on, beyond draft.proto."""
+
+import os
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+
+from paceline.internal.v1 import draft_pb2 as pb
+
+PROTOCOL_VERSION = 1
+MAX_TREE_NODES = 256
+MAX_DISTRIBUTION_TOKENS = 64
+EMPTY_PREFIX_HASH = 0xCBF29CE484222325
+
+
+def extend_hash(prefix_hash: int, tokens: Iterable[int]) -> int:
+    for token in tokens:
+        prefix_hash = (prefix_hash ^ token) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
+    return prefix_hash
+
+
+def own_placement(threads: int, gpu: str) -> pb.Placement:
+    try:
+        host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        host = socket.gethostname()
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return pb.Placement(host=host, cpus=sorted(cpus), threads=threads, gpu=gpu)
+
+
+def compete(ours: pb.Placement, theirs: pb.Placement) -> bool:
+    """Whether two processes slow each other down by computing at the same time."""
+    if ours.host != theirs.host:
+        return False
+    if ours.gpu or theirs.gpu:
+        return ours.gpu == theirs.gpu
+    mine, others = set(ours.cpus), set(theirs.cpus)
+    return bool(mine & others) and len(mine | others) < ours.threads + theirs.threads

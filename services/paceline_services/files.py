@@ -1,0 +1,8 @@
+"""Reading text files that people have saved."""
+
+import json
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, -16 or -32, with or without a byte-order mark, and with any line ending made a newline."""
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,99 @@
+"""Puts the verifier together."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
+from paceline.v1 import generation_pb2 as pb
+from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.cost import StepCost, measure_cost
+from paceline_engine.errors import ModelError
+from paceline_engine.loading import load_runner
+from paceline_engine.runner import Runner
+from paceline_services.discovery import follow_addresses
+from paceline_services.draft_protocol import own_placement
+from paceline_services.process import run_service
+from paceline_services.server import Server
+from paceline_services.settings import ServerSettings
+from paceline_verifier.admission import Admission, Prompter
+from paceline_verifier.decoder import Decoder
+from paceline_verifier.grpc_api import Loaded, VerifierApi
+from paceline_verifier.handshake import Target
+from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.proposers import Proposers
+from paceline_verifier.settings import VerifierSettings
+from paceline_verifier.speculation import Speculation
+
+_DISCOVERY_SECONDS = 2.0
+
+
+class Verifier:
+    def __init__(self, settings: VerifierSettings, server: Server) -> None:
+        self._settings = settings
+        self._lifecycle = server.lifecycle
+        name = settings.served_model_name or settings.model
+        self._metrics = VerifierMetrics(server.registry, name)
+        self.api = VerifierApi(name, server.lifecycle)
+        server.add_servicer(
+            self.api,
+            verifier_pb2_grpc.add_VerifierServiceServicer_to_server,
+            verifier_pb2.DESCRIPTOR.services_by_name["VerifierService"],
+        )
+
+    async def run(self) -> None:
+        loaded = self._assemble(*await asyncio.to_thread(self._load))
+        tasks = [
+            asyncio.create_task(loaded.decoder.run()),
+            asyncio.create_task(self._warm_up(loaded)),
+            asyncio.create_task(
+                follow_addresses(
+                    self._settings.proposers, loaded.proposers.follow, interval=_DISCOVERY_SECONDS
+                )
+            ),
+        ]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    def _load(self) -> tuple[Checkpoint, Prompter, Runner, StepCost]:
+        checkpoint = Checkpoint(self._settings.model, self._settings.engine)
+        prompter = Prompter(checkpoint, self._settings)
+        runner = load_runner(checkpoint, self._settings.engine)
+        return checkpoint, prompter, runner, measure_cost(runner)
+
+    def _assemble(self, checkpoint: Checkpoint, prompter: Prompter, runner: Runner, cost: StepCost) -> Loaded:
+        settings, metrics, size = self._settings, self._metrics, runner.vocabulary_size
+        placement = own_placement(runner.backend.threads, runner.backend.gpu)
+        target = Target(settings.model, checkpoint.vocabulary, size, placement, settings.drafts)
+        proposers = Proposers(target, settings.max_draft_wait, metrics)
+        metrics.proposers.set_function(
+            lambda: sum(status.state == pb.PROPOSER_STATE_READY for status in proposers.statuses())
+        )
+        speculation = Speculation(proposers, cost, size, settings, metrics)
+        decoder = Decoder(runner, cost, prompter.decode, speculation, settings, self._lifecycle, metrics)
+        return Loaded(Admission(prompter, size, runner.max_model_len, settings), decoder, proposers)
+
+    async def _warm_up(self, loaded: Loaded) -> None:
+        """Ready only once a request has gone the whole way."""
+        message = pb.GenerateStreamRequest(
+            tokens=pb.TokenIds(ids=[0]),
+            sampling=pb.SamplingOptions(max_tokens=2),
+            speculation=pb.SpeculationOptions(enabled=False),
+        )
+        request = loaded.admission.admit(verifier_pb2.GenerateRequest(request=message), ())
+        with loaded.decoder.generating(replace(request, counted=False)) as sequence:
+            while not sequence.finish_reason:
+                await sequence.changed.wait()
+                sequence.read()
+        if sequence.error:
+            raise ModelError(f"cannot serve {self._settings.model}: in the warm-up, {sequence.error.message}")
+        self.api.loaded = loaded
+        await self._lifecycle.set_ready(True)
+
+
+def run(settings: VerifierSettings, server: ServerSettings) -> None:
+    run_service(partial(Verifier, settings), server)

@@ -1,0 +1,78 @@
+"""How much speculation pays: the arithmetic, with no model and no socket."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from paceline_engine.cost import StepCost
+
+# Estimates are noisy, so speculation must promise this much more than it costs.
+MARGIN = 1.03
+# What one more guess at a position is worth beside the first, given that the first is wrong.
+SECOND_CHANCE = 0.4
+
+Values = Sequence[Sequence[float]]  # for each sequence of a batch, its nodes' values, best first
+
+
+@dataclass(frozen=True)
+class Yield:
+    rate: float  # expected tokens a second, for the whole batch
+    nodes: int
+
+
+def best_yield(values: Values, cost: StepCost, wait: float = 0.0) -> Yield:
+    """The best that a round can do with these nodes, if it spends `wait` seconds on getting them."""
+    batch = len(values)
+    best = Yield(batch / (cost.seconds(batch) + wait), 0)
+    gains = accumulate(sorted((value for nodes in values for value in nodes), reverse=True))
+    for nodes, gain in enumerate(gains, 1):
+        rate = (batch + gain / MARGIN) / (cost.seconds(batch + nodes) + wait)
+        if rate <= best.rate:
+            break  # values fall and rows never get cheaper, so the first peak is the only one
+        best = Yield(rate, nodes)
+    return best
+
+
+def share_rows(values: Values, cost: StepCost, rate: float, rows: int, spare: int) -> list[int]:
+    """How many of each sequence's nodes to add to a step of `rows` rows, at most `spare` in all.
+
+    A node is worth its row if it is likelier than what that time would yield at `rate` tokens a second.
+    """
+    counts = [0] * len(values)
+    ranked = sorted(((value, owner) for owner, nodes in enumerate(values) for value in nodes), reverse=True)
+    for row, (value, owner) in enumerate(ranked[:spare], rows):
+        if value / MARGIN < rate * (cost.seconds(row + 1) - cost.seconds(row)):
+            break
+        counts[owner] += 1
+    return counts
+
+
+def typical_values(acceptance: float, depth: int) -> list[float]:
+    """The values to expect in a draft model's tree: a chain, with a runner-up at each position."""
+    chain = [acceptance**level for level in range(depth + 1)]
+    runners_up = [value * (1 - acceptance) * SECOND_CHANCE for value in chain[:-1]]
+    return sorted(chain[1:] + runners_up, reverse=True)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What asking one draft model for fresh trees would give."""
+
+    rate: float
+    depth: int
+    values: Sequence[float]  # of one sequence's nodes that would be verified
+    seconds: float  # until the trees arrive
+
+
+def forecast(
+    have: Values, acceptance: float, max_depth: int, cost: StepCost, draft_cost: StepCost, overhead: float
+) -> Forecast:
+    """At the best depth. A sequence that already has better nodes than the draft would give keeps its own."""
+    best = Forecast(0.0, 0, (), 0.0)
+    for depth in range(1, max_depth + 1):
+        typical, seconds = typical_values(acceptance, depth), overhead + depth * draft_cost.seconds(len(have))
+        found = best_yield([max(nodes, typical, key=sum) for nodes in have], cost, seconds)
+        if found.rate <= best.rate:
+            break
+        best = Forecast(found.rate, depth, typical[: -(-found.nodes // len(have))], seconds)
+    return best

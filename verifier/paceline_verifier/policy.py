@@ -1,0 +1,248 @@
+"""Each round: which draft models to ask, for what, and how long to wait."""
+
+import logging
+from dataclasses import dataclass
+
+from paceline.internal.v1 import draft_pb2 as pb
+from paceline_engine.cost import StepCost
+from paceline_services.draft_protocol import MAX_TREE_NODES
+from paceline_verifier import budget
+from paceline_verifier.budget import Forecast
+from paceline_verifier.guesses import Guesses
+from paceline_verifier.link import ProposerLink
+from paceline_verifier.replies import shape_parents
+from paceline_verifier.settings import VerifierSettings
+
+log = logging.getLogger(__name__)
+
+_PROBE_SHARE = 0.01  # of the time in steps
+_PROBE_TOKENS, _PROBE_DEPTH = 32, 3
+_PREFILL_SHARE = 0.02  # of the target's prefill, that a draft's may take with no promise of a return
+_WINDOW_LOSS = 0.1  # the part of a step that a token loses when its draft lacks the early context
+_USELESS_BELOW, _USEFUL_ABOVE = 0.15, 0.4
+_DEADLINE_FACTOR, _DEADLINE_SLACK = 3.0, 0.02
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A sequence that could use a draft model, and where."""
+
+    guesses: Guesses
+    draft: str
+    link: ProposerLink
+    have: tuple[float, ...]  # the values of the nodes that it has already
+
+    @property
+    def backlog(self) -> int:
+        """The tokens that the draft must read before it can guess, if it has none of them cached."""
+        session = self.guesses.session(self.draft)
+        known = session.confirmed if session and session.link is self.link else 0
+        return len(self.guesses.sequence.tokens) - known
+
+    @property
+    def cost(self) -> StepCost:
+        return self.link.costs[self.draft]
+
+
+@dataclass(frozen=True)
+class Order:
+    candidate: Candidate
+    limits: pb.TreeLimits
+    deadline: float  # seconds from now
+    max_catch_up: int = 0
+    afresh: bool = False  # in a new session, which reads the whole context
+
+
+class FixedPolicy:
+    """Everything to the ceiling, every round."""
+
+    def __init__(self, settings: VerifierSettings) -> None:
+        self._settings = settings
+
+    def orders(self, offers: list[list[Candidate]], have: budget.Values) -> list[Order]:
+        wait = self._settings.max_draft_wait
+        return [
+            Order(each, self.ahead_limits(each), wait)
+            for candidates in offers
+            for each in candidates
+            if not ((session := each.guesses.session(each.draft)) and session.drafted_ahead and session.tree)
+        ]
+
+    def ahead_limits(self, candidate: Candidate) -> pb.TreeLimits:
+        depth, width = candidate.guesses.sequence.max_depth, self._settings.speculative_width
+        limits = pb.TreeLimits(
+            max_depth=depth, max_nodes=min(depth * min(width, 2), MAX_TREE_NODES), max_children=width
+        )
+        return _shaped(limits, candidate, min(depth, MAX_TREE_NODES // 4), min(width, 2))
+
+    def stepped(self, seconds: float) -> None:
+        """Nothing to learn."""
+
+    def finished(self, produced: int) -> None:
+        """Nothing to learn."""
+
+
+class AdaptivePolicy:
+    """Asks for what is expected to raise tokens a second, and spends a little on learning the rest."""
+
+    def __init__(self, settings: VerifierSettings, cost: StepCost) -> None:
+        self._settings = settings
+        self._cost = cost
+        self._allowance = 0.0  # seconds that probes may spend
+        self._typical_answer = 48.0  # tokens
+        self._probed: dict[str, int] = {}
+        self._useless: set[str] = set()
+        self._ahead: dict[str, Forecast] = {}
+
+    def stepped(self, seconds: float) -> None:
+        self._allowance = min(self._allowance + _PROBE_SHARE * seconds, self._settings.max_draft_wait)
+
+    def finished(self, produced: int) -> None:
+        self._typical_answer += 0.3 * (produced - self._typical_answer)
+
+    def orders(self, offers: list[list[Candidate]], have: budget.Values) -> list[Order]:
+        """`offers` has each draft's candidates; `have` covers the whole decoding batch."""
+        now = budget.best_yield(have, self._cost).rate
+        ranked = sorted(
+            ((self._forecast(each, have), each) for each in offers), key=lambda pair: -pair[0].rate
+        )
+        self._ahead = {
+            each[0].draft: self._forecast(each, [()] * len(have), waiting=False) for each in offers
+        }
+        orders: list[Order] = []
+        idle = []
+        for expected, candidates in ranked:
+            self._warn_if_useless(candidates[0])
+            if expected.rate <= now * budget.MARGIN:
+                idle.append(candidates)
+                continue
+            lacking = [
+                each for each in candidates if sum(each.have[: len(expected.values)]) < sum(expected.values)
+            ]
+            saving = (1 / now - 1 / expected.rate) * len(have)  # seconds, for each token of a sequence
+            new = [
+                order
+                for each in lacking
+                if self._adds(each, expected, orders)
+                and (order := self._order(each, expected, saving, len(have)))
+            ]
+            orders += new
+            if not new:
+                idle.append(candidates)
+        return orders + self._probe(idle, have)
+
+    def ahead_limits(self, candidate: Candidate) -> pb.TreeLimits | None:
+        """None if this draft's trees would not be verified even if they cost nothing."""
+        expected = self._ahead.get(candidate.draft)
+        if expected is None:  # nothing is decoding yet
+            expected = self._forecast([candidate], [()], waiting=False)
+        if not expected.values or candidate.draft in self._useless:
+            return None
+        return self._limits(candidate, expected, min_gain=0.0)
+
+    def _forecast(
+        self, candidates: list[Candidate], have: budget.Values, *, waiting: bool = True
+    ) -> Forecast:
+        first = candidates[0]
+        rate = sum(each.guesses.calibration(each.draft).first_child_rate for each in candidates) / len(
+            candidates
+        )
+        depth = max(each.guesses.sequence.max_depth for each in candidates)
+        cost, overhead = (first.cost, first.link.overhead) if waiting else (StepCost(1e-9, 1e-12), 0.0)
+        return budget.forecast(have, rate, depth, self._cost, cost, overhead)
+
+    def _adds(self, candidate: Candidate, expected: Forecast, orders: list[Order]) -> bool:
+        """A second draft is asked only if it runs elsewhere and is done by the time that the first is."""
+        others = [order for order in orders if order.candidate.guesses is candidate.guesses]
+        return all(
+            order.candidate.link is not candidate.link
+            and not candidate.link.competes
+            and _deadline(expected.seconds) <= order.deadline
+            for order in others
+        )
+
+    def _order(self, candidate: Candidate, expected: Forecast, saving: float, batch: int) -> Order | None:
+        sequence, cost = candidate.guesses.sequence, candidate.cost
+        session, backlog = candidate.guesses.session(candidate.draft), candidate.backlog
+        limits = self._limits(candidate, expected, min_gain=expected.rate / batch * cost.seconds(batch))
+        produced, max_catch_up, afresh = sequence.produced, 0, False
+        if backlog <= 2 + sequence.request.max_depth:
+            # Once what the missing context has cost would have paid for reading it, read it.
+            lost = _WINDOW_LOSS * self._cost.floor * min(produced, sequence.remaining)
+            afresh = bool(session and session.skipped and lost > len(sequence.tokens) * cost.per_row)
+            backlog = len(sequence.tokens) if afresh else backlog
+        elif not candidate.link.competes and not sequence.request.rejection:
+            if backlog * cost.per_row > self._cost.floor / 2:
+                return None  # it catches up on its own cores while decoding goes on
+        else:
+            left = min(sequence.remaining, max(produced, self._typical_answer - produced))
+            prefilled = len(sequence.request.prompt) - (sequence.cached_tokens or 0)
+            max_catch_up = cost.rows_within(saving * left + _PREFILL_SHARE * prefilled * self._cost.per_row)
+            if max_catch_up < min(backlog, _PROBE_TOKENS):
+                return None
+            backlog = min(backlog, max_catch_up)
+        deadline = _deadline(expected.seconds + backlog * batch * cost.per_row)
+        return Order(candidate, limits, min(deadline, self._settings.max_draft_wait), max_catch_up, afresh)
+
+    def _limits(self, candidate: Candidate, expected: Forecast, min_gain: float) -> pb.TreeLimits:
+        nodes = len(expected.values)
+        limits = pb.TreeLimits(
+            max_depth=candidate.guesses.sequence.max_depth,
+            # Room beyond the typical tree, for the rounds in which the draft is sure.
+            max_nodes=min(2 * nodes + 2, MAX_TREE_NODES),
+            max_children=self._settings.speculative_width,
+            min_value=expected.values[-1] / 2 if nodes else 0.5,
+            min_gain=min_gain,
+            calibration=candidate.guesses.calibration(candidate.draft).table,
+            cheap_nodes=nodes,
+            dear_value=min(1.0, expected.rate * self._cost.per_row),
+        )
+        depth = min(expected.depth, limits.max_depth, max(1, nodes))
+        return _shaped(
+            limits, candidate, depth, min(self._settings.speculative_width, max(1, nodes // depth))
+        )
+
+    def _probe(self, idle: list[list[Candidate]], have: budget.Values) -> list[Order]:
+        """Tries the draft that has gone untried the longest, if a good draft would pay at this load."""
+        poor = [each for each in idle if each[0].guesses.calibration(each[0].draft).first_child_rate < 0.5]
+        if not poor or not budget.best_yield([budget.typical_values(0.7, 1)] * len(have), self._cost).nodes:
+            return []
+        candidate = min(poor, key=lambda candidates: self._probed.get(candidates[0].draft, 0))[0]
+        depth, cost = min(_PROBE_DEPTH, candidate.guesses.sequence.max_depth), candidate.cost
+        seconds = (
+            candidate.link.overhead + cost.seconds(min(candidate.backlog, _PROBE_TOKENS)) + depth * cost.floor
+        )
+        if seconds > self._allowance:
+            return []
+        self._allowance -= seconds
+        self._probed[candidate.draft] = max(self._probed.values(), default=0) + 1
+        candidate.guesses.calibration(candidate.draft).age()
+        limits = _shaped(pb.TreeLimits(max_depth=depth, max_nodes=depth, max_children=1), candidate, depth, 1)
+        return [
+            Order(candidate, limits, min(_deadline(seconds), self._settings.max_draft_wait), _PROBE_TOKENS)
+        ]
+
+    def _warn_if_useless(self, candidate: Candidate) -> None:
+        draft, rate = candidate.draft, candidate.guesses.calibration(candidate.draft).first_child_rate
+        if rate < _USELESS_BELOW and draft not in self._useless:
+            self._useless.add(draft)
+            log.warning(
+                "the draft %s is rarely right (%.0f%%); drafting backs off until it improves",
+                draft,
+                rate * 100,
+            )
+        elif rate > _USEFUL_ABOVE and draft in self._useless:
+            self._useless.remove(draft)
+            log.info("the draft %s has improved; drafting resumes", draft)
+
+
+def _deadline(expected_seconds: float) -> float:
+    return _DEADLINE_FACTOR * expected_seconds + _DEADLINE_SLACK
+
+
+def _shaped(limits: pb.TreeLimits, candidate: Candidate, depth: int, width: int) -> pb.TreeLimits:
+    """Under rejection sampling, fixes the tree's shape before anything is drawn: `width` chains."""
+    if candidate.guesses.sequence.request.rejection:
+        limits.branching.extend([width] + [1] * (depth - 1))
+        limits.max_nodes = len(shape_parents(limits.branching))
+    return limits

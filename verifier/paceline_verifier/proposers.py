@@ -1,0 +1,49 @@
+"""The proposers that this verifier knows, and which of them gets a session."""
+
+import time
+
+from paceline.v1 import generation_pb2 as public
+from paceline_verifier.handshake import Target
+from paceline_verifier.link import ProposerLink
+from paceline_verifier.metrics import VerifierMetrics
+
+
+class Proposers:
+    def __init__(self, target: Target, max_wait: float, metrics: VerifierMetrics) -> None:
+        self._target = target
+        self._max_wait = max_wait
+        self._metrics = metrics
+        self._links: dict[str, ProposerLink] = {}
+        self._seen = set(target.wanted_drafts)
+
+    async def follow(self, address: str) -> None:
+        """Keeps a stream to the proposer at this address, until cancelled."""
+        link = self._links[address] = ProposerLink(address, self._target, self._max_wait, self._metrics)
+        try:
+            await link.run()
+        finally:
+            if self._links[address] is link:
+                del self._links[address]
+
+    def statuses(self) -> list[public.ProposerStatus]:
+        return [self._links[address].status for address in sorted(self._links)]
+
+    def drafts(self) -> list[str]:
+        """The drafts on offer now."""
+        names = sorted({name for link in self._links.values() for name in link.costs})
+        self._seen.update(names)
+        return names
+
+    def known_drafts(self) -> set[str]:
+        """Also those whose proposer is away: a request that names one is served without it."""
+        return self._seen.union(self.drafts())
+
+    def choose(self, draft: str) -> ProposerLink | None:
+        """The least loaded replica that answers in time and has room."""
+        now = time.monotonic()
+        usable = [
+            link
+            for link in self._links.values()
+            if draft in link.costs and link.responsive and link.full_until <= now
+        ]
+        return min(usable, key=lambda link: link.load, default=None)

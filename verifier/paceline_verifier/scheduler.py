@@ -1,0 +1,77 @@
+"""Which sequences run in the next step, and with how many of their known tokens."""
+
+from collections import deque
+from collections.abc import Collection
+
+from paceline_verifier.sequence import Sequence
+
+
+class Scheduler:
+    """First come, first served. When pages run out the youngest gives its own up, and later starts over."""
+
+    def __init__(self, max_sequences: int, max_tokens: int) -> None:
+        self._max_sequences = min(max_sequences, max_tokens)
+        self.max_tokens = max_tokens
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove_finished(self) -> list[Sequence]:
+        finished = [sequence for sequence in (*self.running, *self.waiting) if sequence.finish_reason]
+        if finished:
+            self.running = [sequence for sequence in self.running if not sequence.finish_reason]
+            self.waiting = deque(sequence for sequence in self.waiting if not sequence.finish_reason)
+        for sequence in finished:
+            sequence.table.release()
+        return finished
+
+    def decoding(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.produced and sequence.uncached == 1]
+
+    def plan(self, prefill_tokens: int, resting: Collection[Sequence] = ()) -> dict[Sequence, int]:
+        """Reserves pages for all known tokens. Decoding goes first; prefill gets at most `prefill_tokens`."""
+        if not self._keep_running():
+            self._admit()
+        plan = {
+            sequence: 1 for sequence in self.running if sequence.uncached == 1 and sequence not in resting
+        }
+        left = min(prefill_tokens, self.max_tokens - len(plan))
+        for sequence in self.running:
+            if sequence.uncached > 1 and left > 0:
+                # Again here, because a sequence just ahead may have filled the same prefix meanwhile.
+                self._reuse_prefix(sequence)
+                plan[sequence] = min(sequence.uncached, left)
+                left -= plan[sequence]
+        return plan
+
+    def _keep_running(self) -> bool:
+        """Finds a page for each new token. Returns whether that took a preemption."""
+        before = self.preemptions
+        for sequence in self.running:  # the list may lose its tail meanwhile
+            while sequence in self.running and not sequence.table.reserve(len(sequence.tokens)):
+                youngest = self.running.pop()
+                youngest.table.release()
+                self.waiting.appendleft(youngest)
+                self.preemptions += 1
+        return self.preemptions > before
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < self._max_sequences:
+            sequence = self.waiting[0]
+            sequence.table.reuse(sequence.tokens)
+            if not sequence.table.reserve(len(sequence.tokens)):
+                sequence.table.release()
+                return
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.table.cached
+            self.running.append(self.waiting.popleft())
+
+    def _reuse_prefix(self, sequence: Sequence) -> None:
+        before = sequence.table.cached
+        sequence.table.reuse(sequence.tokens)
+        if not sequence.produced and sequence.cached_tokens is not None:
+            gained = sequence.table.cached - before
+            sequence.cached_tokens = min(sequence.cached_tokens + gained, sequence.table.cached)

@@ -1,0 +1,57 @@
+"""From tokens to text, one token at a time."""
+
+import os
+from collections.abc import Callable, Sequence
+
+_CONTEXT_TOKENS = 6
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so each is decoded together with the piece before it."""
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._pending: list[int] = []
+
+    def push(self, token: int) -> str:
+        """Returns the text that is now certain; a character that is still incomplete waits."""
+        self._pending.append(token)
+        text = self.rest()
+        if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        self._context, self._pending = self._pending, []
+        return text
+
+    def rest(self) -> str:
+        """The text of the tokens that wait."""
+        whole = self._decode(self._context + self._pending)
+        # Not simply a prefix: a prompt can end in half a character.
+        known = os.path.commonprefix([self._decode(self._context), whole])  # noqa: RUF071
+        return whole[len(known) :]
+
+
+class StopScanner:
+    """Passes text on, but never any part of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""  # could be the start of a stop string
+        self.stopped = False
+
+    def push(self, text: str) -> str:
+        text = self.held + text
+        # The one that is complete first, so that the result does not depend on how the text was cut.
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.held, self.stopped = "", True
+            return text[: min(found)[1]]
+        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        self.held = text[safe:]
+        return text[:safe]
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)
