@@ -38,7 +38,7 @@ async def negotiate(call: Call, drafters: Mapping[str, Drafter]) -> Terms:
     wanted = [drafter for name, drafter in drafters.items() if not hello.drafts or name in hello.drafts]
     if not wanted:
         raise _refusal(
-            f"the verifier wants {', '.join(hello.drafts)}, and this proposer hosts {', '.join(drafters)}"
+            f"the verifier wants {', '.join(hello.drafts)}; the proposer hosts {', '.join(drafters)}"
         )
     backend = wanted[0].runner.backend
     offer = pb.Offer(protocol_version=PROTOCOL_VERSION, placement=own_placement(backend.threads, backend.gpu))
