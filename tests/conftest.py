@@ -1,0 +1,21 @@
+import functools
+import gc
+
+import pytest
+
+
+def pytest_collection_finish():
+    # Loading a model collects garbage, and would walk all of torch and transformers each time.
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **options)` is the folder of `save_tiny`'s model. It is shared, so leave it as it is."""
+    from tests.tiny import save_tiny  # here, so that tests without a model do not import torch
+
+    @functools.cache
+    def saved(family="llama", **options):
+        return save_tiny(tmp_path_factory.mktemp(family), family, **options)
+
+    return saved
