@@ -24,14 +24,29 @@ from paceline_services.logs import printable
 @option("--seed", type=int, help="Makes sampling repeatable.")
 @option("--stop", multiple=True, help="End before this string. Repeatable.")
 @option("--speculation/--no-speculation", default=True, help="Use drafts. The text is the same either way.")
-def generate(prompt: str, address: str, model: str, raw: bool, speculation: bool, **sampling: Any) -> None:
+@option("--max-depth", type=int, help="The most draft tokens in a row.")
+@option("--source", "sources", multiple=True, help="Draft only from this: a model or lookup. Repeatable.")
+@option("--prediction", default="", help="Text that much of the answer is expected to repeat.")
+def generate(
+    prompt: str,
+    address: str,
+    model: str,
+    raw: bool,
+    speculation: bool,
+    max_depth: int | None,
+    sources: tuple[str, ...],
+    prediction: str,
+    **sampling: Any,
+) -> None:
     """Stream the answer to PROMPT, with statistics on stderr.
 
     If the model has a chat template, PROMPT is a user's message; otherwise it is text to continue.
     """
     try:
         options = pb.GenerateStreamRequest(
-            sampling=pb.SamplingOptions(**sampling), speculation=pb.SpeculationOptions(enabled=speculation)
+            sampling=pb.SamplingOptions(**sampling),
+            speculation=pb.SpeculationOptions(enabled=speculation, max_depth=max_depth, drafts=sources),
+            prediction=pb.Prediction(content=prediction) if prediction else None,
         )
         (prompt + model).encode()
     except ValueError as error:  # A number that does not fit its field, or bytes that are not UTF-8.

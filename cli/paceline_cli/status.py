@@ -69,7 +69,10 @@ def _describe(verifier: pb.VerifierStatus) -> Iterator[str]:
     if verifier.backend:
         yield f"  backend   {verifier.backend}"
         yield f"  requests  {verifier.running_requests} running, {verifier.waiting_requests} waiting"
-        yield f"  KV cache  {verifier.kv_pages_used} of {verifier.kv_pages_total} pages in use"
+        yield (
+            f"  KV cache  {verifier.kv_pages_used} of {verifier.kv_pages_total} pages in use, "
+            f"{verifier.kv_pages_cached} more with cached prefixes"
+        )
         yield (
             f"  memory    {decimal(verifier.resident_memory_bytes)} resident; "
             f"weights {decimal(verifier.weight_bytes)}, KV in use {decimal(verifier.kv_bytes_used)}"

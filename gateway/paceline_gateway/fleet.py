@@ -54,11 +54,13 @@ class Fleet:
         await asyncio.gather(*(link.refresh() for link in self._links.values()))
         await self._publish_readiness()
 
-    async def call(self, model: str, attempt: Callable[[VerifierLink], Awaitable[T]]) -> T:
+    async def call(
+        self, model: str, attempt: Callable[[VerifierLink], Awaitable[T]], prefix: bytes = b""
+    ) -> T:
         """Run `attempt` on the best verifier of the model, and on the next best while verifiers are lost."""
         tried: set[str] = set()
         last_failure = ""
-        while replica := choose_replica(model, self._replicas(), tried):
+        while replica := choose_replica(model, self._replicas(), tried, prefix):
             if tried:
                 self._metrics.retries.labels(model).inc()
             tried.add(replica.address)

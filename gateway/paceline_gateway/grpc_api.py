@@ -16,6 +16,7 @@ from paceline_gateway.fleet import Fleet, is_verifier_loss
 from paceline_gateway.generation import generate_on, join_parts, prepare
 from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
+from paceline_gateway.routing import prefix_key
 from paceline_services.errors import RequestError, abort, invalid_argument, relay, unavailable
 from paceline_services.lifecycle import Lifecycle
 from paceline_services.validation import validate_generate, validate_tokenize
@@ -43,7 +44,7 @@ class GenerationApi:
                 async with aclosing(generate_on(link, prepared, context.time_remaining())) as parts:
                     return join_parts([part async for part in parts])
 
-            response = await self._fleet.call(model, attempt)
+            response = await self._fleet.call(model, attempt, prefix_key(request))
             await context.send_initial_metadata([(_REQUEST_ID_KEY, prepared.request_id)])
             return response
 
@@ -71,7 +72,7 @@ class GenerationApi:
                         raise unavailable(f"the verifier was lost mid-answer: {error.details()}") from error
                     raise
 
-            await self._fleet.call(model, attempt)
+            await self._fleet.call(model, attempt, prefix_key(request))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._serve("Tokenize", request.model, context) as model:

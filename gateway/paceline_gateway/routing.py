@@ -1,11 +1,17 @@
 """The routing policy: which model a request means, and which verifier gets it."""
 
+import hashlib
+import struct
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import grpc
 
+from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import RequestError, invalid_argument, unavailable
+
+_PREFIX_BYTES = 256  # about two KV pages of text
+_OVERLOAD_FACTOR, _OVERLOAD_SLACK = 1.25, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +44,40 @@ def resolve_model(requested: str, replicas: Iterable[Replica]) -> str:
     return models[0]
 
 
-def choose_replica(model: str, replicas: Iterable[Replica], tried: Collection[str] = ()) -> Replica | None:
-    """The least loaded ready replica of the model that was not tried. Equals take turns."""
-    usable = (each for each in replicas if each.ready and each.model == model and each.address not in tried)
-    return min(usable, key=lambda each: (each.load, each.last_used), default=None)
+def prefix_key(request: pb.GenerateStreamRequest) -> bytes:
+    """Equal for requests that start alike, and for the turns of one chat. Empty if too short to be cached."""
+    match request.WhichOneof("input"):
+        case "chat":
+            start = b""
+            for message in request.chat.messages:
+                start += f"{message.role}\0{message.content[:_PREFIX_BYTES]}\0".encode()
+                if message.role == "user" or len(start) >= _PREFIX_BYTES:
+                    break
+        case "tokens":
+            ids = request.tokens.ids[: _PREFIX_BYTES // 4]
+            start = struct.pack(f"<{len(ids)}i", *ids)
+        case _:
+            start = request.prompt[:_PREFIX_BYTES].encode()
+    if len(start) < _PREFIX_BYTES and not request.HasField("chat"):
+        return b""
+    return hashlib.sha256(request.cache_salt.encode()).digest() + start[:_PREFIX_BYTES]
+
+
+def choose_replica(
+    model: str, replicas: Iterable[Replica], tried: Collection[str] = (), prefix: bytes = b""
+) -> Replica | None:
+    """A ready replica of the model that was not tried.
+
+    With a prefix, it is the prefix's favourite among those that are not overloaded. Rendezvous hashing makes
+    all gateways agree on that, and moves few prefixes when replicas come and go. Without one, it is the
+    least loaded, and equals take turns.
+    """
+    usable = [each for each in replicas if each.ready and each.model == model and each.address not in tried]
+    lightest = min(usable, key=lambda each: (each.load, each.last_used), default=None)
+    if not (prefix and lightest):
+        return lightest
+    bearable = lightest.load * _OVERLOAD_FACTOR + _OVERLOAD_SLACK
+    return max(
+        (each for each in usable if each.load <= bearable),
+        key=lambda each: hashlib.sha256(prefix + each.address.encode()).digest(),
+    )

@@ -218,3 +218,14 @@ async def test_a_client_cannot_create_label_values():
         if sample.name == "paceline_gateway_requests_total"
     }
     assert counts == {("tiny", "OK"): 1, ("", "NOT_FOUND"): 1}
+
+
+async def test_requests_with_one_long_prefix_go_to_one_verifier():
+    fakes = FakeVerifier(), FakeVerifier()
+    async with gateway_over(*fakes) as stack:
+        for ending in "abc":
+            await stack.stub.Generate(pb.GenerateRequest(prompt="shared " * 50 + ending))
+            await read_all(
+                stack.stub.GenerateStream(pb.GenerateStreamRequest(prompt="shared " * 50 + ending))
+            )
+    assert sorted(len(fake.requests) for fake in fakes) == [0, 6]
