@@ -9,7 +9,7 @@ from paceline_engine.runner import Runner
 from paceline_engine.step import Span
 
 _SHARPNESS = 8  # of the corner between the two limits
-_LEARNING_RATE = 0.15
+_LEARNING_RATE, _FASTEST_LEARNING = 0.15, 0.5
 _LARGEST_SURPRISE = 0.5  # in log time; one stall must not rewrite the model
 _PROBE_ROWS = 24
 
@@ -37,8 +37,10 @@ class StepCost:
         predicted = self.seconds(rows)
         surprise = max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, math.log(max(seconds, 1e-9) / predicted)))
         floor_part = (self.floor / predicted) ** _SHARPNESS
-        self.floor *= math.exp(_LEARNING_RATE * surprise * floor_part)
-        self.per_row *= math.exp(_LEARNING_RATE * surprise * (1 - floor_part))
+        # A long step has averaged the noise out, and counts for more.
+        correction = surprise * min(_FASTEST_LEARNING, _LEARNING_RATE * predicted / self.floor)
+        self.floor *= math.exp(correction * floor_part)
+        self.per_row *= math.exp(correction * (1 - floor_part))
 
 
 def measure_cost(runner: Runner) -> StepCost:

@@ -8,8 +8,6 @@ from paceline_engine.cost import StepCost
 
 # Estimates are noisy, so speculation must promise this much more than it costs.
 MARGIN = 1.03
-# What one more guess at a position is worth beside the first, given that the first is wrong.
-SECOND_CHANCE = 0.4
 
 Values = Sequence[Sequence[float]]  # for each sequence of a batch, its nodes' values, best first
 
@@ -47,10 +45,15 @@ def share_rows(values: Values, cost: StepCost, rate: float, rows: int, spare: in
     return counts
 
 
+def second_chance(acceptance: float) -> float:
+    """How often a second guess is right. Where the first is wrong, it does about 2/3 as well as that."""
+    return (1 - acceptance) * acceptance * 2 / 3
+
+
 def typical_values(acceptance: float, depth: int) -> list[float]:
     """The values to expect in a draft model's tree: a chain, with a runner-up at each position."""
     chain = [acceptance**level for level in range(depth + 1)]
-    runners_up = [value * (1 - acceptance) * SECOND_CHANCE for value in chain[:-1]]
+    runners_up = [value * second_chance(acceptance) for value in chain[:-1]]
     return sorted(chain[1:] + runners_up, reverse=True)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from paceline_engine.calibration import Calibration
 from paceline_engine.tree import Tree
-from paceline_verifier.budget import SECOND_CHANCE
+from paceline_verifier.budget import second_chance
 from paceline_verifier.draft import Draft, Guess, merge
 from paceline_verifier.link import ProposerLink
 from paceline_verifier.lookup import Lookup
@@ -62,7 +62,7 @@ class Guesses:
                 # From the shape alone. Ranking draws by what was drawn would bias the output.
                 rate = calibration.first_child_rate
                 chances = [
-                    rate if tree.parents.index(parent) == node else (1 - rate) * SECOND_CHANCE
+                    rate if tree.parents.index(parent) == node else second_chance(rate)
                     for node, parent in enumerate(tree.parents)
                 ]
                 guesses.append(Guess(source, tree, chances, session.drawn_from))

@@ -62,13 +62,13 @@ class FixedPolicy:
     def orders(self, offers: list[list[Candidate]], have: budget.Values) -> list[Order]:
         wait = self._settings.max_draft_wait
         return [
-            Order(each, self.ahead_limits(each), wait)
+            Order(each, self.ahead_limits(each, len(have)), wait)
             for candidates in offers
             for each in candidates
             if not ((session := each.guesses.session(each.draft)) and session.drafted_ahead and session.tree)
         ]
 
-    def ahead_limits(self, candidate: Candidate) -> pb.TreeLimits:
+    def ahead_limits(self, candidate: Candidate, batch: int) -> pb.TreeLimits:
         depth, width = candidate.guesses.sequence.max_depth, self._settings.speculative_width
         limits = pb.TreeLimits(
             max_depth=depth, max_nodes=min(depth * min(width, 2), MAX_TREE_NODES), max_children=width
@@ -92,7 +92,6 @@ class AdaptivePolicy:
         self._typical_answer = 48.0  # tokens
         self._probed: dict[str, int] = {}
         self._useless: set[str] = set()
-        self._ahead: dict[str, Forecast] = {}
 
     def stepped(self, seconds: float) -> None:
         self._allowance = min(self._allowance + _PROBE_SHARE * seconds, self._settings.max_draft_wait)
@@ -106,9 +105,6 @@ class AdaptivePolicy:
         ranked = sorted(
             ((self._forecast(each, have), each) for each in offers), key=lambda pair: -pair[0].rate
         )
-        self._ahead = {
-            each[0].draft: self._forecast(each, [()] * len(have), waiting=False) for each in offers
-        }
         orders: list[Order] = []
         idle = []
         for expected, candidates in ranked:
@@ -131,12 +127,13 @@ class AdaptivePolicy:
                 idle.append(candidates)
         return orders + self._probe(idle, have)
 
-    def ahead_limits(self, candidate: Candidate) -> pb.TreeLimits | None:
-        """None if this draft's trees would not be verified even if they cost nothing."""
-        expected = self._ahead.get(candidate.draft)
-        if expected is None:  # nothing is decoding yet
-            expected = self._forecast([candidate], [()], waiting=False)
-        if not expected.values or candidate.draft in self._useless:
+    def ahead_limits(self, candidate: Candidate, batch: int) -> pb.TreeLimits | None:
+        """None if this draft's trees would not pay in a batch of this size, even made in the background."""
+        empty = [()] * batch
+        expected = self._forecast([candidate], empty, waiting=self._settings.speculate_ahead == "off")
+        if expected.rate <= budget.best_yield(empty, self._cost).rate * budget.MARGIN:
+            return None
+        if candidate.draft in self._useless:
             return None
         return self._limits(candidate, expected, min_gain=0.0)
 

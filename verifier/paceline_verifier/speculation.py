@@ -130,7 +130,7 @@ class Speculation:
                     continue
                 catching_up = candidate.backlog > 2 + sequence.request.max_depth
                 drafting = mode != "off" and count == sequence.uncached
-                if (drafting or catching_up) and (limits := self._policy.ahead_limits(candidate)):
+                if (drafting or catching_up) and (limits := self._policy.ahead_limits(candidate, len(plan))):
                     time_allowed = _AHEAD_SHARE * seconds - candidate.link.overhead if drafting else 0.0
                     tree = drafts.get(sequence, Draft()).tree
                     self._session(candidate).ask_ahead(limits, tree, max(0.0, time_allowed))
