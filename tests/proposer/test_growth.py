@@ -41,7 +41,7 @@ def test_an_unsure_draft_grows_wide_and_stops_sooner():
 
 
 def test_a_width_of_one_gives_a_chain_however_unsure():
-    assert grown([0.5, 0.45], replace(LIMITS, max_children=1))[0].tokens == (1, 11, 111, 1111)
+    assert grown([0.5, 0.45], replace(LIMITS, max_children=1, min_gain=0))[0].tokens == (1, 11, 111, 1111)
 
 
 def test_growth_stops_at_the_depth_limit_and_where_a_step_would_not_pay():
