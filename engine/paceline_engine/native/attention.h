@@ -100,10 +100,16 @@ static void normalise_and_rotate(const attending *job, size_t row, norm norm, fl
     }
     if (!job->layer->frequencies) return;
     const float *turn = job->turns + row * size;
-    for (size_t i = 0; i < half; i += LANES) {
+    size_t i = 0;
+    for (; i + LANES <= half; i += LANES) {
         vec a = load(x + i), b = load(x + half + i), cosine = load(turn + i), sine = load(turn + half + i);
         store(x + i, a * cosine - b * sine);
         store(x + half + i, b * cosine + a * sine);
+    }
+    for (; i < half; i++) { /* half a head may end in the middle of a vector */
+        float a = x[i], b = x[half + i], cosine = turn[i], sine = turn[half + i];
+        x[i] = a * cosine - b * sine;
+        x[half + i] = b * cosine + a * sine;
     }
 }
 
@@ -152,7 +158,7 @@ INLINE size_t page_tile(const format f, const size_t rows, const size_t vecs, co
         UNROLLED for (size_t r = 0; r < rows; r++)
             UNROLLED for (size_t v = 0; v < vecs; v++) sums[r][v] = load(p->out + r * p->out_stride + column + v * LANES);
         for (size_t k = 0, at = column * bytes; k < p->steps; k++, at += p->width * bytes) {
-            UNROLLED for (size_t i = 0; i < vecs * LANES * bytes; i += 64) __builtin_prefetch(p->next + at + i, 0, 2);
+            UNROLLED for (size_t i = 0; i < vecs * LANES * bytes; i += 64) __builtin_prefetch(p->next + at + i);
             vec stored[4];
             UNROLLED for (size_t v = 0; v < vecs; v++)
                 stored[v] = f == FP16 ? load_fp16(p->page + at + v * LANES * 2) : load(p->page + at + v * LANES * 4);
