@@ -91,6 +91,9 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 def _configured_window(module: Any) -> int | None:
     """Some models, such as Qwen2-MoE, leave their window to the mask and do not pass it."""
     config = getattr(module, "config", None)
+    # A config keeps any key that its file has, but the model reads only those that its class declares.
+    if not hasattr(type(config), "sliding_window"):
+        return None
     kinds = getattr(config, "layer_types", None)
     sliding = not kinds or kinds[module.layer_idx] == "sliding_attention"
     return getattr(config, "sliding_window", None) if sliding else None
