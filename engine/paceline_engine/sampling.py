@@ -11,6 +11,7 @@ from paceline_engine.tree import Distribution
 
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e30
+_MOST_NATIVE_TOKENS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,7 @@ def top_tokens(
 
     The first is an exact sample. The list is empty if the logits hold NaN or have no finite maximum.
     """
-    if kernels.unavailable:
+    if kernels.unavailable or count > _MOST_NATIVE_TOKENS:
         return top_tokens_by_sorting(logits, how, position, count)
     temperature = 0.0 if how.greedy else min(how.temperature, _HOTTEST)
     return kernels.native.top_tokens(logits, temperature, how.top_k, how.top_p, how.key, position, count)
@@ -71,7 +72,7 @@ def _filtered_scores(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.f
     scores: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
     if how.greedy:
         return scores
-    scores /= how.temperature
+    scores /= min(how.temperature, _HOTTEST)
     if how.top_k or how.top_p < 1:
         ordered = -np.sort(-scores)
         if 0 < how.top_k < len(ordered):
