@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub. Weights are fetched only when asked for."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,19 @@ from paceline_engine.settings import EngineSettings
 from paceline_engine.vocabulary import Vocabulary
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
+# transformers cannot parse these after a byte-order mark, or would copy the mark into every prompt.
+_PARSED_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+]
 
 
 class Checkpoint:
@@ -29,6 +43,11 @@ class Checkpoint:
         self.folder = self._fetch(_SMALL_FILES + code)
         if not (self.folder / "config.json").is_file():
             raise ModelError(f"{name} has no config.json, so it is not a transformers checkpoint")
+        with self.reading("files"):
+            for path in self._parsed_files():
+                with path.open("rb") as file:
+                    if file.read(3) == codecs.BOM_UTF8:
+                        raise ModelError(f"{path.name} starts with a byte-order mark; save it as plain UTF-8")
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -38,6 +57,8 @@ class Checkpoint:
         except ModelError as error:
             raise ModelError(f"cannot serve {self.name}: {error}") from error
         except Exception as error:
+            if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):  # neither names its file
+                what = next((f"file {path.name}" for path in self._parsed_files() if _damaged(path)), what)
             hint = " (pass --trust-remote-code to allow it)" if "trust_remote_code" in str(error) else ""
             raise ModelError(f"cannot read the {what} of {self.name}: {error}{hint}") from error
 
@@ -77,9 +98,12 @@ class Checkpoint:
             )
         self.folder = self._fetch(names)
         if missing := [name for name in names if not (self.folder / name).is_file()]:
-            hint = "" if pickled else "; pickle weights can run code, so they load only with --load-format pt"
-            raise ModelError(f"{self.name} has no {missing[0]}{hint}")
+            hint = "; pickle weights can run code, so they load only with --load-format pt"
+            raise ModelError(f"{self.name} has no {missing[0]}{'' if pickled or index.exists() else hint}")
         return [self.folder / name for name in names]
+
+    def _parsed_files(self) -> list[Path]:
+        return [self.folder / name for name in _PARSED_FILES if (self.folder / name).is_file()]
 
     def _fetch(self, patterns: list[str]) -> Path:
         if self._local:
@@ -109,3 +133,13 @@ class Checkpoint:
             ) from error
         except Exception as error:  # the HTTP client's errors share no base class with the Hub's
             raise ModelError(f"{self.name} is not a folder, and downloading it failed: {error}") from error
+
+
+def _damaged(path: Path) -> bool:
+    try:
+        text = path.read_text(encoding="utf-8")
+        if path.suffix == ".json":
+            json.loads(text)
+    except ValueError:
+        return True
+    return False

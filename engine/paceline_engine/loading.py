@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 
 import torch
 from transformers import PreTrainedModel
@@ -83,7 +84,7 @@ def _device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
-    if name != "cpu" and not (kind == "cuda" and (index or "0").isdecimal()):
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]*))?", name):
         raise ModelError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise ModelError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs; use --device cpu")

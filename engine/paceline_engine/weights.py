@@ -25,34 +25,43 @@ def read_model(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedMo
             gate.check_class(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
         elif not settings.trust_remote_code:
             raise ModelError(f"{config.model_type} is not a causal language model")
-    files = checkpoint.weight_files()
+    stored: set[torch.dtype] = set()
+    for path in checkpoint.weight_files():
+        with checkpoint.reading(f"file {path.name}"):
+            stored |= _stored_dtypes(path)
+    # The type that holds every stored weight exactly. A config's `dtype` can be wrong.
+    exact = stored.pop() if len(stored) == 1 else torch.float32
     with checkpoint.reading("weights"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
-            dtype=_stored_dtype(files) if settings.dtype == "auto" else getattr(torch, settings.dtype),
+            dtype=exact if settings.dtype == "auto" else getattr(torch, settings.dtype),
             attn_implementation="eager",
             use_safetensors=settings.load_format != "pt",
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
         )
         model: PreTrainedModel = loaded[0]
         # transformers would fill these with random numbers.
         if missing := sorted(loaded[1]["missing_keys"]):
             raise ModelError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
+        if mismatched := sorted(loaded[1]["mismatched_keys"]):
+            name, found, wanted = mismatched[0]
+            raise ModelError(f"{name} has shape {list(found)}, but config.json calls for {list(wanted)}")
     model.requires_grad_(False)
     return model
 
 
-def _stored_dtype(files: list[Path]) -> torch.dtype:
-    """The type that holds every stored weight exactly. A config's `dtype` can be wrong, so read the files."""
-    found: set[torch.dtype | None] = set()
-    for path in files:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as stored:
-                names = [name for name in stored.keys() if not name.endswith(_NOT_WEIGHTS)]  # noqa: SIM118
-                found |= {_STORED.get(stored.get_slice(name).get_dtype()) for name in names}
-        else:
-            tensors = torch.load(path, map_location="meta", weights_only=True)
-            found |= {tensor.dtype for name, tensor in tensors.items() if not name.endswith(_NOT_WEIGHTS)}
-    floats = [dtype for dtype in found if dtype is not None and dtype.is_floating_point]
-    return floats[0] if len(floats) == 1 else torch.float32
+def _stored_dtypes(path: Path) -> set[torch.dtype]:
+    """The floating-point types of a file's weights."""
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as stored:
+            found = {name: _STORED.get(stored.get_slice(name).get_dtype()) for name in stored.keys()}  # noqa: SIM118
+    else:
+        tensors = torch.load(path, map_location="meta", weights_only=True)
+        found = {name: tensor.dtype for name, tensor in tensors.items()}
+    return {
+        dtype
+        for name, dtype in found.items()
+        if dtype and dtype.is_floating_point and not name.endswith(_NOT_WEIGHTS)
+    }
