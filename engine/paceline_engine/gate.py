@@ -30,6 +30,10 @@ def check_config(config: PreTrainedConfig) -> None:
 def check_class(model_class: Any) -> None:
     if getattr(model_class, "_is_stateful", False):
         raise ModelError("it keeps recurrent state, which cannot be rolled back after a rejected draft")
+    # Many models that work do not declare themselves compatible, so only a no from both tests counts.
+    replaceable = getattr(model_class, "_can_set_attn_implementation", lambda: True)
+    if not model_class.is_backend_compatible() and not replaceable():
+        raise ModelError("it has no attention that transformers lets a server replace")
 
 
 def check_forward(forward: GeneralForward, tolerance: float) -> None:
