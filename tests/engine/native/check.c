@@ -1,0 +1,298 @@
+/* Checks one variant of the kernels against naive double-precision loops, without Python.
+ *
+ * Usage: check [VARIANT]. Prints the variant and a digest of every output, or "none" if the processor can run
+ * no variant. The inputs come from integers alone, so the digest must be the same on every machine.
+ * Buffers have their exact sizes, so that a sanitizer sees any overrun. */
+#include "paceline.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+static const kernels *tested;
+static uint64_t digest = 0xcbf29ce484222325u, state = 1;
+static void *owned[256];
+static size_t owned_count;
+
+static void *take(size_t count, size_t size) {
+    if (owned_count == COUNT(owned) || !(owned[owned_count] = calloc(count, size))) abort();
+    return owned[owned_count++];
+}
+
+static void free_all(void) {
+    while (owned_count) free(owned[--owned_count]);
+}
+
+static void expect(bool condition, const char *what) {
+    if (condition) return;
+    fprintf(stderr, "%s is wrong\n", what);
+    exit(1);
+}
+
+static void record(const void *data, size_t size) {
+    for (size_t i = 0; i < size; i++) digest = (digest ^ ((const uint8_t *)data)[i]) * 0x100000001b3u;
+}
+
+static void compare(const char *what, const float *actual, const double *expected, size_t count, double tolerance) {
+    double largest = 0;
+    for (size_t i = 0; i < count; i++) largest = fmax(largest, fabs(expected[i]));
+    for (size_t i = 0; i < count; i++) expect(fabs(actual[i] - expected[i]) <= tolerance * largest, what);
+    record(actual, count * sizeof(float));
+}
+
+static uint32_t below(uint32_t limit) {
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return (uint32_t)(state >> 33) % limit;
+}
+
+static float *random_floats(size_t count, float largest) {
+    float *x = take(count, sizeof *x);
+    for (size_t i = 0; i < count; i++) x[i] = ((float)below(1 << 24) / (1 << 23) - 1) * largest;
+    return x;
+}
+
+static double *widened(const float *x, size_t count) {
+    double *wide = take(count, sizeof *wide);
+    for (size_t i = 0; i < count; i++) wide[i] = x[i];
+    return wide;
+}
+
+typedef struct {
+    matrix packed;
+    double *values; /* [outputs][inputs] */
+} weight;
+
+/* Values are small integers times a power of two, which every format holds exactly. */
+static weight random_weight(format f, size_t outputs, size_t inputs) {
+    size_t panels = ceil_div(outputs, PANEL);
+    uint8_t *data = take(panels, panel_bytes(f, inputs));
+    weight w = {{f, outputs, inputs, data, random_floats(panels * PANEL, 0.5f)}, take(outputs * inputs, sizeof(double))};
+    for (size_t o = 0; o < outputs; o++)
+        for (size_t i = 0; i < inputs; i++) {
+            size_t column = o % PANEL;
+            uint8_t *chunk = data + o / PANEL * panel_bytes(f, inputs) + i / CHUNK * panel_bytes(f, CHUNK);
+            uint8_t *line = chunk + scale_bytes(f) + i % CHUNK * PANEL * value_bytes(f);
+            int8_t level = (int8_t)((int)below(255) - 127);
+            float scale = 1.f / (float)(512 << (o + i / CHUNK) % 3), value = level * scale;
+            uint32_t bits;
+            memcpy(&bits, &value, 4);
+            uint16_t brain = (uint16_t)(bits >> 16);
+            uint16_t half = level ? (uint16_t)((brain & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10))) : 0;
+            if (f == FP32) memcpy(line + column * 4, &value, 4);
+            if (f == FP16) memcpy(line + column * 2, &half, 2);
+            if (f == BF16) memcpy(line + column % 32 * 4 + column / 32 * 2, &brain, 2);
+            if (f == INT8) memcpy(line + column, &level, 1), memcpy(chunk + column * 4, &scale, 4);
+            w.values[o * inputs + i] = value;
+        }
+    return w;
+}
+
+static void normalise(norm n, double *x, size_t size) {
+    if (!n.weight) return;
+    double squares = 0;
+    for (size_t i = 0; i < size; i++) squares += x[i] * x[i];
+    for (size_t i = 0; i < size; i++) x[i] *= n.weight[i] / sqrt(squares / (double)size + n.epsilon);
+}
+
+static double *naive_linear(const weight *w, norm n, const double *x, size_t rows) {
+    size_t outputs = w->packed.outputs, inputs = w->packed.inputs;
+    double *out = take(rows * outputs, sizeof *out), *row = take(inputs, sizeof *row);
+    for (size_t r = 0; r < rows; r++) {
+        normalise(n, memcpy(row, x + r * inputs, inputs * sizeof *row), inputs);
+        for (size_t o = 0; o < outputs; o++) {
+            double sum = w->packed.bias[o];
+            for (size_t i = 0; i < inputs; i++) sum += row[i] * w->values[o * inputs + i];
+            out[r * outputs + o] = sum;
+        }
+    }
+    return out;
+}
+
+static void check_linear(format f, size_t rows, size_t outputs, size_t inputs) {
+    weight w = random_weight(f, outputs, inputs);
+    norm n = {rows % 2 ? random_floats(inputs, 2) : NULL, 1e-5f};
+    float *x = random_floats(rows * inputs, 1), *out = take(rows * outputs, sizeof *out);
+    expect(tested->linear(&w.packed, n, x, rows, out), "linear's status");
+    compare("linear", out, naive_linear(&w, n, widened(x, rows * inputs), rows), rows * outputs, 1e-5);
+    free_all();
+}
+
+/* Three sequences from their first token: a lone token, a trunk of three pages with a tree, and a chain. */
+static const int32_t PARENTS[] = {-1, -1, 0, 1, 1, 3, 5, 6, 7, 2, 8}, PAGES[] = {2, 5, 0, 3, 1, 4};
+static const span SPANS[] = {{1, 0, 0, PAGES, NULL}, {70, 0, COUNT(PARENTS), PAGES + 1, PARENTS}, {33, 0, 0, PAGES + 4, NULL}};
+static const batch BATCH = {104, COUNT(SPANS), SPANS};
+
+static attention random_attention(format f, size_t heads, size_t kv_heads, size_t size, size_t window) {
+    size_t values = kv_heads * COUNT(PAGES) * PAGE * size;
+    attention a = {heads, kv_heads, size, window, 0.25f, f, COUNT(PAGES), .rotary_scale = 1.125f};
+    a.keys = take(values, value_bytes(f));
+    a.values = take(values, value_bytes(f));
+    a.frequencies = random_floats(size / 2, 1);
+    if (window) a.query_norm = (norm){random_floats(size, 1), 1e-5f};
+    if (window) a.key_norm = (norm){random_floats(size, 1), 1e-5f};
+    return a;
+}
+
+/* The slots that `slot` descends from, itself first. Returns their number, which is its position plus one. */
+static size_t ancestry(const span *s, size_t slot, size_t *slots) {
+    size_t count = 0, trunk = s->rows - s->nodes;
+    for (; slot; slot = slot >= trunk ? trunk + (size_t)s->parents[slot - trunk] : slot - 1) slots[count++] = slot;
+    slots[count++] = 0;
+    return count;
+}
+
+static void rotate(const attention *a, size_t position, double *x) {
+    for (size_t i = 0, half = a->head_size / 2; i < half; i++) {
+        double angle = (double)position * a->frequencies[i], low = x[i], high = x[half + i];
+        x[i] = (low * cos(angle) - high * sin(angle)) * a->rotary_scale;
+        x[half + i] = (high * cos(angle) + low * sin(angle)) * a->rotary_scale;
+    }
+}
+
+static double *naive_attend(const attention *a, double *qkv) {
+    size_t size = a->head_size, width = (a->heads + 2 * a->kv_heads) * size, slots[128];
+    double *all = take(BATCH.rows * a->heads * size, sizeof *all), *out = all;
+    for (const span *s = SPANS; s < SPANS + COUNT(SPANS); qkv += s->rows * width, s++)
+        for (size_t r = 0; r < s->rows; r++) {
+            size_t count = ancestry(s, r, slots), seen = a->window ? smaller(count, a->window) : count;
+            for (size_t h = 0; h < a->heads + a->kv_heads; h++) {
+                normalise(h < a->heads ? a->query_norm : a->key_norm, qkv + r * width + h * size, size);
+                rotate(a, count - 1, qkv + r * width + h * size);
+            }
+            for (size_t h = 0; h < a->heads; h++, out += size) {
+                double total = 0;
+                for (size_t i = 0; i < seen; i++) {
+                    const double *key = qkv + slots[i] * width + (a->heads + h / (a->heads / a->kv_heads)) * size;
+                    double score = 0;
+                    for (size_t d = 0; d < size; d++) score += qkv[r * width + h * size + d] * key[d];
+                    total += score = exp(score * a->scale);
+                    for (size_t d = 0; d < size; d++) out[d] += score * key[a->kv_heads * size + d];
+                }
+                for (size_t d = 0; d < size; d++) out[d] /= total;
+            }
+        }
+    return all;
+}
+
+static void check_attend(format f, size_t heads, size_t kv_heads, size_t size, size_t window) {
+    attention a = random_attention(f, heads, kv_heads, size, window);
+    size_t inputs = BATCH.rows * (heads + 2 * kv_heads) * size, outputs = BATCH.rows * heads * size;
+    float *qkv = random_floats(inputs, 1), *out = take(outputs, sizeof *out);
+    double *expected = naive_attend(&a, widened(qkv, inputs));
+    expect(tested->attend(&a, &BATCH, qkv, out), "attend's status");
+    compare("attend", out, expected, outputs, f == FP16 ? 2e-3 : 2e-5);
+    free_all();
+}
+
+static void check_blocks(format f, bool residual) {
+    enum { WIDTH = 70, INNER = 133, GATED = 5 * PANEL };
+    size_t rows = BATCH.rows;
+    attention a = random_attention(FP32, 2, 1, 48, residual ? 0 : 9);
+    weight qkv = random_weight(f, 4 * 48, WIDTH), out = random_weight(f, WIDTH, 2 * 48);
+    weight up = random_weight(f, GATED, WIDTH), down = random_weight(f, WIDTH, INNER);
+    norm n = {random_floats(WIDTH, 1), 1e-5f};
+    float *hidden = random_floats(rows * WIDTH, 1);
+
+    double *x = widened(hidden, rows * WIDTH), *inner = take(rows * INNER, sizeof *inner);
+    double *change = naive_linear(&out, (norm){0}, naive_attend(&a, naive_linear(&qkv, n, x, rows)), rows);
+    for (size_t i = 0; i < rows * WIDTH; i++) x[i] = residual * x[i] + change[i];
+    double *gated = naive_linear(&up, n, x, rows);
+    for (size_t i = 0; i < rows * INNER; i++) {
+        const double *gate = gated + i / INNER * GATED + i % INNER / 32 * PANEL + i % INNER % 32;
+        inner[i] = gate[0] / (1 + exp(-gate[0])) * gate[32];
+    }
+    change = naive_linear(&down, (norm){0}, inner, rows);
+    for (size_t i = 0; i < rows * WIDTH; i++) x[i] = residual * x[i] + change[i];
+
+    block first = {n, qkv.packed, out.packed, &a, residual}, second = {n, up.packed, down.packed, NULL, residual};
+    expect(tested->run_blocks((const block *[]){&first, &second}, 2, &BATCH, hidden), "run_blocks' status");
+    compare("run_blocks", hidden, x, rows * WIDTH, 2e-5);
+    free_all();
+}
+
+static uint32_t scramble(uint32_t h) {
+    h = (h ^ h >> 16) * 0x85ebca6bu;
+    h = (h ^ h >> 13) * 0xc2b2ae35u;
+    return h ^ h >> 16;
+}
+
+static double gumbel(sampling how, uint32_t token) {
+    uint64_t s = how.key + (how.position + 1) * 0x9e3779b97f4a7c15u;
+    s = (s ^ s >> 30) * 0xbf58476d1ce4e5b9u;
+    s = (s ^ s >> 27) * 0x94d049bb133111ebu;
+    s ^= s >> 31;
+    uint32_t bits = scramble(scramble(token + (uint32_t)s) ^ (uint32_t)(s >> 32));
+    return -log(-log1p(-fmin((float)(bits >> 1 | 1) * 0x1p-31, 1 - 0x1p-24)));
+}
+
+/* The weight of each token that top-k keeps, then the score of each that top-p keeps too. */
+static double *naive_scores(const float *logits, size_t size, sampling how) {
+    double *scores = widened(logits, size), *weights = take(size, sizeof *weights), total = 0;
+    if (!how.temperature) return scores;
+    for (size_t i = 0; i < size; i++) {
+        size_t above = 0;
+        for (size_t j = 0; j < size; j++) above += logits[j] > logits[i];
+        total += weights[i] = how.top_k && above >= how.top_k ? 0 : exp(scores[i] / how.temperature);
+    }
+    for (size_t i = 0; i < size; i++) {
+        double above = 0;
+        for (size_t j = 0; j < size; j++) above += logits[j] > logits[i] ? weights[j] : 0;
+        bool kept = weights[i] && (how.top_p == 1 || above < how.top_p * total);
+        scores[i] = kept ? scores[i] / how.temperature + gumbel(how, (uint32_t)i) : -INFINITY;
+    }
+    return scores;
+}
+
+static void check_top_tokens(size_t size, sampling how) {
+    float *logits = random_floats(size, 4), probabilities[4];
+    double *scores = naive_scores(logits, size, how), total = 0, expected[4];
+    int32_t tokens[4];
+    size_t count = 4, kept = 0;
+    for (size_t i = 0; i < size; i++) total += exp(scores[i]), kept += isfinite(scores[i]) != 0;
+    expect(tested->top_tokens(logits, size, how, &count, tokens, probabilities), "top_tokens' status");
+    expect(count == smaller(4, kept), "the number of top tokens");
+    for (size_t n = 0; n < count; n++) {
+        size_t best = 0;
+        for (size_t i = 0; i < size; i++) best = scores[i] > scores[best] ? i : best;
+        expect((size_t)tokens[n] == best, "a top token");
+        expected[n] = exp(scores[best]) / total;
+        scores[best] = -INFINITY;
+    }
+    compare("a top token's probability", probabilities, expected, count, 1e-5);
+    record(tokens, count * sizeof *tokens);
+    logits[size / 2] = NAN;
+    expect(tested->top_tokens(logits, size, how, &count, tokens, probabilities) && !count, "the answer to NaN");
+    free_all();
+}
+
+int main(int argc, char **argv) {
+    const kernels *found[MAX_VARIANTS];
+    for (size_t i = usable_kernels(found); i--;)
+        if (argc < 2 || !strcmp(argv[1], found[i]->name)) tested = found[i];
+    if (!tested) return puts("none"), 0;
+
+    const size_t shapes[][3] = {{1, 1, 1},   {1, 130, 257}, {2, 65, 129}, {3, 64, 128},  {4, 63, 127},
+                                {5, 200, 7}, {6, 33, 300},  {13, 31, 33}, {97, 70, 131}, {200, 5, 3}};
+    const size_t vocabularies[] = {1, 15, 17, 1001};
+    const sampling ways[] = {{0, 0, 1, 0, 0}, {0.7f, 0, 1, 1, 2}, {1, 3, 1, 3, 4}, {2, 0, 0.8f, 5, 6}, {1, 50, 0.9f, ~0ull, 8}};
+    for (format f = FP32; f <= INT8; f++) {
+        expect(set_threads(4 - f) == 4 - f, "the number of threads");
+        for (size_t i = 0; i < COUNT(shapes); i++) check_linear(f, shapes[i][0], shapes[i][1], shapes[i][2]);
+        check_blocks(f, f % 2);
+    }
+    for (format f = FP32; f <= FP16; f++) {
+        set_threads(2 + f);
+        check_attend(f, 7, 1, 16, 0);
+        check_attend(f, 4, 2, 48, 5);
+        check_attend(f, 2, 2, 80, 40);
+        check_attend(f, 2, 1, 128, 0);
+    }
+    for (size_t v = 0; v < COUNT(vocabularies); v++)
+        for (size_t w = 0; w < COUNT(ways); w++) check_top_tokens(vocabularies[v], ways[w]);
+    set_threads(1);
+    printf("%s %016llx\n", tested->name, (unsigned long long)digest);
+    return 0;
+}

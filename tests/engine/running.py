@@ -1,0 +1,51 @@
+"""Loads a model on a chosen path, and compares what it gives with transformers."""
+
+import numpy as np
+import pytest
+import torch
+
+from paceline_engine import kernels, loading
+from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.settings import EngineSettings
+from paceline_engine.tree import ROOT
+
+PATHS = ["fused", "packed", "torch"]
+
+
+def load(name, path=None, *, draft=False, **options):
+    """Without a path, the loader chooses."""
+    if path in ("fused", "packed") and kernels.unavailable:
+        pytest.skip(kernels.unavailable)
+    settings = EngineSettings(**({"device": "cpu", "threads": 1, "max_num_seqs": 4} | options))
+    with pytest.MonkeyPatch.context() as patch:
+        if path == "torch":
+            patch.setattr(kernels, "unavailable", "a test turned the kernels off")
+        elif path == "packed":
+            patch.setattr(loading, "can_fuse", lambda model: False)
+        runner = loading.load_runner(Checkpoint(str(name), settings), settings, draft=draft)
+    assert path is None or path in runner.backend.description
+    return runner
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(256, size=count).tolist()
+
+
+@torch.inference_mode()
+def reference_logits(model, tokens):
+    return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+def branch(tokens, parents, node):
+    """The tokens from the root down to `node`."""
+    return [] if node == ROOT else [*branch(tokens, parents, parents[node]), tokens[node]]
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """The tolerance is a part of the largest expected value."""
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max(initial=0) <= tolerance * np.abs(expected).max(initial=0)
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))

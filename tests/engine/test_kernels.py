@@ -1,0 +1,222 @@
+"""The native module's boundary, and its blocks."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from paceline_engine.packing import Packer
+from paceline_engine.step import Span, native_batch
+from tests.engine.running import assert_close, assert_same_bits
+
+
+def floats(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype=dtype)
+
+
+def ints(*values):
+    return np.array(values, dtype=np.int32)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+def misaligned(*shape):
+    return np.zeros(np.prod(shape) * 4 + 1, dtype=np.uint8)[1:].view(np.float32).reshape(shape)
+
+
+def valid_arguments(native):
+    """For each function, its arguments in order."""
+
+    def matrix(outputs, inputs):
+        return Packer().pack(torch.zeros(outputs, inputs))
+
+    keys, values, batch = floats(2, 3, 16, 32), floats(2, 3, 32, 16), ints(2, 0, 1, 2, -1)
+    layer = native.attention(keys, values, 4, 1.0, 0)
+    block = {"norm": floats(8), "epsilon": 1.0, "up": matrix(128, 8), "attention": layer}
+    block |= {"down": matrix(8, 64), "residual": True}
+    paged = {"keys": keys, "values": values, "heads": 4, "scale": 1.0, "window": 0, "frequencies": floats(8)}
+    paged |= {"rotary_scale": 1.0, "query_norm": floats(16), "key_norm": floats(16)}
+    how = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "key": 0, "position": 0, "count": 1}
+    data = floats(1, 512, dtype=np.uint8)
+    return {
+        "matrix": {"data": data, "format": 0, "outputs": 3, "inputs": 2, "bias": floats(64)},
+        "attention": paged,
+        "block": block,
+        "linear": {"weight": matrix(3, 8), "x": floats(2, 8), "out": floats(2, 3), "norm": floats(8)},
+        "attend": {"layer": layer, "batch": batch, "qkv": floats(2, 8, 16), "out": floats(2, 4, 16)},
+        "run_blocks": {"blocks": (native.block(*block.values()),), "hidden": floats(2, 8), "batch": batch},
+        "top_tokens": {"logits": floats(5), **how},
+        "set_threads": {"count": 1},
+        "use_variant": {"name": native.variants()[0]},
+    }
+
+
+BAD_BATCHES = [
+    (ints(), "differ in rows"),
+    (ints(1, 0, 0, 0), "differ in rows"),
+    (ints(2, 0), "out of range"),
+    (ints(2, 0, 0, 0, 1), "out of range"),
+    (ints(0, 0, 0), "out of range"),
+    (ints(2, -1, 0, 0), "out of range"),
+    (ints(2, 0, -1, 0), "out of range"),
+    (ints(2, 0, 0), "ends inside"),
+    (ints(2, 31, 0, 0), "ends inside"),
+    (ints(2, 0, 1, 0), "ends inside"),
+    (ints(2, 2**31 - 1, 2**31 - 1, 0), "ends inside"),
+    (ints(2, 0, 2, 0, -1, 0), "no trunk"),
+    (ints(2, 0, 0, 3), "outside the pool"),
+    (ints(2, 0, 0, -1), "outside the pool"),
+    (ints(2, 0, 1, 0, 0), "before its child"),
+    (ints(2, 0, 1, 0, -2), "before its child"),
+    (ints(2, 1, 2, 0, 1, 0), "before its child"),
+    (np.array([2, 0, 0, 0]), "element type"),
+]
+BAD_VALUES = [
+    ("matrix", "format", 4, "unknown weight format"),
+    ("matrix", "format", -1, "unknown weight format"),
+    ("matrix", "format", 3, "dimension 1 of data"),
+    ("matrix", "outputs", 0, "cannot be empty"),
+    ("matrix", "inputs", -1, "cannot be empty"),
+    ("matrix", "outputs", 65, "dimension 0 of data"),
+    ("matrix", "data", floats(1, 512), "element type"),
+    ("matrix", "bias", floats(3), "dimension 0 of bias"),
+    ("attention", "keys", floats(2, 3, 16, 31), "dimension 3 of keys"),
+    ("attention", "keys", floats(2, 3, 8, 32), "multiple of 16"),
+    ("attention", "keys", floats(2, 3, 0, 32), "multiple of 16"),
+    ("attention", "keys", floats(0, 3, 16, 32), "must divide"),
+    ("attention", "keys", floats(2, 3, 16, 32, dtype=np.float64), "element type"),
+    ("attention", "keys", read_only(floats(2, 3, 16, 32)), "read-only"),
+    ("attention", "values", floats(2, 2, 32, 16), "dimension 1 of values"),
+    ("attention", "values", floats(2, 3, 32, 16, dtype=np.float16), "element type"),
+    ("attention", "values", read_only(floats(2, 3, 32, 16)), "read-only"),
+    ("attention", "heads", 3, "must divide"),
+    ("attention", "heads", 0, "must divide"),
+    ("attention", "window", -1, "negative"),
+    ("attention", "frequencies", floats(16), "of frequencies"),
+    ("attention", "query_norm", floats(8), "of query_norm"),
+    ("attention", "key_norm", floats(8), "of key_norm"),
+    ("block", "norm", floats(9), "of norm"),
+    ("linear", "x", floats(2, 7), "dimension 1 of x"),
+    ("linear", "x", floats(8), "has 1 dimensions"),
+    ("linear", "x", floats(2, 8, dtype=np.float64), "element type"),
+    ("linear", "x", floats(2, 8, dtype=">f4"), "element type"),
+    ("linear", "x", floats(2, 16)[:, ::2], "contiguous"),
+    ("linear", "x", misaligned(2, 8), "element type"),
+    ("linear", "x", memoryview(bytearray(65))[1:].cast("f", (2, 8)), "not aligned"),
+    ("linear", "out", floats(1, 3), "dimension 0 of out"),
+    ("linear", "out", floats(2, 4), "dimension 1 of out"),
+    ("linear", "out", read_only(floats(2, 3)), "read-only"),
+    ("linear", "norm", floats(7), "of norm"),
+    ("attend", "qkv", floats(2, 7, 16), "dimension 1 of qkv"),
+    ("attend", "qkv", read_only(floats(2, 8, 16)), "read-only"),
+    ("attend", "out", floats(1, 4, 16), "dimension 0 of out"),
+    ("attend", "out", read_only(floats(2, 4, 16)), "read-only"),
+    ("run_blocks", "hidden", floats(2, 9), "differ in width"),
+    ("run_blocks", "hidden", read_only(floats(2, 8)), "read-only"),
+    *((function, "batch", *bad) for function in ("attend", "run_blocks") for bad in BAD_BATCHES),
+    ("top_tokens", "logits", floats(1, 5), "has 2 dimensions"),
+    ("top_tokens", "logits", floats(2**24), "too large"),
+    *(("top_tokens", "temperature", value, "temperature") for value in (-1.0, 1e-35, np.nan, np.inf)),
+    *(("top_tokens", "top_p", value, "top_p") for value in (-0.1, 1.1, np.nan)),
+    ("top_tokens", "top_k", -1, "top_k"),
+    *(("top_tokens", "count", value, "count") for value in (0, 65)),
+    ("set_threads", "count", 0, "at least 1"),
+    ("use_variant", "name", "mmx", "cannot run the mmx"),
+]
+
+
+@pytest.mark.parametrize(("function", "name", "value", "message"), BAD_VALUES)
+def test_a_bad_argument_is_refused(native, function, name, value, message):
+    arguments = valid_arguments(native)[function]
+    getattr(native, function)(*arguments.values())
+    with pytest.raises(ValueError, match=message):
+        getattr(native, function)(*(arguments | {name: value}).values())
+
+
+def test_an_object_of_the_wrong_kind_is_refused_in_every_place(native):
+    valid = valid_arguments(native)
+    for function, arguments in valid.items():
+        for name in arguments.keys() - {"residual"}:
+            wrong = valid["run_blocks"]["blocks"][0] if name != "blocks" else (valid["linear"]["weight"],)
+            with pytest.raises(TypeError):
+                getattr(native, function)(*(arguments | {name: wrong}).values())
+    with pytest.raises(TypeError):
+        native.run_blocks(valid["run_blocks"]["blocks"], floats(2, 8))
+
+
+@pytest.mark.parametrize(
+    ("up", "down", "attends"),
+    [
+        ((127, 8), (8, 64), True),
+        ((128, 8), (8, 63), True),
+        ((128, 8), (9, 64), True),
+        ((128, 8), (8, 65), False),
+    ],
+)
+def test_matrices_that_do_not_make_a_block_are_refused(native, up, down, attends):
+    layer = valid_arguments(native)["attend"]["layer"] if attends else None
+    up, down = (Packer().pack(torch.zeros(shape)) for shape in (up, down))
+    with pytest.raises(ValueError, match="do not fit together"):
+        native.block(floats(8), 1.0, up, layer, down, True)
+
+
+def as_linear(weight):
+    linear = nn.Linear(*weight.T.shape, bias=False)
+    linear.weight.data = weight
+    return linear
+
+
+def mlp_block(native, weights, shard, shards, residual):
+    gate, up, down = (weight.chunk(shards)[shard] for weight in weights[:3])
+    packer = Packer()
+    gated = packer.pack_gated(as_linear(gate), as_linear(up))
+    return native.block(np.ones(40, np.float32), 1e-5, gated, None, packer.pack(down.T), residual)
+
+
+def attention_block(native, weights, shard, shards, residual):
+    query, key, value, out = (weight.chunk(shards)[shard] for weight in weights)
+    heads, packer = 2 // shards, Packer()
+    frequencies = np.geomspace(1, 1e-3, 24, dtype=np.float32)
+    layer = native.attention(floats(heads, 2, 48, 32), floats(heads, 2, 32, 48), heads, 0.1, 0, frequencies)
+    qkv = packer.pack(torch.cat([query, key, value]))
+    return native.block(np.ones(40, np.float32), 1e-5, qkv, layer, packer.pack(out.T), residual)
+
+
+def apply(native, block, hidden):
+    result = hidden.numpy().copy()
+    native.run_blocks((block,), result, native_batch([Span([0] * len(result), 0, [1, 0])]))
+    return result
+
+
+@pytest.mark.parametrize("make", [mlp_block, attention_block])
+def test_two_shards_of_a_block_sum_to_the_whole(native, variant, make):
+    torch.manual_seed(0)
+    weights, hidden = torch.randn(4, 96, 40) * 0.2, torch.randn(37, 40)
+    whole = make(native, weights, 0, 1, residual=True)
+    shards = [make(native, weights, shard, 2, residual=shard == 0) for shard in range(2)]
+    gc.collect()  # a block must keep its own parts alive
+    assert_close(sum(apply(native, shard, hidden) for shard in shards), apply(native, whole, hidden), 2e-6)
+
+
+def test_callers_on_several_threads_take_turns(native):
+    torch.manual_seed(0)
+    block, inputs = mlp_block(native, torch.randn(3, 96, 40), 0, 1, True), torch.randn(64, 20, 40)
+    expected = np.stack([apply(native, block, hidden) for hidden in inputs])
+    native.set_threads(3)
+    with ThreadPoolExecutor(4) as callers:
+        actual = np.stack(list(callers.map(lambda hidden: apply(native, block, hidden), inputs)))
+    assert_same_bits(actual, expected)
+
+
+def test_a_value_too_large_for_fp16_is_cached_as_the_largest(native, variant):
+    layer = native.attention(*(floats(1, 1, *s, dtype=np.float16) for s in [(16, 32), (32, 16)]), 1, 1.0, 0)
+    qkv, out = floats(1, 3, 16), floats(1, 1, 16)
+    qkv[0, 1:] = -1e6
+    native.attend(layer, ints(1, 0, 0, 0), qkv, out)
+    assert (out == -65504).all()

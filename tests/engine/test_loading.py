@@ -1,0 +1,224 @@
+import codecs
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from paceline_engine import loading
+from paceline_engine.errors import ModelError
+from paceline_engine.step import Span
+from tests.engine.running import assert_close, assert_same_bits, load, random_tokens
+from tests.tiny import byte_tokenizer, reference_model, save_tiny
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.fixture
+def sharded(original, folder):
+    (folder / "model.safetensors").unlink()
+    reference_model(original).save_pretrained(folder, max_shard_size="100KB")
+    return folder
+
+
+def logits_of(runner):
+    return runner.run([Span(random_tokens(40), 0, [0, 1], outputs=40)])[0]
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+
+def refusal(name, path=None, **options):
+    with pytest.raises(ModelError) as caught:
+        load(name, path, **options)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("draft", "quantization", "weights"),
+    [(False, "auto", "float32"), (False, "int8", "int8"), (True, "auto", "int8"), (True, "none", "float32")],
+)
+def test_only_a_draft_is_quantised_by_default(original, draft, quantization, weights):
+    runner = load(original, "fused", draft=draft, quantization=quantization)
+    assert f" {weights} weights" in runner.backend.description
+
+
+@pytest.mark.parametrize("path", ["fused", "packed"])
+def test_int8_is_smaller_and_stays_close_to_the_original(original, path):
+    exact, rounded = load(original, path), load(original, path, quantization="int8")
+    error = logits_of(rounded) - logits_of(exact)
+    assert 0 < error.std() < 0.06 * logits_of(exact).std()
+    assert rounded.weight_bytes < 0.5 * exact.weight_bytes
+
+
+def test_without_the_kernels_a_draft_loads_and_int8_is_refused(original):
+    assert "a test turned the kernels off" in load(original, "torch", draft=True).backend.description
+    assert "int8 needs the native CPU kernels" in refusal(original, "torch", quantization="int8")
+
+
+@pytest.mark.parametrize(("dtype", "kv"), [("auto", torch.float32), ("bfloat16", torch.float16)])
+def test_the_kv_cache_is_fp32_only_for_fp32_weights(original, dtype, kv):
+    assert load(original, dtype=dtype).pool.keys.dtype == kv
+
+
+def test_a_config_that_claims_a_narrower_dtype_rounds_nothing(original, folder):
+    edit_config(folder, dtype="bfloat16")
+    assert_same_bits(logits_of(load(folder)), logits_of(load(original)))
+
+
+def test_a_checkpoint_of_mixed_dtypes_rounds_nothing(folder):
+    path = folder / "model.safetensors"
+    save_file(
+        {name: w.bfloat16() if "mlp" in name else w.clone() for name, w in load_file(path).items()}, path
+    )
+    assert_same_bits(logits_of(load(folder)), logits_of(load(folder, dtype="float32")))
+
+
+def test_a_sharded_checkpoint_loads(original, sharded):
+    assert_same_bits(logits_of(load(sharded)), logits_of(load(original)))
+
+
+def test_a_missing_shard_is_named_without_advice_about_pickles(sharded):
+    shard = min(sharded.glob("*.safetensors"))
+    shard.unlink()
+    assert refusal(sharded).endswith(f"has no {shard.name}")
+
+
+def test_pickled_weights_load_only_when_asked_for(original, folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert "--load-format pt" in refusal(folder)
+    assert_close(logits_of(load(folder, load_format="pt")), logits_of(load(original)))
+
+
+def test_a_missing_folder_is_refused(tmp_path):
+    assert refusal(tmp_path / "absent") == f"{tmp_path / 'absent'} is not a folder"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("config.json", "no config.json"),
+        ("tokenizer*", "tokenizer"),
+        ("*.safetensors", "no model.safetensors"),
+    ],
+)
+def test_a_missing_file_is_named(folder, pattern, message):
+    for path in folder.glob(pattern):
+        path.unlink()
+    assert message in refusal(folder).replace(str(folder), "")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+def test_a_tokenizer_is_never_made_up(tmp_path, family):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    assert "has no tokenizer files" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
+)
+def test_a_truncated_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-50])
+    assert name in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors.index.json",
+        "chat_template.jinja",
+    ],
+)
+def test_a_file_with_a_byte_order_mark_is_named(sharded, name):
+    (sharded / name).write_bytes(codecs.BOM_UTF8 + (sharded / name).read_bytes())
+    assert f"{name} starts with a byte-order mark" in refusal(sharded)
+
+
+def test_a_byte_order_mark_in_any_other_file_does_no_harm(original, folder):
+    path = folder / "generation_config.json"
+    path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    (folder / "results.json").write_bytes(codecs.BOM_UTF8 + b"{")
+    assert_same_bits(logits_of(load(folder)), logits_of(load(original)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 3}, "lack 9 of its weights, such as model.layers.2."),
+        ({"intermediate_size": 96}, "model.layers.0.mlp.down_proj.weight has shape [64, 100]"),
+        ({"quantization_config": {"quant_method": "novel"}}, "quantised with novel"),
+        ({"model_type": "novel"}, "novel"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, message):
+    edit_config(folder, **changes)
+    assert message in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [
+        *((family, "cannot be rolled back") for family in ("mamba", "jamba", "lfm2_moe", "qwen3_next")),
+        *((family, "no attention that transformers lets") for family in ("rwkv", "mpt", "bloom")),
+        ("t5", "encoder-decoder"),
+        ("vit", "not a causal language model"),
+    ],
+)
+def test_an_architecture_that_cannot_work_is_refused_before_its_weights_are_needed(tmp_path, family, message):
+    options = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} if "lfm2" in family else {}
+    AutoConfig.for_model(family, **options).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    assert message in refusal(tmp_path)
+
+
+def test_attention_with_an_unknown_argument_is_refused(tmp_path):
+    assert "its attention takes s_aux" in refusal(save_tiny(tmp_path, "gpt_oss", num_local_experts=4))
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_refused(original, monkeypatch):
+    model = reference_model(original).requires_grad_(False)
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out.cumsum(dim=1))
+    monkeypatch.setattr(loading, "read_model", lambda checkpoint, settings: model)
+    assert "mixes tokens outside attention" in refusal(original, "torch")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": 513}, "--max-model-len 513 is more than its context of 512"),
+        ({"kv_cache_memory_bytes": 100}, "raise --kv-cache-memory-bytes"),
+        ({"device": "cuda:99"}, "--device cuda:99: torch sees"),
+        *(
+            ({"device": name}, "--device must be")
+            for name in ("tpu", "", "cpu:0", "cuda:", "cuda:00", "cuda:-1")
+        ),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused_by_its_flag(original, options, message):
+    assert message in refusal(original, **options)
+
+
+def test_an_id_without_a_token_can_never_be_sampled(folder):
+    path = folder / "tokenizer.json"
+    saved = json.loads(path.read_bytes())
+    saved["model"]["vocab"] |= {token["content"]: token["id"] for token in saved["added_tokens"]}
+    gap = saved["model"]["vocab"].pop("#")
+    path.write_text(json.dumps(saved))
+    assert np.flatnonzero(np.isinf(logits_of(load(folder))[0])).tolist() == [gap]

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from paceline_engine.packing import PackedLinear, Packer
+from tests.engine.running import assert_close, assert_same_bits
+
+FORMATS = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
+SHAPES = [(1, 1), (1, 257), (7, 13), (31, 33), (32, 127), (33, 128), (63, 129), (64, 64), (65, 1), (521, 263)]
+ROWS = [*range(15), 31, 95, 96, 97, 193, 200]
+
+
+def exact_weight(outputs, inputs, dtype):
+    """A weight that the format holds without rounding."""
+    torch.manual_seed(outputs * inputs)
+    if dtype != torch.int8:
+        return torch.randn(outputs, inputs).to(dtype)
+    levels = torch.randint(-127, 128, (outputs, inputs)).float()
+    levels[:, ::128] = 127
+    scales = 2.0 ** torch.randint(-9, -5, (outputs, inputs))[:, ::128]
+    return levels * scales.repeat_interleave(128, dim=1)[:, :inputs]
+
+
+def product(native, matrix, x, outputs, *norm):
+    out = np.full((len(x), outputs), np.nan, dtype=np.float32)
+    native.linear(matrix, x.numpy(), out, *norm)
+    return out
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_a_product_of_any_shape_matches_float64(native, variant, dtype, biased):
+    native.set_threads(3)
+    packer = Packer(dtype == torch.int8)
+    for outputs, inputs in SHAPES:
+        weight = exact_weight(outputs, inputs, dtype).clone()
+        bias = torch.randn(outputs) if biased else None
+        matrix, x = packer.pack(weight, bias), torch.randn(max(ROWS), inputs)
+        expected = (x.double() @ weight.double().T + (bias if biased else 0)).numpy()
+        for rows in ROWS:
+            actual = product(native, matrix, x[:rows], outputs)
+            np.testing.assert_allclose(actual, expected[:rows], rtol=0, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_a_row_has_the_same_bits_in_any_company_on_any_variant(native, dtype):
+    matrix = Packer(dtype == torch.int8).pack(exact_weight(131, 300, dtype), torch.randn(131))
+    x, norm = torch.randn(200, 300), (torch.randn(300).numpy(), 1e-5)
+    alone = np.concatenate([product(native, matrix, row[None], 131, *norm) for row in x])
+    for threads, name in enumerate(native.variants(), start=2):
+        native.use_variant(name)
+        native.set_threads(threads)
+        for rows in ROWS:
+            assert_same_bits(product(native, matrix, x[:rows], 131, *norm), alone[:rows])
+
+
+def test_a_norm_is_applied_before_the_product(native, variant):
+    weight, scale, x = exact_weight(9, 150, torch.float32), torch.randn(150), torch.randn(5, 150)
+    expected = torch.rms_norm(x.double(), [150], scale.double(), 0.5) @ weight.double().T
+    assert_close(product(native, Packer().pack(weight), x, 9, scale.numpy(), 0.5), expected.numpy(), 2e-6)
+
+
+def test_int8_is_off_by_at_most_half_a_step_and_keeps_a_zero_row(native, variant):
+    weight = exact_weight(70, 256, torch.float32)
+    weight[3] = 0
+    weight[4, :128] *= 1000
+    stored = product(native, Packer(int8=True).pack(weight), torch.eye(256), 70).T
+    steps = weight.view(70, 2, 128).abs().amax(dim=2).repeat_interleave(128, dim=1) / 127
+    assert (np.abs(stored - weight.numpy()) <= steps.numpy() * 0.5001).all()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Linear(37, 70), lambda: Conv1D(70, 37)], ids=["Linear", "Conv1D"]
+)
+@torch.no_grad()
+def test_a_packed_linear_stands_in_for_the_module(variant, make):
+    torch.manual_seed(0)
+    module, x = make(), torch.randn(2, 3, 37)
+    module.bias.normal_()
+    assert_close(PackedLinear(module, Packer())(x).numpy(), module(x).numpy(), 2e-6)

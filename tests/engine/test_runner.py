@@ -1,0 +1,159 @@
+import numpy as np
+import pytest
+import torch
+
+from paceline_engine.step import Span
+from paceline_engine.tree import ROOT
+from tests.engine.running import PATHS, assert_close, branch, load, random_tokens, reference_logits
+from tests.tiny import byte_tokenizer, reference_model, save_tiny
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+FUSABLE = {
+    "llama": {},
+    "llama3-rope": {"rope_parameters": LLAMA3},
+    "yarn": {"rope_parameters": YARN},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "tied": {"tie_word_embeddings": True},
+    "tied-bf16": {"tie_word_embeddings": True, "dtype": torch.bfloat16},
+    "tied-fp16": {"tie_word_embeddings": True, "dtype": torch.float16},
+    "bf16": {"dtype": torch.bfloat16},
+    "fp16": {"dtype": torch.float16},
+    "head-48": {"head_dim": 48, "num_key_value_heads": 1},
+    "head-80": {"head_dim": 80, "num_key_value_heads": 4},
+    "head-128": {"head_dim": 128},
+    "llama-with-a-stray-window": {"sliding_window": 8},
+    "mistral": {"family": "mistral", "sliding_window": 8},
+    "qwen2": {"family": "qwen2"},
+    "qwen2-mixed-windows": {"family": "qwen2", **MIXED_WINDOWS},
+    "qwen3": {"family": "qwen3"},
+    "smollm3": {"family": "smollm3", "no_rope_layers": [1, 0]},
+}
+OTHERS = {
+    "head-8": {"head_dim": 8},
+    "gelu": {"hidden_act": "gelu"},
+    "gpt2": {"family": "gpt2"},
+    "gpt2-scaled-by-layer": {"family": "gpt2", "scale_attn_by_inverse_layer_idx": True},
+    "opt": {"family": "opt"},
+    "opt-fp16": {"family": "opt", "dtype": torch.float16},
+    "gemma2": {"family": "gemma2", "sliding_window": 8, "attn_logit_softcapping": 2.0},
+    "stablelm": {"family": "stablelm"},
+    "phimoe": {"family": "phimoe", "sliding_window": 8, "num_local_experts": 4},
+    "phi3": {"family": "phi3", "sliding_window": 8},
+    "qwen2-moe": {"family": "qwen2_moe", "shared_expert_intermediate_size": 32, **EXPERTS, **MIXED_WINDOWS},
+}
+MODELS = FUSABLE | OTHERS
+PARENTS = (ROOT, ROOT, 0, 1, 1, 3, 2, 5, 7, 8, 9, 10, 11, 12)  # deeper than the windows
+NODES = random_tokens(len(PARENTS), seed=1)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    models = {}
+
+    def get(kind):
+        if kind not in models:
+            name = save_tiny(tmp_path_factory.mktemp(kind), **MODELS[kind])
+            models[kind] = name, reference_model(name)
+        return models[kind]
+
+    return get
+
+
+def tree_logits(reference, trunk):
+    paths = [trunk + branch(NODES, PARENTS, node) for node in range(len(NODES))]
+    return np.stack([reference_logits(reference, path)[-1] for path in paths])
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [(kind, path) for kind in MODELS for path in PATHS if kind in FUSABLE or path != "fused"],
+)
+def test_chunked_prefill_on_scattered_pages_gives_the_logits_of_transformers(saved, kind, path):
+    name, reference = saved(kind)
+    runner = load(name, path, kv_cache_dtype="float32")
+    long, short = random_tokens(100), random_tokens(33, seed=2)
+    pages = [9, 2, 30, 0]
+
+    (nothing,) = runner.run([Span(long[:5], 0, pages, outputs=0)])
+    other, first = runner.run([Span(short, 0, [5, 1]), Span(long[5:64], 5, pages, outputs=59)])
+    (second,) = runner.run([Span(long[64:65], 64, pages)])
+    (third,) = runner.run([Span(long[65:], 65, pages, outputs=35)])
+
+    size = runner.vocabulary_size
+    assert nothing.shape == (0, size)
+    assert_close(np.concatenate([first, second, third]), reference_logits(reference, long)[5:, :size])
+    assert_close(other, reference_logits(reference, short)[-1:, :size])
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        (kind, path)
+        for kind in ("llama", "mistral", "gpt2")
+        for path in PATHS
+        if (kind, path) != ("gpt2", "fused")
+    ],
+)
+def test_a_node_sees_only_its_branch_whether_the_tree_is_whole_grown_or_compacted(saved, kind, path):
+    name, reference = saved(kind)
+    runner = load(name, path)
+    trunk, pages = random_tokens(27), [7, 3]  # the tree crosses into the second page
+    expected = tree_logits(reference, trunk)
+
+    (whole,) = runner.run([Span(trunk + NODES, 0, [1, 0], PARENTS, outputs=len(NODES))])
+    assert_close(whole, expected)
+
+    runner.run([Span(trunk, 0, pages)])
+    for first, end in [(0, 2), (2, 5), (5, 6), (6, 14)]:
+        (grown,) = runner.run([Span(NODES[first:end], 27 + first, pages, PARENTS[:end], end - first)])
+        assert_close(grown, expected[first:end])
+
+    accepted = [1, 3, 5, 7, 8, 9]
+    runner.pool.compact(pages, 27, accepted)
+    (after,) = runner.run([Span([42], 27 + len(accepted), pages)])
+    assert_close(after, reference_logits(reference, [*trunk, *branch(NODES, PARENTS, 9), 42])[-1:])
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_a_model_that_only_resembles_llama_is_not_fused(saved, kind):
+    assert "fused" not in load(saved(kind)[0]).backend.description
+
+
+@pytest.mark.parametrize("rows", [-1, 40])
+def test_logits_cover_only_ids_that_have_both_a_token_and_a_row(tmp_path, rows):
+    tokens = len(byte_tokenizer())
+    runner = load(save_tiny(tmp_path, vocab_size=tokens + rows))
+    assert runner.run([Span([1], 0, [0])])[0].shape == (1, min(tokens, tokens + rows))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_gives_the_logits_of_transformers(saved):
+    name, reference = saved("mistral")
+    runner, trunk = load(name, device="cuda"), random_tokens(27)
+    (logits,) = runner.run([Span(trunk + NODES, 0, [3, 1], PARENTS, outputs=len(NODES))])
+    assert_close(logits, tree_logits(reference, trunk))
+    runner.pool.compact([3, 1], 27, [1, 3])
+    (after,) = runner.run([Span([42], 29, [3, 1])])
+    assert_close(after, reference_logits(reference, [*trunk, NODES[1], NODES[3], 42])[-1:])
+
+
+@pytest.mark.slow
+def test_gpt2_gives_the_logits_of_transformers_to_the_end_of_its_context():
+    name = "openai-community/gpt2"
+    runner, tokens = load(name, threads=2), random_tokens(1024)
+    runner.run([Span(tokens[:1000], 0, range(32), outputs=0)])
+    (logits,) = runner.run([Span(tokens[1000:], 1000, range(32), outputs=24)])
+    expected = reference_logits(reference_model(name), tokens)[1000:]
+    assert runner.max_model_len == 1024
+    assert_close(logits, expected, 1e-5)
+    assert logits.argmax(axis=1).tolist() == expected.argmax(axis=1).tolist()
