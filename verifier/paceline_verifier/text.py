@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable, Sequence
 
-_CONTEXT_TOKENS = 6
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_CONTEXT = 32  # tokens
+_LONGEST_CHARACTER = 4  # bytes
 
 
 class Detokenizer:
@@ -11,24 +13,36 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._context = _last_piece(decode, list(prompt[-_LONGEST_CONTEXT:]))
         self._pending: list[int] = []
 
     def push(self, token: int) -> str:
         """Returns the text that is now certain; a character that is still incomplete waits."""
         self._pending.append(token)
         text = self.rest()
-        if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
+        if not text or text.endswith(_BROKEN):
             return ""
         self._context, self._pending = self._pending, []
         return text
 
     def rest(self) -> str:
         """The text of the tokens that wait."""
-        whole = self._decode(self._context + self._pending)
+        before, whole = self._decode(self._context), self._decode(self._context + self._pending)
         # Not simply a prefix: a prompt can end in half a character.
-        known = os.path.commonprefix([self._decode(self._context), whole])  # noqa: RUF071
+        known = os.path.commonprefix([before, whole])  # noqa: RUF071
+        if known != before and not before.endswith(_BROKEN) and whole.startswith(_BROKEN, len(known)):
+            # Under byte fallback one bad byte spoils its whole run, even the characters already sent.
+            return self._decode(self._pending)
         return whole[len(known) :]
+
+
+def _last_piece(decode: Callable[[list[int]], str], prompt: list[int]) -> list[int]:
+    """The prompt's last whole characters, or else the unfinished one that follows them."""
+    for end in range(len(prompt), max(0, len(prompt) - _LONGEST_CHARACTER), -1):
+        for start in reversed(range(end)):
+            if (text := decode(prompt[start:end])) and _BROKEN not in text:
+                return prompt[end:] or prompt[start:]
+    return prompt
 
 
 class StopScanner:
