@@ -1,18 +1,28 @@
 """What a model's files and the flags say about requests: EOS, default sampling, the chat template."""
 
 import json
-import math
+import logging
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
 
 from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.errors import ModelError
 from paceline_services.files import decode_text
 
+log = logging.getLogger(__name__)
+
 _FILE = "generation_config.json"
+_SAMPLING = ("temperature", "top_k", "top_p")
+# transformers' bookkeeping, and its switch for sampling, which vLLM does not read either.
+_HARMLESS = ("transformers_version", "use_cache", "cache_implementation", "do_sample")
 
 
 @dataclass(frozen=True)
@@ -35,18 +45,22 @@ def read_defaults(checkpoint: Checkpoint, source: str) -> Defaults:
         path = path / _FILE if path.is_dir() else path
         chosen = _read_json(path)
 
-    def number(name: str, default: float, lowest: float, highest: float) -> float:
+    def number(name: str, default: float, valid: Callable[[float], bool], rule: str) -> float:
         value = default if chosen.get(name) is None else chosen[name]
-        if not isinstance(value, int | float) or not lowest <= value <= highest or not math.isfinite(value):
-            raise ModelError(f"{path}: {name} must be a number from {lowest:g} to {highest:g}, not {value!r}")
+        if type(value) not in (int, float) or not valid(value):
+            raise ModelError(f"{path}: {name} must be {rule}, not {value!r}")
         return value
 
+    if unused := sorted(
+        name for name, value in chosen.items() if value is not None and not _understood(name)
+    ):
+        log.warning("%s sets options that have no effect here: %s", path, ", ".join(unused))
+
     config, tokenizer = checkpoint.config.get_text_config(), checkpoint.tokenizer
-    eos: set[int] = set()
-    for ids in (own.get("eos_token_id"), chosen.get("eos_token_id"), tokenizer.eos_token_id):
-        eos |= _token_ids(ids, path)
+    eos = _token_ids(own.get("eos_token_id"), own_path) | _token_ids(chosen.get("eos_token_id"), path)
+    eos |= _token_ids(tokenizer.eos_token_id, checkpoint.folder)
     if not own.get("eos_token_id"):
-        eos |= _token_ids(getattr(config, "eos_token_id", None), path)
+        eos |= _token_ids(getattr(config, "eos_token_id", None), checkpoint.folder / "config.json")
     # A model without a BOS token starts its documents after an EOS token.
     starts = (
         tokenizer.bos_token_id,
@@ -54,10 +68,13 @@ def read_defaults(checkpoint: Checkpoint, source: str) -> Defaults:
         getattr(config, "bos_token_id", None),
         *sorted(eos),
     )
+    top_k = number("top_k", 0, lambda k: -1 <= k < 2**31 and k % 1 == 0, "a whole number of at least -1")
     return Defaults(
-        temperature=number("temperature", 1.0, 0, math.inf),
-        top_k=max(0, int(number("top_k", 0, -1, 2**31 - 1))),
-        top_p=number("top_p", 1.0, 1e-9, 1),
+        temperature=number(
+            "temperature", 1.0, lambda t: 0 <= t <= sys.float_info.max, "a number of at least 0"
+        ),
+        top_k=max(0, int(top_k)),
+        top_p=number("top_p", 1.0, lambda p: 0 < p <= 1, "a number above 0 and at most 1"),
         eos=frozenset(eos),
         bos=next((token for token in starts if isinstance(token, int)), None),
     )
@@ -68,12 +85,28 @@ def read_chat_template(given: str) -> str:
     inline = "{{" in given or "{%" in given
     template = given if inline else _read_text(Path(given).expanduser())
     try:
-        list(jinja2.Environment().lex(template))
+        jinja2.Environment(extensions=[loopcontrols, _GenerationTag]).parse(template)
     except jinja2.TemplateSyntaxError as error:
         raise ModelError(f"--chat-template, line {error.lineno}: {error.message}") from error
     if "{{" not in template:
         raise ModelError(f"--chat-template {given} is not a Jinja template: it prints nothing with {{{{ }}}}")
     return template
+
+
+class _GenerationTag(Extension):
+    """Lets the syntax check pass the block with which transformers marks an assistant's text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _understood(option: str) -> bool:
+    return (
+        option in _SAMPLING + _HARMLESS or option.endswith("_token_id") or option.startswith(("_", "output_"))
+    )
 
 
 def _token_ids(value: Any, path: Path) -> set[int]:
