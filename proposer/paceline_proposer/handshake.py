@@ -32,9 +32,11 @@ async def negotiate(call: Call, drafters: Mapping[str, Drafter]) -> Terms:
     hello = (await _read(call, "hello")).hello
     if hello.protocol_version != PROTOCOL_VERSION:
         raise _refusal(
-            f"the verifier speaks draft protocol {hello.protocol_version} and the proposer {PROTOCOL_VERSION}; "
-            "upgrade the older one"
+            f"the verifier speaks draft protocol {hello.protocol_version} "
+            f"and the proposer {PROTOCOL_VERSION}; upgrade the older one"
         )
+    if not hello.vocabulary_size:
+        raise invalid_argument("hello.vocabulary_size", "must be at least 1")
     wanted = [drafter for name, drafter in drafters.items() if not hello.drafts or name in hello.drafts]
     if not wanted:
         raise _refusal(

@@ -5,6 +5,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+import grpc
+import pytest
+
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1 import generation_pb2_grpc
 from paceline_engine.settings import EngineSettings
@@ -182,3 +185,9 @@ async def serve(target, *drafts, proposers=(), draft_engine=None, **settings):
 def drafting(target, *drafts, **settings):
     """`serve`, with a tree drafted, awaited and verified in every round."""
     return serve(target, *drafts, **(ALWAYS_DRAFT | settings))
+
+
+async def failure(call):
+    with pytest.raises(grpc.aio.AioRpcError) as raised:
+        await call
+    return raised.value

@@ -16,8 +16,13 @@ def prompt_of(length, seed=0):
     return random.Random(f"{length} {seed}").choices(range(VOCABULARY - 2), k=length)
 
 
-def reference(folder, prompt, max_tokens=24, **options):
-    return greedy_reference(_reference_model(folder), prompt, max_tokens, **options)
+def reference(folder, prompt, max_tokens=24):
+    return list(_reference(folder, tuple(prompt), max_tokens))
+
+
+@functools.cache
+def _reference(folder, prompt, max_tokens):
+    return greedy_reference(_reference_model(folder), list(prompt), max_tokens)
 
 
 def accepted(answers):

@@ -51,6 +51,11 @@ def knowing(*texts):
     return lambda asked: asked.reply(asked.continuation(*texts))
 
 
+def when_awaited(script):
+    """Ignores requests to work ahead, which a verifier sends during a long prefill whatever its settings."""
+    return lambda asked: None if asked.request.HasField("ahead") else script(asked)
+
+
 class ScriptedProposer:
     """`script(asked)` returns a reply, a list of replies or None, and may be replaced at any time.
 
