@@ -69,8 +69,12 @@ class Drafter:
         """The next step. Sessions that have reached their goal are delivered instead."""
         active = self._in_fair_order()
         awaited = [seat for seat in active if seat.session.goal and seat.session.goal.verifying is None]
-        # Nobody waits for drafting ahead, so it yields to those who do wait.
-        active = awaited or active
+        if streams := {seat.stream for seat in awaited}:
+            # Nobody waits for drafting ahead, so it yields to those who do wait. Another verifier's
+            # catching up does not: that verifier asks for no tree until it is done.
+            active = awaited + [
+                seat for seat in active if seat.stream not in streams and seat.session.backlog
+            ]
         rows = self._settings.max_num_batched_tokens
         catching_up = all(seat.session.backlog > self.cost.free_rows for seat in active)
         prefill_rows = self.cost.free_rows * (
