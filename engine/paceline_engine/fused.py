@@ -51,7 +51,6 @@ class FusedForward:
         decoder: Any = model.model
         config = model.config
         self._epsilon = config.rms_norm_eps
-        self._embedding = decoder.embed_tokens.weight.detach().clone()
         frequencies = _floats(decoder.rotary_emb.inv_freq)
         self._layers = [
             self._pack(layer, packer, frequencies, decoder.rotary_emb.attention_scaling)
@@ -59,12 +58,12 @@ class FusedForward:
         ]
         self._norm = _floats(decoder.norm.weight)
         head: Any = model.lm_head
-        self._head = packer.pack_stacked(head)
+        self._head, self._embed = packer.pack_tied(head, decoder.embed_tokens)
         self._logit_count = head.out_features
         self._blocks: tuple[native.Block, ...] = ()
         head_size = decoder.layers[0].self_attn.head_dim
         self.kv_shape = KVShape(len(self._layers), config.num_key_value_heads, head_size, head_size)
-        self.weight_bytes = packer.packed_bytes + self._embedding.nbytes
+        self.weight_bytes = packer.packed_bytes
 
     def _pack(
         self, layer: Any, packer: Packer, frequencies: NDArray[np.float32], rotary_scale: float
@@ -105,7 +104,7 @@ class FusedForward:
         self._blocks = tuple(blocks)
 
     def __call__(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        hidden = self._embedding.index_select(0, torch.tensor(token_ids(spans))).float().numpy()
+        hidden = self._embed(torch.tensor(token_ids(spans))).numpy()
         native.run_blocks(self._blocks[:-1], hidden, native_batch(spans))
         # Nothing reads the last MLP's result for a row that needs no logits.
         hidden = hidden[output_rows(spans)]

@@ -1,5 +1,7 @@
 """Rearranges weights into the panels that the native kernels read (native/paceline.h)."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,6 +14,8 @@ _PANEL = 64
 _CHUNK = 128
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
 _PANELS_AT_ONCE = 8  # keeps the temporaries in cache
+
+Embedding = Callable[[torch.Tensor], torch.Tensor]  # ids to fp32 rows
 
 
 class Packer:
@@ -27,6 +31,21 @@ class Packer:
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> "native.Matrix":
         """`weight` is [outputs, inputs]."""
+        return self._pack(weight, bias)[0]
+
+    def pack_tied(self, head: nn.Linear, embedding: nn.Embedding) -> tuple["native.Matrix", "Embedding"]:
+        """Packs the head. If the embedding is the same weight, it is read from there and not kept twice."""
+        matrix, data = self._pack(head.weight, head.bias)
+        weight = embedding.weight.detach()
+        if self._int8 or head.weight.data_ptr() != weight.data_ptr():
+            table = self._arena.take(weight.nbytes).view(weight.dtype).view(weight.shape).copy_(weight)
+            return matrix, lambda ids: table.index_select(0, ids).float()
+        panels = data.view(weight.dtype).view(len(data), -1, _PANEL)
+        columns = torch.arange(_PANEL)
+        places = columns % 32 * 2 + columns // 32 if weight.dtype == torch.bfloat16 else columns
+        return matrix, lambda ids: panels[ids // _PANEL, :, places[ids % _PANEL]].float().contiguous()
+
+    def _pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple["native.Matrix", torch.Tensor]:
         outputs, inputs = weight.shape
         dtype = torch.int8 if self._int8 else weight.dtype
         panels = -(-outputs // _PANEL)
@@ -45,7 +64,7 @@ class Packer:
             else:
                 to.view(dtype).view(columns.shape).copy_(columns)
         padded_bias = None if bias is None else _pad_rows(bias.detach().float(), _PANEL).clone().numpy()
-        return native.matrix(data.numpy(), _FORMATS[dtype], outputs, inputs, padded_bias)
+        return native.matrix(data.numpy(), _FORMATS[dtype], outputs, inputs, padded_bias), data
 
     def pack_stacked(self, *linears: nn.Linear) -> "native.Matrix":
         """One matrix that gives the linears' outputs one after the other."""

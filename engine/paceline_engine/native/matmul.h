@@ -4,7 +4,7 @@
  * them prefetch the next chunk at an even pace, so memory stays busy at any number of rows. An output is its
  * bias plus its chunks' sums in order, and a chunk's sum runs over its inputs in order. */
 
-enum { TILE_ROWS = 6, BLOCK_ROWS = 96, HALF = PANEL / 2, STAGED_ROWS = 8 };
+enum { TILE_ROWS = 6, BLOCK_ROWS = 96, HALF = PANEL / 2, STAGED_ROWS = 8, SHORT_LEAD = 256 };
 
 /* Activations are staged as [chunk][row][CHUNK], which keeps a tile's rows close and at a constant stride. */
 INLINE size_t staged_at(size_t rows, size_t row, size_t input) {
@@ -79,8 +79,7 @@ INLINE void tile(const format f, const size_t rows, const float *x, const uint8_
             UNROLLED for (size_t p = 0; p < pairs; p++) low[r][p] = high[r][p] = splat(0);
         const uint8_t *line = chunk + scale_bytes(f);
         for (size_t k = 0; k < inputs; k++, line += line_bytes) {
-            UNROLLED for (size_t i = 0; i < prefetches; i++, ahead += pace)
-                __builtin_prefetch((const void *)ahead, 0, 2);
+            UNROLLED for (size_t i = 0; i < prefetches; i++, ahead += pace) __builtin_prefetch((const void *)ahead);
             vec a[HALF / LANES], b[HALF / LANES];
             UNROLLED for (size_t p = 0; p < pairs; p++) decode(f, line, column + p * LANES, &a[p], &b[p]);
             UNROLLED for (size_t r = 0; r < rows; r++) {
@@ -147,6 +146,8 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
     size_t first = index / panels * block_rows, rows = smaller(block_rows, p->rows - first);
     size_t count = ceil_div(rows, TILE_ROWS), height = rows / count, taller = rows % count;
     size_t chunk_bytes = panel_bytes(w->format, CHUNK), share = ceil_div(chunk_bytes, count);
+    /* A single pass needs its lines only just in time; the first of several passes needs them all at once. */
+    size_t lead = count == 1 && tile_pairs(rows) * LANES == HALF ? SHORT_LEAD : chunk_bytes;
     _Alignas(64) float sums[BLOCK_ROWS * PANEL];
     (void)thread;
 
@@ -158,7 +159,7 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
         size_t inputs = smaller(CHUNK, w->inputs - k);
         for (size_t t = 0, r = 0; t < count; t++) {
             size_t tall = height + (t < taller);
-            uintptr_t ahead = (uintptr_t)chunk + chunk_bytes + t * share * inputs / CHUNK;
+            uintptr_t ahead = (uintptr_t)chunk + lead + t * share * inputs / CHUNK;
             tiles[w->format][tall - 1](p->staged + staged_at(p->rows, first + r, k), chunk, inputs,
                                        sums + r * PANEL, ahead, share);
             r += tall;
