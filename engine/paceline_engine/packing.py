@@ -49,14 +49,14 @@ class Packer:
         outputs, inputs = weight.shape
         dtype = torch.int8 if self._int8 else weight.dtype
         panels = -(-outputs // _PANEL)
-        scale_bytes = -(-inputs // _CHUNK) * _PANEL * 4 if self._int8 else 0
-        data = self._arena.take(panels * (inputs * _PANEL * dtype.itemsize + scale_bytes)).view(panels, -1)
+        extra = (-(-inputs // _CHUNK) * 4 + inputs % 2) * _PANEL if self._int8 else 0  # scales and padding
+        data = self._arena.take(panels * (inputs * _PANEL * dtype.itemsize + extra)).view(panels, -1)
         for rows, to in zip(
             weight.detach().split(_PANELS_AT_ONCE * _PANEL), data.split(_PANELS_AT_ONCE), strict=True
         ):
             columns = _pad_rows(rows, _PANEL).view(-1, _PANEL, inputs).transpose(1, 2)
             if self._int8:
-                to.copy_(_quantised(columns))
+                to.copy_(_quantised(columns.transpose(1, 2)))
             elif dtype == torch.bfloat16:
                 to.view(dtype).view(len(to), inputs, -1, 2).copy_(
                     columns.unflatten(2, (2, -1)).transpose(2, 3)
@@ -107,11 +107,12 @@ def _biases(*linears: nn.Linear) -> list[torch.Tensor]:
     return [torch.zeros(part.out_features) if part.bias is None else part.bias.float() for part in linears]
 
 
-def _quantised(columns: torch.Tensor) -> torch.Tensor:
-    """[panels, inputs, PANEL] as bytes: for each chunk, the columns' scales and then the rounded values."""
-    parts = []
-    for chunk in columns.float().contiguous().split(_CHUNK, dim=1):
-        scales = chunk.abs().amax(dim=1, keepdim=True) / 127
-        rounded = (chunk / scales.clamp(min=1e-30)).round().to(torch.int8)
-        parts += [scales.flatten(1).view(torch.uint8), rounded.flatten(1).view(torch.uint8)]
-    return torch.cat(parts, dim=1)
+def _quantised(panels: torch.Tensor) -> torch.Tensor:
+    """[panels, PANEL, inputs] as bytes: for each chunk, the columns' scales and then the rounded pairs."""
+    inputs = panels.shape[2]
+    chunks = F.pad(panels.float(), (0, -inputs % _CHUNK)).unflatten(2, (-1, _CHUNK))
+    scales = chunks.abs().amax(dim=3, keepdim=True) / 127
+    pairs = (chunks / scales.clamp(min=1e-30)).round_().to(torch.int8).view(torch.int16)
+    parts = [part.permute(0, 2, 3, 1).contiguous().flatten(2).view(torch.uint8) for part in (scales, pairs)]
+    packed = torch.cat(parts, dim=2).flatten(1)
+    return packed[:, : packed.shape[1] - -inputs % _CHUNK // 2 * 2 * _PANEL]

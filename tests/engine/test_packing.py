@@ -23,6 +23,15 @@ def exact_weight(outputs, inputs, dtype):
     return levels * scales.repeat_interleave(128, dim=1)[:, :inputs]
 
 
+def exact_input(rows, inputs, dtype):
+    """An input that the format's arithmetic takes without rounding."""
+    if dtype != torch.int8:
+        return torch.randn(rows, inputs)
+    levels = torch.randint(-32767, 32768, (rows, inputs)).float()
+    levels[:, ::128] = 32767
+    return levels * 2.0 ** torch.randint(-16, -12, (rows, 1))
+
+
 def product(native, matrix, x, outputs, *norm):
     out = np.full((len(x), outputs), np.nan, dtype=np.float32)
     native.linear(matrix, x.numpy(), out, *norm)
@@ -37,7 +46,7 @@ def test_a_product_of_any_shape_matches_float64(native, variant, dtype, biased):
     for outputs, inputs in SHAPES:
         weight = exact_weight(outputs, inputs, dtype).clone()
         bias = torch.randn(outputs) if biased else None
-        matrix, x = packer.pack(weight, bias), torch.randn(max(ROWS), inputs)
+        matrix, x = packer.pack(weight, bias), exact_input(max(ROWS), inputs, dtype)
         expected = (x.double() @ weight.double().T + (bias if biased else 0)).numpy()
         for rows in ROWS:
             actual = product(native, matrix, x[:rows], outputs)
@@ -69,6 +78,16 @@ def test_int8_is_off_by_at_most_half_a_step_and_keeps_a_zero_row(native, variant
     stored = product(native, Packer(int8=True).pack(weight), torch.eye(256), 70).T
     steps = weight.view(70, 2, 128).abs().amax(dim=2).repeat_interleave(128, dim=1) / 127
     assert (np.abs(stored - weight.numpy()) <= steps.numpy() * 0.5001).all()
+
+
+def test_int8_rounds_an_input_to_16_bits_of_its_chunk_and_cannot_overflow(native, variant):
+    x = torch.randn(3, 256) * torch.tensor([1e-3, 1e3]).repeat_interleave(128)
+    seen = product(native, Packer(int8=True).pack(torch.eye(256)), x, 256)
+    steps = x.view(3, 2, 128).abs().amax(dim=2).repeat_interleave(128, dim=1) / 32767
+    assert (np.abs(seen - x.numpy()) <= steps.numpy() * 0.51).all()
+    ones = Packer(int8=True).pack(torch.ones(1, 256))
+    assert product(native, ones, -torch.ones(1, 256), 1) == pytest.approx(-256)
+    assert not np.isfinite(product(native, ones, torch.full((1, 256), torch.nan), 1))
 
 
 @pytest.mark.parametrize(

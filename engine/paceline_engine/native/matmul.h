@@ -41,6 +41,33 @@ static void stage(const float *x, size_t rows, size_t width, norm norm, float *s
     parallel_for(stage_rows, &(staging){x, rows, width, norm, staged}, ceil_div(rows, STAGED_ROWS));
 }
 
+typedef int16_t shorts __attribute__((vector_size(sizeof(vec) / 2)));
+
+/* For INT8 weights: turns each staged chunk into CHUNK int16 values and then their float scale.
+ * With 7 bits of weight and 7 of CHUNK, 15 bits of input cannot overflow an int32 sum. */
+static void round_rows(const void *job, size_t index, size_t thread) {
+    const staging *s = job;
+    (void)thread;
+    for (size_t row = index * STAGED_ROWS; row < smaller(s->rows, (index + 1) * STAGED_ROWS); row++)
+        for (size_t first = 0; first < s->width; first += CHUNK) {
+            float *x = s->staged + staged_at(s->rows, row, first);
+            for (size_t i = s->width - first; i < CHUNK; i++) x[i] = 0;
+            vec peak = splat(1e-30f);
+            for (size_t i = 0; i < CHUNK; i += LANES) /* a NaN becomes an infinite scale */
+                peak = greater(lesser((vec)((uvec)load(x + i) & 0x7fffffffu), splat(INFINITY)), peak);
+            float scale = greatest_lane(peak) / INT16_MAX;
+            for (size_t i = 0; i < CHUNK; i += LANES) {
+                vec shifted = multiply_add(load(x + i), splat(1 / scale), splat(ROUNDER));
+                shorts rounded = __builtin_convertvector((ivec)shifted, shorts);
+                memcpy(x + i / 2, &rounded, sizeof rounded);
+            }
+            x[CHUNK / 2] = scale;
+        }
+}
+
+/* A line of a panel is the weights for one input, or for a pair of inputs in INT8. */
+INLINE size_t line_inputs(format f) { return f == INT8 ? 2 : 1; }
+
 /* The one place that knows the weight formats: widens LANES columns from `column`, and those HALF further. */
 INLINE void decode(format f, const uint8_t *line, size_t column, vec *low, vec *high) {
     switch (f) {
@@ -56,9 +83,14 @@ INLINE void decode(format f, const uint8_t *line, size_t column, vec *low, vec *
         break;
     }
     case INT8:
-        *low = load_int8(line + column), *high = load_int8(line + column + HALF);
+        *low = load_pairs(line + column * 2), *high = load_pairs(line + (column + HALF) * 2);
         break;
     }
+}
+
+INLINE vec accumulate(format f, vec input, vec weights, vec sum) {
+    if (f == INT8) return multiply_add_pairs(input, weights, sum);
+    return multiply_add(input, weights, sum);
 }
 
 /* With few rows a tile grows wider, so that there are enough independent sums to hide the FMA's latency. */
@@ -70,23 +102,24 @@ INLINE size_t tile_pairs(size_t rows) {
 /* Adds one chunk's product to sums[rows][PANEL], and prefetches `share` bytes from `ahead` meanwhile. */
 INLINE void tile(const format f, const size_t rows, const float *x, const uint8_t *chunk, size_t inputs,
                  float *sums, uintptr_t ahead, size_t share) {
-    const size_t pairs = tile_pairs(rows), line_bytes = PANEL * value_bytes(f), passes = HALF / LANES / pairs;
+    const size_t pairs = tile_pairs(rows), passes = HALF / LANES / pairs;
+    const size_t line_bytes = PANEL * value_bytes(f) * line_inputs(f), lines = ceil_div(inputs, line_inputs(f));
     const size_t prefetches = ceil_div(line_bytes / 64, passes);
-    const size_t pace = ceil_div(share, CHUNK * passes * prefetches);
+    const size_t pace = ceil_div(share, CHUNK / line_inputs(f) * passes * prefetches);
     for (size_t column = 0; column < HALF; column += pairs * LANES) {
         vec low[TILE_ROWS][HALF / LANES], high[TILE_ROWS][HALF / LANES];
         UNROLLED for (size_t r = 0; r < rows; r++)
             UNROLLED for (size_t p = 0; p < pairs; p++) low[r][p] = high[r][p] = splat(0);
         const uint8_t *line = chunk + scale_bytes(f);
-        for (size_t k = 0; k < inputs; k++, line += line_bytes) {
+        for (size_t k = 0; k < lines; k++, line += line_bytes) {
             UNROLLED for (size_t i = 0; i < prefetches; i++, ahead += pace) __builtin_prefetch((const void *)ahead);
             vec a[HALF / LANES], b[HALF / LANES];
             UNROLLED for (size_t p = 0; p < pairs; p++) decode(f, line, column + p * LANES, &a[p], &b[p]);
             UNROLLED for (size_t r = 0; r < rows; r++) {
                 vec input = splat(x[r * CHUNK + k]);
                 UNROLLED for (size_t p = 0; p < pairs; p++) {
-                    low[r][p] = multiply_add(input, a[p], low[r][p]);
-                    high[r][p] = multiply_add(input, b[p], high[r][p]);
+                    low[r][p] = accumulate(f, input, a[p], low[r][p]);
+                    high[r][p] = accumulate(f, input, b[p], high[r][p]);
                 }
             }
         }
@@ -94,8 +127,8 @@ INLINE void tile(const format f, const size_t rows, const float *x, const uint8_
             UNROLLED for (size_t p = 0; p < 2 * pairs; p++) {
                 size_t at = column + p / 2 * LANES + p % 2 * HALF;
                 vec sum = p % 2 ? high[r][p / 2] : low[r][p / 2], before = load(sums + r * PANEL + at);
-                if (scale_bytes(f)) store(sums + r * PANEL + at, multiply_add(sum, load(chunk + at * 4), before));
-                else store(sums + r * PANEL + at, before + sum);
+                if (f == INT8) sum = to_float((ivec)sum) * (load(chunk + at * 4) * splat(x[r * CHUNK + CHUNK / 2]));
+                store(sums + r * PANEL + at, before + sum);
             }
     }
 }
@@ -169,7 +202,11 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
     for (size_t r = 0; r < rows; r++) finish_row(p, first + r, panel, sums + r * PANEL);
 }
 
-static void multiply(const matrix *weight, const float *staged, size_t rows, epilogue epilogue, float *out) {
+/* Uses `staged` up. */
+static void multiply(const matrix *weight, float *staged, size_t rows, epilogue epilogue, float *out) {
+    if (weight->format == INT8)
+        parallel_for(round_rows, &(staging){.rows = rows, .width = weight->inputs, .staged = staged},
+                     ceil_div(rows, STAGED_ROWS));
     parallel_for(multiply_panel, &(product){weight, staged, rows, epilogue, out},
                  ceil_div(rows, BLOCK_ROWS) * ceil_div(weight->outputs, PANEL));
 }

@@ -11,10 +11,14 @@ INLINE vec splat(float x) { return vdupq_n_f32(x); }
 INLINE vec multiply_add(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec load_fp16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
 INLINE void store_fp16(void *p, vec x) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
-INLINE vec load_int8(const void *p) {
-    int32_t four;
-    memcpy(&four, p, sizeof four);
-    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
+/* Holds the pairs' first members in its low half and their second members in its high half. */
+INLINE vec load_pairs(const void *p) {
+    return vreinterpretq_f32_s16(vmovl_s8(vtbl1_s8(vld1_s8(p), vcreate_s8(0x0705030106040200))));
+}
+INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
+    int16x8_t x = vreinterpretq_s16_f32(a), w = vreinterpretq_s16_f32(b);
+    int32x4_t sum = vmlal_laneq_s16(vreinterpretq_s32_f32(c), vget_low_s16(w), x, 0);
+    return vreinterpretq_f32_s32(vmlal_high_laneq_s16(sum, w, x, 1));
 }
 INLINE bool any_above(vec a, vec b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
 

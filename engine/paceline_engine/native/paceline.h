@@ -27,7 +27,8 @@ static inline size_t scale_bytes(format f) { return f == INT8 ? PANEL * sizeof(f
 
 /* A weight, stored [panel][input][PANEL] so that a product reads it as one stream.
  * BF16 pairs column c with column c + 32 in a 32-bit word: a shift and a mask widen both.
- * INT8 puts PANEL float scales before each CHUNK of inputs. */
+ * INT8 is [panel][pair of inputs][PANEL][2], padded to whole pairs, with PANEL float scales before each CHUNK
+ * of inputs. It meets activations rounded to 16 bits, in integer arithmetic. */
 typedef struct {
     format format;
     size_t outputs, inputs;
@@ -36,7 +37,8 @@ typedef struct {
 } matrix;
 
 static inline size_t panel_bytes(format f, size_t inputs) {
-    return inputs * PANEL * value_bytes(f) + ceil_div(inputs, CHUNK) * scale_bytes(f);
+    size_t padded = f == INT8 ? inputs + inputs % 2 : inputs;
+    return padded * PANEL * value_bytes(f) + ceil_div(inputs, CHUNK) * scale_bytes(f);
 }
 
 /* RMS normalisation; a NULL weight means none. */

@@ -11,7 +11,7 @@ size_t usable_kernels(const kernels *found[MAX_VARIANTS]) {
     size_t count = 0;
     bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     if (!f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-    if (__builtin_cpu_supports("avx512f")) found[count++] = &avx512_kernels;
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) found[count++] = &avx512_kernels;
     found[count++] = &avx2_kernels;
     return count;
 }

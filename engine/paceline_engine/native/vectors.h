@@ -6,6 +6,8 @@ typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
 /* Sums go through STRIPE partial sums, whatever LANES is: element i belongs to partial i % STRIPE. */
 enum { STRIPE = 16, STRIPE_VECS = STRIPE / LANES };
 
+#define ROUNDER 0x1.8p23f /* adding it leaves the nearest integer in the low bits */
+
 INLINE vec load(const void *p) {
     vec x;
     memcpy(&x, p, sizeof x);
@@ -46,8 +48,7 @@ INLINE float greatest(const float *x, size_t count) {
 
 /* e^x for x up to 80. Exactly 0 below -80, which keeps slow denormals out of later products. */
 INLINE vec exponential(vec x) {
-    const vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
-    vec shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER)), n = shifted - splat(ROUNDER);
     vec r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
     const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
     vec series = splat(1.f / 5040);

@@ -84,7 +84,7 @@ static weight random_weight(format f, size_t outputs, size_t inputs) {
             if (f == FP32) memcpy(line + column * 4, &value, 4);
             if (f == FP16) memcpy(line + column * 2, &half, 2);
             if (f == BF16) memcpy(line + column % 32 * 4 + column / 32 * 2, &brain, 2);
-            if (f == INT8) memcpy(line + column, &level, 1), memcpy(chunk + column * 4, &scale, 4);
+            if (f == INT8) memcpy(line - i % 2 * PANEL + column * 2 + i % 2, &level, 1), memcpy(chunk + column * 4, &scale, 4);
             w.values[o * inputs + i] = value;
         }
     return w;
@@ -97,11 +97,21 @@ static void normalise(norm n, double *x, size_t size) {
     for (size_t i = 0; i < size; i++) x[i] *= n.weight[i] / sqrt(squares / (double)size + n.epsilon);
 }
 
+/* What INT8 weights do to their input. */
+static void round_to_16_bits(double *x, size_t size) {
+    for (size_t first = 0; first < size; first += CHUNK) {
+        double step = 0;
+        for (size_t i = first; i < smaller(size, first + CHUNK); i++) step = fmax(step, fabs(x[i]) / INT16_MAX);
+        for (size_t i = first; i < smaller(size, first + CHUNK); i++) x[i] = rint(x[i] / step) * step;
+    }
+}
+
 static double *naive_linear(const weight *w, norm n, const double *x, size_t rows) {
     size_t outputs = w->packed.outputs, inputs = w->packed.inputs;
     double *out = take(rows * outputs, sizeof *out), *row = take(inputs, sizeof *row);
     for (size_t r = 0; r < rows; r++) {
         normalise(n, memcpy(row, x + r * inputs, inputs * sizeof *row), inputs);
+        if (w->packed.format == INT8) round_to_16_bits(row, inputs);
         for (size_t o = 0; o < outputs; o++) {
             double sum = w->packed.bias[o];
             for (size_t i = 0; i < inputs; i++) sum += row[i] * w->values[o * inputs + i];
