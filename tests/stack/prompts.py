@@ -3,6 +3,8 @@
 import functools
 import random
 
+import torch
+
 from tests.tiny import byte_tokenizer, greedy_reference, reference_model
 
 TOKENIZER = byte_tokenizer()
@@ -22,6 +24,7 @@ def reference(folder, prompt, max_tokens=24):
 
 @functools.cache
 def _reference(folder, prompt, max_tokens):
+    torch.set_num_threads(1)  # on a busy machine, threads that wait for each other are ten times slower
     return greedy_reference(_reference_model(folder), list(prompt), max_tokens)
 
 
