@@ -1,0 +1,87 @@
+"""The `paceline` command as real processes, on free loopback ports."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import psutil
+
+from paceline_services.addresses import available_port
+from paceline_services.transport import open_channel
+from tests.stack.harness import Client
+
+COMMAND = (sys.executable, "-m", "paceline_cli")
+_PATIENCE = 240  # seconds; it only turns a hang into a failure
+
+
+def _environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith("PACELINE_")}
+
+
+def paceline(*arguments):
+    return subprocess.run(
+        [*COMMAND, *arguments], capture_output=True, text=True, timeout=_PATIENCE, env=_environment()
+    )
+
+
+class Process:
+    def __init__(self, arguments, log):
+        port = available_port("127.0.0.1", 0, "--grpc-port")
+        self.address, self._log = f"127.0.0.1:{port}", log
+        self.descendants = set()  # all that have been seen
+        with log.open("w") as output:
+            self.popen = psutil.Popen(
+                [*COMMAND, *arguments, f"--grpc-port={port}", "--metrics-port=0"],
+                stdout=output,
+                stderr=output,
+                env=_environment(),
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            with suppress(psutil.NoSuchProcess):
+                self.descendants.update(self.popen.children(recursive=True))
+            ended = self.popen.poll() is not None
+            if condition():
+                return
+            assert not ended, self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.1)
+
+    def exit_status(self):
+        self.wait_until(lambda: self.popen.poll() is not None)
+        return self.popen.returncode
+
+    def interrupt(self):
+        self.popen.send_signal(signal.SIGINT)
+        return self.exit_status()
+
+    def survivors(self):
+        return [each for each in self.descendants if each.is_running()]
+
+
+@contextmanager
+def started(folder, *arguments):
+    """A command that serves. Whatever is left of it when the block ends is killed."""
+    process = Process(arguments, folder / f"{arguments[0]}.log")
+    try:
+        yield process
+    finally:
+        for each in (process.popen, *process.descendants):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.popen.wait()
+
+
+@asynccontextmanager
+async def client_of(process):
+    async with open_channel(process.address) as channel:
+        yield Client(channel)
