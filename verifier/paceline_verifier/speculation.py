@@ -20,6 +20,7 @@ from paceline_verifier.settings import VerifierSettings
 
 # Drafting ahead stops this far into the step, so that the proposer is free if all its guesses miss.
 _AHEAD_SHARE = 0.85
+_LOST_AFTER = 2  # longest waits
 
 
 class Speculation:
@@ -150,10 +151,9 @@ class Speculation:
         if session and session.link.responsive:
             if session.question is None:
                 return Candidate(guesses, draft, session.link, have)
-            if time.monotonic() - session.question.sent_at < self._settings.max_draft_wait:
+            if time.monotonic() - session.question.sent_at < _LOST_AFTER * self._settings.max_draft_wait:
                 return None
-            session.link.missed()  # the reply is lost; start over
-            session.end()
+            session.end()  # the reply is lost; its deadline has already counted the miss
         link = self._proposers.choose(draft)
         return Candidate(guesses, draft, link, have) if link else None
 

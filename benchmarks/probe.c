@@ -1,0 +1,40 @@
+/* This machine's limits, as functions that machine.py times on each of its threads. */
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__AVX512F__)
+enum { VECTOR_BYTES = 64 };
+#elif defined(__AVX__)
+enum { VECTOR_BYTES = 32 };
+#else
+enum { VECTOR_BYTES = 16 };
+#endif
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint64_t words __attribute__((vector_size(VECTOR_BYTES)));
+
+/* Reads every byte, as `streams` interleaved runs, prefetching `ahead` bytes in front of each if not 0. */
+uint64_t read_memory(const char *data, size_t bytes, size_t streams, size_t ahead) {
+    words sum = {0};
+    size_t run = bytes / streams;
+    for (size_t at = 0; at < run; at += 128)
+        for (const char *p = data + at; p < data + bytes; p += run) {
+            if (ahead) __builtin_prefetch(p + ahead), __builtin_prefetch(p + ahead + 64);
+            for (size_t i = 0; i < 128; i += VECTOR_BYTES) sum ^= *(const words *)(p + i);
+        }
+    uint64_t total = 0;
+    for (size_t i = 0; i < VECTOR_BYTES / 8; i++) total ^= sum[i];
+    return total;
+}
+
+/* Runs independent multiply-adds in registers, and returns the number of operations. */
+double multiply_add(size_t rounds, float factor, float *sink) {
+    enum { CHAINS = VECTOR_BYTES == 32 ? 12 : 24 };
+    floats sums[CHAINS];
+    for (int i = 0; i < CHAINS; i++) sums[i] = (floats){0} + (float)i;
+    for (size_t round = 0; round < rounds; round++)
+#pragma GCC unroll 24
+        for (int i = 0; i < CHAINS; i++) sums[i] = sums[i] * factor + 1.0f;
+    for (int i = 0; i < CHAINS; i++)
+        for (int lane = 0; lane < VECTOR_BYTES / 4; lane++) *sink += sums[i][lane];
+    return 2.0 * (double)rounds * CHAINS * (VECTOR_BYTES / 4);
+}

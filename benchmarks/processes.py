@@ -1,0 +1,63 @@
+"""Starts Paceline's services as processes on loopback, for the length of a benchmark."""
+
+import asyncio
+import os
+import subprocess
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+
+import grpc
+
+from paceline.v1 import generation_pb2 as pb
+from paceline.v1.generation_pb2_grpc import GenerationServiceStub
+from paceline_cli.local_stack import CHILD_COMMAND
+from paceline_services.addresses import available_port
+from paceline_services.transport import open_channel
+
+_START_SECONDS = 900
+
+
+class Services:
+    def __init__(self, stack: AsyncExitStack) -> None:
+        self._stack = stack
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def start(self, *arguments: str, cpus: Sequence[int] = ()) -> str:
+        """Runs `paceline ARGUMENTS`, and returns its address."""
+        port = available_port("127.0.0.1", 0, "--grpc-port")
+        pinning = ["taskset", "--cpu-list", ",".join(map(str, cpus))] if cpus else []
+        command = [*pinning, *CHILD_COMMAND, *arguments, f"--grpc-port={port}", "--metrics-port=0"]
+        # A child ends when its stdin closes, which leaving the Popen's block does.
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | {"TQDM_DISABLE": "1"})
+        self._processes.append(self._stack.enter_context(process))
+        return f"127.0.0.1:{port}"
+
+    def verifier(
+        self, name: str, model: str, proposers: Sequence[str], *flags: str, cpus: Sequence[int] = ()
+    ) -> str:
+        peers = [f"--proposer={address}" for address in proposers]
+        budget = "--kv-cache-memory-bytes=2G"  # several share this host
+        return self.start("verifier", model, f"--served-model-name={name}", budget, *peers, *flags, cpus=cpus)
+
+    async def gateway(self, verifiers: Sequence[str]) -> Any:
+        """Returns a stub once every verifier is ready and has all its proposers."""
+        address = self.start("gateway", *(f"--verifier={each}" for each in verifiers))
+        stub = GenerationServiceStub(await self._stack.enter_async_context(open_channel(address)))
+        async with asyncio.timeout(_START_SECONDS):
+            while all(process.poll() is None for process in self._processes):
+                with suppress(grpc.aio.AioRpcError):
+                    fleet = (await stub.GetStatus(pb.GetStatusRequest())).verifiers
+                    drafting = all(
+                        each.state == pb.PROPOSER_STATE_READY for one in fleet for each in one.proposers
+                    )
+                    if drafting and sum(one.ready for one in fleet) == len(verifiers):
+                        return stub
+                await asyncio.sleep(1)
+        raise RuntimeError("a service failed to start")
+
+
+@asynccontextmanager
+async def services() -> AsyncIterator[Services]:
+    async with AsyncExitStack() as stack:
+        yield Services(stack)
