@@ -4,7 +4,7 @@
  * them prefetch the next chunk at an even pace, so memory stays busy at any number of rows. An output is its
  * bias plus its chunks' sums in order, and a chunk's sum runs over its inputs in order. */
 
-enum { TILE_ROWS = 6, BLOCK_ROWS = 96, HALF = PANEL / 2, STAGED_ROWS = 8, SHORT_LEAD = 256 };
+enum { TILE_ROWS = 6, BLOCK_ROWS = 96, HALF = PANEL / 2, STAGED_ROWS = 8 };
 
 /* Activations are staged as [chunk][row][CHUNK], which keeps a tile's rows close and at a constant stride. */
 INLINE size_t staged_at(size_t rows, size_t row, size_t input) {
@@ -99,20 +99,43 @@ INLINE size_t tile_pairs(size_t rows) {
     return smaller(HALF / LANES, fit >= 8 ? 8 : fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
 }
 
-/* Adds one chunk's product to sums[rows][PANEL], and prefetches `share` bytes from `ahead` meanwhile. */
+INLINE bool is_intel(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("intel");
+#else
+    return false;
+#endif
+}
+
+/* The bytes that a tile prefetches while it works. */
+typedef struct {
+    uintptr_t start;
+    size_t length;
+    bool interleaved;
+} lookahead;
+
+/* Reorders each 16 KiB, in pieces of 128 bytes, into a stream for each of its 4 KiB pages. */
+INLINE uintptr_t interleave(uintptr_t at) { return (at & ~(uintptr_t)0x3f80) | (at << 5 & 0x3000) | (at >> 2 & 0xf80); }
+
+/* Adds one chunk's product to sums[rows][PANEL]. */
 INLINE void tile(const format f, const size_t rows, const float *x, const uint8_t *chunk, size_t inputs,
-                 float *sums, uintptr_t ahead, size_t share) {
+                 float *sums, lookahead ahead) {
     const size_t pairs = tile_pairs(rows), passes = HALF / LANES / pairs;
     const size_t line_bytes = PANEL * value_bytes(f) * line_inputs(f), lines = ceil_div(inputs, line_inputs(f));
     const size_t prefetches = ceil_div(line_bytes / 64, passes);
-    const size_t pace = ceil_div(share, CHUNK / line_inputs(f) * passes * prefetches);
+    const size_t pace = ceil_div(ahead.length, CHUNK / line_inputs(f) * passes * prefetches);
     for (size_t column = 0; column < HALF; column += pairs * LANES) {
         vec low[TILE_ROWS][HALF / LANES], high[TILE_ROWS][HALF / LANES];
         UNROLLED for (size_t r = 0; r < rows; r++)
             UNROLLED for (size_t p = 0; p < pairs; p++) low[r][p] = high[r][p] = splat(0);
         const uint8_t *line = chunk + scale_bytes(f);
         for (size_t k = 0; k < lines; k++, line += line_bytes) {
-            UNROLLED for (size_t i = 0; i < prefetches; i++, ahead += pace) __builtin_prefetch((const void *)ahead);
+            UNROLLED for (size_t i = 0; i < prefetches; i += 2) {
+                const char *front = (const char *)(ahead.interleaved ? interleave(ahead.start) : ahead.start);
+                __builtin_prefetch(front);
+                if (prefetches > 1) __builtin_prefetch(front + 64);
+                ahead.start += smaller(prefetches, 2) * pace;
+            }
             vec a[HALF / LANES], b[HALF / LANES];
             UNROLLED for (size_t p = 0; p < pairs; p++) decode(f, line, column + p * LANES, &a[p], &b[p]);
             UNROLLED for (size_t r = 0; r < rows; r++) {
@@ -133,11 +156,11 @@ INLINE void tile(const format f, const size_t rows, const float *x, const uint8_
     }
 }
 
-typedef void (*tile_kernel)(const float *, const uint8_t *, size_t, float *, uintptr_t, size_t);
+typedef void (*tile_kernel)(const float *, const uint8_t *, size_t, float *, lookahead);
 #define TILE(f, rows)                                                                                       \
     static void tile_##f##_##rows(const float *x, const uint8_t *chunk, size_t inputs, float *sums,         \
-                                  uintptr_t ahead, size_t share) {                                          \
-        tile(f, rows, x, chunk, inputs, sums, ahead, share);                                                \
+                                  lookahead ahead) {                                                        \
+        tile(f, rows, x, chunk, inputs, sums, ahead);                                                       \
     }
 #define TILES(f) TILE(f, 1) TILE(f, 2) TILE(f, 3) TILE(f, 4) TILE(f, 5) TILE(f, 6)
 #define TILES_OF(f) [f] = {tile_##f##_1, tile_##f##_2, tile_##f##_3, tile_##f##_4, tile_##f##_5, tile_##f##_6}
@@ -170,6 +193,21 @@ static void finish_row(const product *p, size_t row, size_t panel, const float *
         memcpy(out, sums, columns * sizeof(float));
 }
 
+/* The first tile's share of the prefetching; each further tile goes on where the last one ended.
+ * The first of several passes over a chunk needs all of it at once, so then the lead is at least a chunk.
+ * Zen 4 does best if a single pass that waits on memory leaves most to the hardware. Ice Lake reads four pages
+ * side by side a fifth faster than one after the other. */
+INLINE lookahead plan_prefetch(format f, const uint8_t *chunk, size_t rows) {
+    size_t bytes = panel_bytes(f, CHUNK), lead = bytes;
+    bool one_pass = rows <= TILE_ROWS && tile_pairs(rows) * LANES == HALF;
+    bool interleaved = is_intel() && rows <= 2 * TILE_ROWS;
+    if (interleaved)
+        lead = one_pass ? 12288 : bytes + 8192;
+    else if (one_pass)
+        lead = rows <= 3 ? 256 : 3072;
+    return (lookahead){((uintptr_t)chunk + lead) / 128 * 128, ceil_div(bytes, ceil_div(rows, TILE_ROWS)), interleaved};
+}
+
 /* One task: a panel, for one block of rows. */
 static void multiply_panel(const void *job, size_t index, size_t thread) {
     const product *p = job;
@@ -178,9 +216,6 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
     size_t block_rows = ceil_div(p->rows, ceil_div(p->rows, BLOCK_ROWS));
     size_t first = index / panels * block_rows, rows = smaller(block_rows, p->rows - first);
     size_t count = ceil_div(rows, TILE_ROWS), height = rows / count, taller = rows % count;
-    size_t chunk_bytes = panel_bytes(w->format, CHUNK), share = ceil_div(chunk_bytes, count);
-    /* A single pass needs its lines only just in time; the first of several passes needs them all at once. */
-    size_t lead = count == 1 && tile_pairs(rows) * LANES == HALF ? SHORT_LEAD : chunk_bytes;
     _Alignas(64) float sums[BLOCK_ROWS * PANEL];
     (void)thread;
 
@@ -190,11 +225,11 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
     const uint8_t *chunk = w->data + panel * panel_bytes(w->format, w->inputs);
     for (size_t k = 0; k < w->inputs; k += CHUNK) {
         size_t inputs = smaller(CHUNK, w->inputs - k);
-        for (size_t t = 0, r = 0; t < count; t++) {
+        lookahead ahead = plan_prefetch(w->format, chunk, rows);
+        for (size_t t = 0, r = 0; t < count; t++, ahead.start += ahead.length * inputs / CHUNK) {
             size_t tall = height + (t < taller);
-            uintptr_t ahead = (uintptr_t)chunk + lead + t * share * inputs / CHUNK;
             tiles[w->format][tall - 1](p->staged + staged_at(p->rows, first + r, k), chunk, inputs,
-                                       sums + r * PANEL, ahead, share);
+                                       sums + r * PANEL, ahead);
             r += tall;
         }
         chunk += panel_bytes(w->format, inputs);
