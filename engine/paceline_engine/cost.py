@@ -8,7 +8,7 @@ from paceline_engine.pages import PAGE_SIZE, pages_for
 from paceline_engine.runner import Runner
 from paceline_engine.step import Span
 
-_SHARPNESS = 8  # of the corner between the two limits
+_SHARPNESS = 3  # of the corner between the two limits; fitted to benchmarks/steps.py
 _LEARNING_RATE, _FASTEST_LEARNING = 0.15, 0.5
 _LARGEST_SURPRISE = 0.5  # in log time; one stall must not rewrite the model
 _PROBE_ROWS = 24

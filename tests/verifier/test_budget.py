@@ -6,7 +6,7 @@ import pytest
 from paceline_engine.cost import StepCost
 from paceline_verifier.budget import MARGIN, best_yield, forecast, share_rows, typical_values
 
-TARGET = StepCost(floor=0.1, per_row=0.02)  # five rows cost about what one does
+TARGET = StepCost(floor=0.1, per_row=0.015)  # five rows cost about what one does
 DRAFT = StepCost(floor=0.005, per_row=0.0015)
 
 

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -20,8 +21,16 @@ def paths(tree):
 def test_a_path_that_two_sources_share_is_one_node_credited_to_the_surer():
     draft = merge([guess("a", [1, 2], [-1, 0], [0.5, 0.2]), guess("b", [1, 3], [-1, 0], [0.6, 0.5])], 4)
     assert paths(draft.tree) == [(1,), (1, 3), (1, 2)]
-    assert draft.values == pytest.approx([0.8, 0.4, 0.16])
+    shared = 2.5 / 3.5  # odds of 1 and of 1.5; its children's are 1 and 0.25
+    assert draft.values == pytest.approx([shared, shared / 2.25, shared * 0.25 / 2.25])
     assert draft.sources == ("b", "b", "a")
+
+
+@pytest.mark.parametrize(("chance", "winner"), [(0.6, 1), (0.97, 2)])
+def test_a_lookup_outranks_a_draft_model_only_when_it_is_sure(chance, winner):
+    lookup = replace(guess("lookup", [2], [-1], [chance]), yields=True)
+    assert merge([lookup, guess("model", [1], [-1], [0.5])], 4).tree.tokens[0] == winner
+    assert merge([lookup], 4).values == pytest.approx([chance])
 
 
 def test_equal_draws_stay_separate_trials():

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 from paceline_engine.cost import StepCost
 
 # Estimates are noisy, so speculation must promise this much more than it costs.
 MARGIN = 1.03
+# Two sources are mostly right in the same places: 1 would mean independent, and 0 identical.
+_INDEPENDENCE = 0.5
 
 Values = Sequence[Sequence[float]]  # for each sequence of a batch, its nodes' values, best first
 
@@ -57,6 +59,12 @@ def typical_values(acceptance: float, depth: int) -> list[float]:
     return sorted(chain[1:] + runners_up, reverse=True)
 
 
+def joined(have: Sequence[float], typical: Sequence[float]) -> Sequence[float]:
+    """The values to expect once a typical tree is merged with the nodes at hand."""
+    pairs = (sorted(pair) for pair in zip_longest(have, typical, fillvalue=0.0))
+    return [high + _INDEPENDENCE * low * (1 - high) for low, high in pairs]
+
+
 @dataclass(frozen=True)
 class Forecast:
     """What asking one draft model for fresh trees would give."""
@@ -70,11 +78,11 @@ class Forecast:
 def forecast(
     have: Values, acceptance: float, max_depth: int, cost: StepCost, draft_cost: StepCost, overhead: float
 ) -> Forecast:
-    """At the best depth. A sequence that already has better nodes than the draft would give keeps its own."""
+    """At the best depth."""
     best = Forecast(0.0, 0, (), 0.0)
     for depth in range(1, max_depth + 1):
         typical, seconds = typical_values(acceptance, depth), overhead + depth * draft_cost.seconds(len(have))
-        found = best_yield([max(nodes, typical, key=sum) for nodes in have], cost, seconds)
+        found = best_yield([joined(nodes, typical) for nodes in have], cost, seconds)
         if found.rate <= best.rate:
             break
         best = Forecast(found.rate, depth, typical[: -(-found.nodes // len(have))], seconds)

@@ -17,6 +17,8 @@ class Guess:
     tree: Tree
     chances: Sequence[float]  # of each node's acceptance, given its parent's
     drawn_from: Sequence[Distribution] = ()  # for each node, if the tree was drawn for rejection sampling
+    # True for a lookup. A draft model has read the same text, so beside one it adds little unless it is sure.
+    yields: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,37 +40,26 @@ class Draft:
 @dataclass(eq=False)
 class _Node:
     token: int
-    chance: float
     source: str
     drawn_from: Distribution | None = None
+    odds: float = 0.0  # against none of its siblings or itself being right
     children: "dict[object, _Node]" = field(default_factory=dict)
 
 
 def merge(guesses: Iterable[Guess], max_depth: int, *, keep_all: bool = False) -> Draft:
     """Equal paths become one, except drawn ones: each draw must stay a trial of its own."""
-    root = _Node(0, 1.0, "")
-    for guess in guesses:
-        merged: list[_Node] = []
-        for index, (token, parent) in enumerate(zip(guess.tree.tokens, guess.tree.parents, strict=True)):
-            siblings = (root if parent == ROOT else merged[parent]).children
-            chance, row = guess.chances[index], guess.drawn_from[index] if guess.drawn_from else None
-            node = siblings.setdefault(
-                (guess.source, index) if row else token, _Node(token, 0.0, guess.source, row)
-            )
-            if chance > node.chance:
-                node.source = guess.source
-            node.chance += (1 - node.chance) * chance  # sources that agree count as separate evidence
-            merged.append(node)
+    root = _Node(0, "")
+    for guess in sorted(guesses, key=lambda guess: guess.yields):
+        _graft(guess, root)
 
     rows: list[tuple[_Node, int, float]] = []
     frontier: list[tuple[float, int, int, int, _Node]] = []
 
     def offer(parent: _Node, index: int, value: float, depth: int) -> None:
-        # At most one child is accepted, so together they cannot be likelier than their parent.
-        value /= max(1.0, sum(child.chance for child in parent.children.values()))
+        value /= 1 + sum(child.odds for child in parent.children.values())
         for place, child in enumerate(parent.children.values()):
-            if depth <= max_depth and (keep_all or value * child.chance > _NEGLIGIBLE):
-                heapq.heappush(frontier, (-value * child.chance, index, place, depth, child))
+            if depth <= max_depth and (keep_all or value * child.odds > _NEGLIGIBLE):
+                heapq.heappush(frontier, (-value * child.odds, index, place, depth, child))
 
     offer(root, ROOT, 1.0, 1)
     while frontier:
@@ -78,5 +69,25 @@ def merge(guesses: Iterable[Guess], max_depth: int, *, keep_all: bool = False) -
     if not rows:
         return Draft()
     nodes, parents, values = zip(*rows, strict=True)
-    tree = Tree(tuple(node.token for node in nodes), parents, tuple(node.chance for node in nodes))
+    chances = (value / (1.0 if parent == ROOT else values[parent] or 1.0) for _, parent, value in rows)
+    tree = Tree(tuple(node.token for node in nodes), parents, tuple(chances))
     return Draft(tree, values, tuple(node.source for node in nodes), tuple(node.drawn_from for node in nodes))
+
+
+def _graft(guess: Guess, root: _Node) -> None:
+    """Sources add their odds: one alone keeps its chances, agreement raises them, and a rival lowers them."""
+    unguessed = dict.fromkeys(guess.tree.parents, 1.0)
+    for parent, chance in zip(guess.tree.parents, guess.chances, strict=True):
+        unguessed[parent] -= chance
+    grafted: list[_Node] = []
+    for index, (token, parent) in enumerate(zip(guess.tree.tokens, guess.tree.parents, strict=True)):
+        siblings = (root if parent == ROOT else grafted[parent]).children
+        row = guess.drawn_from[index] if guess.drawn_from else None
+        odds = guess.chances[index] / max(unguessed[parent], _NEGLIGIBLE)
+        if guess.yields and siblings:
+            odds *= guess.chances[index] ** 3  # nearly all of a long match, and nearly none of a short one
+        node = siblings.setdefault((guess.source, index) if row else token, _Node(token, guess.source, row))
+        if odds > node.odds:
+            node.source = guess.source
+        node.odds += odds
+        grafted.append(node)

@@ -53,7 +53,7 @@ class Guesses:
 
     def merged(self, *, keep_all: bool) -> Draft:
         guesses = [
-            Guess(source, tree, self.calibration(source).chances(tree))
+            Guess(source, tree, self.calibration(source).chances(tree), yields=True)
             for source, tree in self._found.items()
         ]
         for source, session in self.sessions.items():

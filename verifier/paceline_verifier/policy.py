@@ -20,6 +20,7 @@ _PROBE_TOKENS, _PROBE_DEPTH = 32, 3
 _PREFILL_SHARE = 0.02  # of the target's prefill, that a draft's may take with no promise of a return
 _WINDOW_LOSS = 0.1  # the part of a step that a token loses when its draft lacks the early context
 _USELESS_BELOW, _USEFUL_ABOVE = 0.15, 0.4
+_AHEAD_ENOUGH, _OTHERS_ENOUGH = 0.7, 0.85
 _DEADLINE_FACTOR, _DEADLINE_SLACK = 3.0, 0.02
 
 
@@ -38,6 +39,10 @@ class Candidate:
         session = self.guesses.session(self.draft)
         known = session.confirmed if session and session.link is self.link else 0
         return len(self.guesses.sequence.tokens) - known
+
+    @property
+    def acceptance(self) -> float:
+        return self.guesses.calibration(self.draft).first_child_rate
 
     @property
     def cost(self) -> StepCost:
@@ -112,9 +117,7 @@ class AdaptivePolicy:
             if expected.rate <= now * budget.MARGIN:
                 idle.append(candidates)
                 continue
-            lacking = [
-                each for each in candidates if sum(each.have[: len(expected.values)]) < sum(expected.values)
-            ]
+            lacking = [each for each in candidates if _lacks(each, expected)]
             saving = (1 / now - 1 / expected.rate) * len(have)  # seconds, for each token of a sequence
             new = [
                 order
@@ -141,9 +144,7 @@ class AdaptivePolicy:
         self, candidates: list[Candidate], have: budget.Values, *, waiting: bool = True
     ) -> Forecast:
         first = candidates[0]
-        rate = sum(each.guesses.calibration(each.draft).first_child_rate for each in candidates) / len(
-            candidates
-        )
+        rate = sum(each.acceptance for each in candidates) / len(candidates)
         depth = max(each.guesses.sequence.max_depth for each in candidates)
         cost, overhead = (first.cost, first.link.overhead) if waiting else (StepCost(1e-9, 1e-12), 0.0)
         return budget.forecast(have, rate, depth, self._cost, cost, overhead)
@@ -201,7 +202,7 @@ class AdaptivePolicy:
 
     def _probe(self, idle: list[list[Candidate]], have: budget.Values) -> list[Order]:
         """Tries the draft that has gone untried the longest, if a good draft would pay at this load."""
-        poor = [each for each in idle if each[0].guesses.calibration(each[0].draft).first_child_rate < 0.5]
+        poor = [each for each in idle if each[0].acceptance < _USEFUL_ABOVE]
         if not poor or not budget.best_yield([budget.typical_values(0.7, 1)] * len(have), self._cost).nodes:
             return []
         candidate = min(poor, key=lambda candidates: self._probed.get(candidates[0].draft, 0))[0]
@@ -220,7 +221,7 @@ class AdaptivePolicy:
         ]
 
     def _warn_if_useless(self, candidate: Candidate) -> None:
-        draft, rate = candidate.draft, candidate.guesses.calibration(candidate.draft).first_child_rate
+        draft, rate = candidate.draft, candidate.acceptance
         if rate < _USELESS_BELOW and draft not in self._useless:
             self._useless.add(draft)
             log.warning(
@@ -231,6 +232,15 @@ class AdaptivePolicy:
         elif rate > _USEFUL_ABOVE and draft in self._useless:
             self._useless.remove(draft)
             log.info("the draft %s has improved; drafting resumes", draft)
+
+
+def _lacks(candidate: Candidate, expected: Forecast) -> bool:
+    """Not if the same draft has sent as good a tree ahead, or another source is far better."""
+    session = candidate.guesses.session(candidate.draft)
+    have, typical = sum(candidate.have[: len(expected.values)]), sum(expected.values)
+    if session and session.drafted_ahead and session.tree:
+        return have < _AHEAD_ENOUGH * typical
+    return have < _OTHERS_ENOUGH * len(expected.values)
 
 
 def _deadline(expected_seconds: float) -> float:
