@@ -431,6 +431,11 @@ class SessionOptions(_message.Message):
     TOP_P_FIELD_NUMBER: _builtins.int
     NOISE_KEY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    PENALTIES_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
+    END_TOKENS_FIELD_NUMBER: _builtins.int
     draft: _builtins.str
     """The draft model to use."""
     temperature: _builtins.float
@@ -443,6 +448,20 @@ class SessionOptions(_message.Message):
     """The key of the Gumbel noise that the target will sample with."""
     cache_salt: _builtins.str
     """Cached prefixes are shared only among sessions with the same salt."""
+    min_p: _builtins.float
+    """The request's min-p."""
+    grammar: _builtins.str
+    """The grammar that the output must follow, in llguidance's JSON form; empty for none."""
+    prompt_length: _builtins.int
+    """How many of the context's first tokens are the prompt."""
+    @_builtins.property
+    def penalties(self) -> Global___Penalties:
+        """What the target does to its logits before it samples, so that the draft can do the same."""
+
+    @_builtins.property
+    def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that can end the output."""
+
     def __init__(
         self,
         *,
@@ -452,14 +471,79 @@ class SessionOptions(_message.Message):
         top_p: _builtins.float = ...,
         noise_key: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
+        min_p: _builtins.float = ...,
+        penalties: Global___Penalties | None = ...,
+        grammar: _builtins.str = ...,
+        prompt_length: _builtins.int = ...,
+        end_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["penalties", b"penalties"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "draft", b"draft", "noise_key", b"noise_key", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "draft", b"draft", "end_tokens", b"end_tokens", "grammar", b"grammar", "min_p", b"min_p", "noise_key", b"noise_key", "penalties", b"penalties", "prompt_length", b"prompt_length", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SessionOptions: _TypeAlias = SessionOptions  # noqa: Y015
+
+@_typing.final
+class Penalties(_message.Message):
+    """The fields of the same names in paceline.v1.SamplingOptions describe these."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    repetition_penalty: _builtins.float
+    """Above 0."""
+    presence_penalty: _builtins.float
+    """Any finite number."""
+    frequency_penalty: _builtins.float
+    """Any finite number."""
+    min_tokens: _builtins.int
+    """Before this many tokens of output, none of `end_tokens` is sampled."""
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """By token id."""
+
+    def __init__(
+        self,
+        *,
+        repetition_penalty: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        min_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Penalties: _TypeAlias = Penalties  # noqa: Y015
 
 @_typing.final
 class TreeLimits(_message.Message):
