@@ -1,14 +1,13 @@
 """The benchmarks' prompts, and requests made of them."""
 
-import json
 from collections import defaultdict
 from pathlib import Path
 
 import click
 
 from paceline.v1 import generation_pb2 as pb
+from paceline_cli.bench.prompt_files import read_prompts
 from paceline_cli.bench.prompts import PROMPTS
-from paceline_services.files import decode_text
 
 # Spec-Bench's other categories are MT-Bench's, and form its conversation task.
 _SPEC_BENCH_TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
@@ -46,17 +45,13 @@ def tasks(path: Path | None, count: int, skip: int) -> dict[str, list[str]]:
     if path is None:
         return {task: [prompt] for task, prompt in PROMPTS.items()}
     prompts = defaultdict(list)
-    for number, line in enumerate(decode_text(path.read_bytes()).split("\n"), 1):
-        try:
-            if line.strip():
-                question = json.loads(line)
-                task = question["category"] if question["category"] in _SPEC_BENCH_TASKS else "conversation"
-                prompts[task].append(question["turns"][0])
-        except (ValueError, LookupError, TypeError) as error:
-            raise click.ClickException(
-                f"{path}, line {number}: not a Spec-Bench question: {error!r}"
-            ) from error
-    if not prompts or min(map(len, prompts.values())) <= skip:
+    for prompt in read_prompts(path):
+        if not isinstance(prompt.content, str):
+            raise click.ClickException(f"{path}, line {prompt.line}: a question must be text, not messages")
+        prompts[prompt.category if prompt.category in _SPEC_BENCH_TASKS else "conversation"].append(
+            prompt.content
+        )
+    if min(map(len, prompts.values())) <= skip:
         raise click.ClickException(f"{path} needs more than {skip} questions for each task")
     return {task: each[skip :: max(1, len(each) // count)][:count] for task, each in prompts.items()}
 

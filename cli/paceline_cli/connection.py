@@ -1,21 +1,15 @@
 """How the client commands reach a gateway."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import click
 import grpc
 
-from paceline.v1 import generation_pb2 as pb
-from paceline.v1 import generation_pb2_grpc
+from paceline import Client, Model, PacelineError
 from paceline_cli import options
 from paceline_cli.flags import DEFAULT_PORTS
 from paceline_services.logs import printable
-from paceline_services.transport import open_channel
-
-if TYPE_CHECKING:
-    from paceline.v1.generation_pb2_grpc import GenerationServiceAsyncStub
 
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORTS['gateway']['grpc_port']}"
 # For the calls that generate nothing. Above the time that a gateway waits for a silent verifier.
@@ -39,35 +33,32 @@ def model_option(command: options.F) -> options.F:
     )
 
 
-@asynccontextmanager
-async def connect(address: str) -> AsyncIterator["GenerationServiceAsyncStub"]:
-    """Yield a stub, and turn a failed call into a message for the user."""
+@contextmanager
+def connect(address: str) -> Iterator[Client]:
+    """Yield a client, and turn a failed call into a message for the user."""
     try:
-        async with open_channel(address) as channel:
-            yield generation_pb2_grpc.GenerationServiceStub(channel)
-    except grpc.aio.AioRpcError as error:
-        raise click.ClickException(printable(explain(error, address))) from error
+        with Client(address) as client:
+            yield client
+    except PacelineError as error:
+        raise click.ClickException(explain(error, address)) from error
 
 
-def explain(error: grpc.aio.AioRpcError, address: str) -> str:
-    # Paceline's own errors have details in the trailers; gRPC's transport errors have none.
-    if error.code() == grpc.StatusCode.UNAVAILABLE and not error.trailing_metadata():
-        return f"nothing answers at {address}. Run `paceline up`, or give --address. ({error.details()})"
-    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-        return f"the server at {address} is not a Paceline gateway"
-    return f"{error.details()} ({error.code().name})"
+def explain(error: PacelineError, address: str) -> str:
+    # The gateway's own UNAVAILABLE says when to retry; gRPC's transport errors do not.
+    if error.code == grpc.StatusCode.UNAVAILABLE and error.retry_after is None:
+        text = f"nothing answers at {address}. Run `paceline up`, or give --address. ({error.message})"
+    elif error.code == grpc.StatusCode.UNIMPLEMENTED:
+        text = f"the server at {address} is not a Paceline gateway"
+    else:
+        text = str(error)
+    return printable(text)
 
 
-async def find_model(stub: "GenerationServiceAsyncStub", name: str) -> pb.Model:
-    """The model that `name` means. Failing that, a bare entry: the gateway explains when it is used."""
-    models = (await stub.ListModels(pb.ListModelsRequest(), timeout=QUERY_TIMEOUT)).models
-    matches = [model for model in models if name in ("", model.id)]
-    return matches[0] if len(matches) == 1 else pb.Model(id=name)
-
-
-def prompt_request(model: pb.Model, prompt: str, *, raw: bool = False) -> pb.GenerateStreamRequest:
-    """The prompt as a user's message where the model has a chat template, else as text to continue."""
-    if model.has_chat_template and not raw:
-        chat = pb.Chat(messages=[pb.ChatMessage(role="user", content=prompt)])
-        return pb.GenerateStreamRequest(model=model.id, chat=chat)
-    return pb.GenerateStreamRequest(model=model.id, prompt=prompt)
+def find_model(client: Client, name: str) -> Model:
+    """The model that `name` means, which may be empty while one is served."""
+    matches = [model for model in client.list_models(timeout=QUERY_TIMEOUT) if name in ("", model.id)]
+    if len(matches) == 1:
+        return matches[0]
+    # The gateway's refusal has the cause: an unknown name, several models, or none that is ready.
+    client.tokenize("", model=name, timeout=QUERY_TIMEOUT)
+    raise click.ClickException("the served models have just changed; try again")

@@ -5,6 +5,7 @@ import copy
 import click
 
 from paceline_cli.bench.command import bench
+from paceline_cli.chat import chat
 from paceline_cli.generate import generate
 from paceline_cli.services import check, gateway, proposer, verifier
 from paceline_cli.status import health, status
@@ -12,7 +13,7 @@ from paceline_cli.up import up
 
 
 @click.group(
-    commands=[up, gateway, verifier, proposer, check, generate, status, health, bench],
+    commands=[up, gateway, verifier, proposer, check, generate, chat, status, health, bench],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 110,

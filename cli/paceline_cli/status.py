@@ -10,6 +10,7 @@ from google.protobuf.json_format import MessageToDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from rich.filesize import decimal
 
+from paceline import PacelineError
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.connection import QUERY_TIMEOUT, address_option, connect, explain
 from paceline_cli.options import option, seconds
@@ -22,7 +23,8 @@ from paceline_services.transport import open_channel
 @option("--json", "as_json", is_flag=True, help="Print the GetStatus response as JSON.")
 def status(address: str, as_json: bool) -> None:
     """Show the verifiers and proposers as a gateway sees them."""
-    fleet = asyncio.run(_get_status(address))
+    with connect(address) as client:
+        fleet = client.status(timeout=QUERY_TIMEOUT)
     if as_json:
         fields = MessageToDict(
             fleet, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
@@ -45,11 +47,6 @@ def health(address: str, timeout: float) -> None:
     raise SystemExit(0 if serving else 1)
 
 
-async def _get_status(address: str) -> pb.GetStatusResponse:
-    async with connect(address) as stub:
-        return await stub.GetStatus(pb.GetStatusRequest(), timeout=QUERY_TIMEOUT)
-
-
 async def _is_serving(address: str, wait: float) -> bool:
     async with open_channel(address) as channel:
         try:
@@ -57,7 +54,8 @@ async def _is_serving(address: str, wait: float) -> bool:
                 health_pb2.HealthCheckRequest(), timeout=wait
             )
         except grpc.aio.AioRpcError as error:
-            raise click.ClickException(printable(explain(error, address))) from error
+            failure = PacelineError(error.code(), error.details() or "")
+            raise click.ClickException(explain(failure, address)) from error
     return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
 
 

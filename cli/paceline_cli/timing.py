@@ -2,10 +2,11 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from paceline import Response
 from paceline.v1 import generation_pb2 as pb
 
 if TYPE_CHECKING:
@@ -39,33 +40,44 @@ class Summary:
     acceptance_rate: float | None
 
 
-async def time_request(
-    stub: "GenerationServiceAsyncStub",
-    request: pb.GenerateStreamRequest,
-    on_text: Callable[[str], None] | None = None,
-) -> Timing:
-    token_ids: list[int] = []
-    first_tokens, first_seconds, reached_limit = 0, 0.0, False
-    part = pb.GenerateStreamResponse()
-    start = time.perf_counter()
-    async for part in stub.GenerateStream(request):
+class Stopwatch:
+    """Times one stream, from when it is made."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._token_ids: list[int] = []
+        self._first_tokens = 0
+        self._first_seconds = 0.0
+        self._reached_limit = False
+        self._last: Response | pb.GenerateStreamResponse = pb.GenerateStreamResponse()
+
+    def record(self, part: Response | pb.GenerateStreamResponse) -> None:
+        self._last = part
         for choice in part.choices:
-            if not token_ids:
-                first_tokens, first_seconds = len(choice.token_ids), time.perf_counter() - start
-            token_ids += choice.token_ids
-            reached_limit |= choice.finish_reason == pb.FINISH_REASON_LENGTH
-            if on_text:
-                on_text(choice.text)
-    return Timing(
-        token_ids=tuple(token_ids),
-        decoded_tokens=len(token_ids) - first_tokens,
-        first_token_seconds=first_seconds,
-        total_seconds=time.perf_counter() - start,
-        reached_limit=reached_limit,
-        rounds=part.speculation.rounds,
-        drafted_tokens=part.speculation.drafted_tokens,
-        accepted_tokens=part.speculation.accepted_tokens,
-    )
+            if not self._token_ids:
+                self._first_tokens = len(choice.token_ids)
+                self._first_seconds = time.perf_counter() - self._start
+            self._token_ids += choice.token_ids
+            self._reached_limit |= choice.finish_reason in ("length", pb.FINISH_REASON_LENGTH)
+
+    def timing(self) -> Timing:
+        return Timing(
+            token_ids=tuple(self._token_ids),
+            decoded_tokens=len(self._token_ids) - self._first_tokens,
+            first_token_seconds=self._first_seconds,
+            total_seconds=time.perf_counter() - self._start,
+            reached_limit=self._reached_limit,
+            rounds=self._last.speculation.rounds,
+            drafted_tokens=self._last.speculation.drafted_tokens,
+            accepted_tokens=self._last.speculation.accepted_tokens,
+        )
+
+
+async def time_request(stub: "GenerationServiceAsyncStub", request: pb.GenerateStreamRequest) -> Timing:
+    watch = Stopwatch()
+    async for part in stub.GenerateStream(request):
+        watch.record(part)
+    return watch.timing()
 
 
 def summarize(timings: Sequence[Timing]) -> Summary:

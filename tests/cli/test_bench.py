@@ -1,5 +1,7 @@
+from paceline import AsyncClient, Model
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.bench.comparison import Batch, build_requests, compare, compare_batches
+from paceline_cli.bench.prompts import Prompt
 from paceline_cli.timing import Timing, summarize, time_request
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 
@@ -37,6 +39,14 @@ def test_a_comparison_gives_the_speed_up_and_names_the_outputs_that_differ():
     assert (result.outputs_identical, result.differing) == (False, [1])
 
 
+def test_each_category_is_summed_by_itself():
+    on = Batch(start=0, speculation=True, timings=[timing([1, 2], 1, 2)] * 3, seconds=2)
+    off = Batch(start=0, speculation=False, timings=[timing([1, 2], 1, end) for end in (3, 2, 5)], seconds=5)
+    rows = compare_batches([off, on], [], ["code", "", "code"]).categories
+    assert [(row.name, row.prompts, row.decode_speedup) for row in rows] == [("code", 2, 3), ("(none)", 1, 1)]
+    assert compare_batches([off, on], [], [""] * 3).categories == []
+
+
 async def test_a_timed_request_counts_the_tokens_after_its_first_message():
     async with gateway_over(FakeVerifier()) as stack:
         result = await time_request(stack.stub, pb.GenerateStreamRequest(prompt="x"))
@@ -45,9 +55,15 @@ async def test_a_timed_request_counts_the_tokens_after_its_first_message():
 
 async def test_modes_interleave_in_alternating_order_with_equal_seeds_after_a_warm_up():
     fake = FakeVerifier(weight_bytes=1000, kv_bytes_used=7, resident_memory_bytes=5)
-    requests = build_requests(pb.Model(id="tiny"), ["a", "b"], max_tokens=3, temperature=0.7)
-    async with gateway_over(fake, FakeVerifier("other")) as stack:
-        result = await compare(stack.stub, requests)
+    model = Model(id="tiny", max_model_len=128, has_chat_template=False)
+    requests = build_requests(
+        model, [Prompt(content="a"), Prompt(content="b")], max_tokens=3, temperature=0.7
+    )
+    async with (
+        gateway_over(fake, FakeVerifier("other")) as stack,
+        AsyncClient(stack.gateway.address) as client,
+    ):
+        result = await compare(client, requests)
     sent = [
         (each.request.prompt, each.request.sampling.seed, each.request.speculation.enabled)
         for each in fake.requests

@@ -14,7 +14,11 @@ from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 
 async def paceline(fake, *arguments):
     async with gateway_over(fake) as stack:
-        # A process of its own: gRPC does not take well to two event loops in one.
+        if arguments[0] not in ("bench", "health"):
+            command = [*arguments, "--address", stack.gateway.address]
+            result = await asyncio.to_thread(CliRunner().invoke, main, command, catch_exceptions=False)
+            return SimpleNamespace(status=result.exit_code, stdout=result.stdout, stderr=result.stderr)
+        # These two run an event loop, and gRPC does not take well to two in one process.
         process = await asyncio.create_subprocess_exec(
             *[sys.executable, "-m", "paceline_cli", *arguments, "--address", stack.gateway.address],
             stdout=asyncio.subprocess.PIPE,
@@ -56,6 +60,7 @@ async def test_model_text_cannot_control_the_terminal():
         (["generate", "hi", "--model", "other"], "the served models are: tiny"),
         (["generate", "hi", "--temperature", "-1"], "sampling.temperature must be"),
         (["generate", "hi", "--max-tokens", str(2**40)], "cannot be encoded"),
+        (["generate", "hi", "--system", "x"], "need the chat template"),
         (["bench", "--temperature", "nan", "--concurrency", "2"], "sampling.temperature must be"),
     ],
 )
@@ -66,7 +71,7 @@ async def test_a_refused_request_shows_the_reason_and_no_traceback(arguments, me
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("command", [["generate", "hi"], ["status"], ["health"], ["bench"]])
+@pytest.mark.parametrize("command", [["generate", "hi"], ["chat"], ["status"], ["health"], ["bench"]])
 def test_without_a_server_a_client_says_how_to_start_one(command):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -101,3 +106,43 @@ async def test_bench_reports_as_a_table_and_as_json():
     report = json.loads((await paceline(fake, "bench", "--json", "--concurrency=4")).stdout)
     assert (report["model"], report["num_prompts"], report["outputs_identical"]) == ("tiny", 8, True)
     assert (report["on"]["acceptance_rate"], report["off"]["acceptance_rate"]) == (0.5, None)
+
+
+@pytest.mark.slow
+async def test_bench_runs_a_file_and_writes_rows_json_and_a_plot(tmp_path):
+    names = ["[/b] $\\x$ \x1b", "qa", "qa"]
+    source, report, plot = (tmp_path / name for name in ("in.jsonl", "out.json", "out.svg"))
+    source.write_text(
+        "\n".join(json.dumps({"turns": [str(index)], "category": name}) for index, name in enumerate(names))
+    )
+    fake = FakeVerifier()
+    result = await paceline(fake, "bench", f"--prompts={source}", f"--output-json={report}", f"--plot={plot}")
+    assert [each.request.prompt for each in fake.requests[2::2]] == ["0", "1", "2"]
+    assert "[3/3] qa" in result.stderr
+    for shown in (result.stdout, result.stderr, plot.read_text()):
+        assert "[/b] $\\x$ \\x1b" in shown
+    rows = json.loads(report.read_text())["categories"]
+    assert [(row["name"], row["prompts"]) for row in rows] == [(names[0], 1), ("qa", 2)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--output-json=absent/out.json"], "cannot write absent/out.json: No such file"),
+        (["--plot=out.doc"], "--plot must name"),
+        (["--output-json=./in.txt"], "must name different files"),
+        (["--prompts=absent.txt"], "absent.txt: No such file"),
+        (["--output-json=out.json"], "in.txt, line 3: the prompt has 200 tokens"),
+    ],
+)
+async def test_bench_refuses_before_it_runs_and_leaves_files_alone(tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    text = "short\n\n" + "x" * 200
+    (tmp_path / "in.txt").write_text(text)
+    fake = FakeVerifier()
+    async with gateway_over(fake) as stack:
+        command = ["bench", "--address", stack.gateway.address, "--prompts=in.txt", *flags]
+        result = await asyncio.to_thread(CliRunner().invoke, main, command)
+    assert result.exit_code != 0
+    assert message in result.stderr
+    assert (fake.requests, [path.read_text() for path in tmp_path.iterdir()]) == ([], [text])

@@ -1,87 +1,164 @@
-"""The flags and the progress of `paceline bench`."""
+"""The flags, the progress and the output files of `paceline bench`."""
 
 import asyncio
 import json
 import math
-from dataclasses import asdict, dataclass, replace
-from itertools import cycle, islice
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import click
+import grpc
 
-from paceline_cli.bench import report
-from paceline_cli.bench.comparison import Batch, Comparison, build_requests, compare
-from paceline_cli.bench.prompts import PROMPTS
-from paceline_cli.connection import address_option, connect, find_model, model_option
+from paceline import AsyncClient, Client, Model, PacelineError
+from paceline_cli.bench import plot, report
+from paceline_cli.bench.comparison import Batch, Comparison, Request, build_requests, compare
+from paceline_cli.bench.prompt_files import read_prompts
+from paceline_cli.bench.prompts import PROMPTS, Prompt, select
+from paceline_cli.connection import QUERY_TIMEOUT, address_option, connect, find_model, model_option
 from paceline_cli.options import option
 from paceline_cli.timing import summarize
 from paceline_services.logs import printable
 
 _COUNT = click.IntRange(1, 1_000_000)
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @dataclass(frozen=True)
 class Workload:
     model: str
+    prompt_file: str | None
     num_prompts: int
     concurrency: int
     max_tokens: int
     temperature: float
+
+    def __str__(self) -> str:
+        return (
+            f"{printable(self.model)}: {self.num_prompts} prompts, {self.concurrency} at a time, "
+            f"up to {self.max_tokens} tokens, temperature {self.temperature:g}"
+        )
 
 
 @click.command()
 @address_option
 @model_option
 @option(
+    "--prompts",
+    "source",
+    type=_FILE,
+    help=f"A JSON list, JSON Lines, ShareGPT, or one prompt a line; else the {len(PROMPTS)} built in.",
+)
+@option(
     "--num-prompts",
     type=_COUNT,
-    help=f"How many to run; else the {len(PROMPTS)} built in, repeated to fill each batch.",
+    help="How many to run, taken from each category in turn; else all, repeated to fill the last batch.",
 )
 @option("--concurrency", type=_COUNT, default=1, show_default=True, help="Requests sent at the same time.")
 @option("--max-tokens", type=_COUNT, default=128, show_default=True, help="The most tokens in one answer.")
 @option("--temperature", type=float, default=0.0, show_default=True, help="0 is greedy.")
 @option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@option("--output-json", "json_path", type=_FILE, help="Also write the JSON to this file.")
+@option("--plot", "plot_path", type=_FILE, help=f"Draw the result in this file: {', '.join(plot.SUFFIXES)}.")
 def bench(
     address: str,
     model: str,
+    source: Path | None,
     num_prompts: int | None,
     concurrency: int,
     max_tokens: int,
     temperature: float,
     as_json: bool,
+    json_path: Path | None,
+    plot_path: Path | None,
 ) -> None:
     """Compare speculation on with off, on a running stack."""
-    num_prompts = num_prompts or math.ceil(len(PROMPTS) / concurrency) * concurrency
-    if num_prompts < concurrency:
+    if num_prompts and num_prompts < concurrency:
         raise click.UsageError(f"--concurrency {concurrency} needs --num-prompts of at least {concurrency}")
-    workload, result = asyncio.run(
-        _measure(address, Workload(model, num_prompts, concurrency, max_tokens, temperature))
-    )
+    _check_outputs(source, json_path, plot_path)
+    built_in = [Prompt(content=text, category=task) for task, text in PROMPTS.items()]
+    prompts = read_prompts(source) if source else built_in
+    prompts = select(prompts, num_prompts or math.ceil(len(prompts) / concurrency) * concurrency)
+
+    with connect(address) as client:
+        served = find_model(client, model)
+        requests = build_requests(served, prompts, max_tokens=max_tokens, temperature=temperature)
+        if source:
+            for prompt, request in zip(prompts, requests, strict=True):
+                if cause := _refusal(client, served, request):
+                    raise click.ClickException(printable(f"{source}, line {prompt.line}: {cause}"))
+        result = asyncio.run(_measure(address, requests, concurrency))
+
+    prompt_file = str(source) if source else None
+    workload = Workload(served.id, prompt_file, len(prompts), concurrency, max_tokens, temperature)
+    document = json.dumps(asdict(workload) | asdict(result), indent=2)
     if as_json:
-        click.echo(json.dumps(asdict(workload) | asdict(result), indent=2))
-        return
-    click.echo(
-        f"\n{printable(workload.model)}: {num_prompts} prompts, {concurrency} at a time, "
-        f"up to {max_tokens} tokens, temperature {temperature:g}"
-    )
-    report.show(result)
+        click.echo(document)
+    else:
+        click.echo(f"\n{workload}")
+        report.show(result)
+    if json_path:
+        with _writing(json_path):
+            json_path.write_text(f"{document}\n")
+    if plot_path:
+        with _writing(plot_path):
+            plot.draw(result, str(workload), plot_path)
 
 
-async def _measure(address: str, workload: Workload) -> tuple[Workload, Comparison]:
-    kinds = list(islice(cycle(PROMPTS), workload.num_prompts))
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise click.ClickException(printable(f"cannot write {path}: {error.strerror}")) from error
+
+
+def _check_outputs(source: Path | None, json_path: Path | None, plot_path: Path | None) -> None:
+    """Fail now and not after the run, and leave the files as they are."""
+    if plot_path and plot_path.suffix.lower() not in plot.SUFFIXES:
+        raise click.UsageError(f"--plot must name a file that ends in one of {', '.join(plot.SUFFIXES)}")
+    for path in filter(None, (json_path, plot_path)):
+        with _writing(path):
+            existed = path.exists()
+            path.open("a").close()
+            if not existed:
+                path.resolve().unlink()
+    named = [path.resolve() for path in (source, json_path, plot_path) if path]
+    if len(set(named)) < len(named):
+        raise click.UsageError("--prompts, --output-json and --plot must name different files")
+
+
+def _refusal(client: Client, model: Model, request: Request) -> str | None:
+    """Why the model cannot take a prompt, which would otherwise end the run halfway."""
+    try:
+        length = len(client.tokenize(request.prompt, model=model.id, timeout=QUERY_TIMEOUT))
+    except PacelineError as error:
+        if error.code != grpc.StatusCode.INVALID_ARGUMENT:
+            raise
+        return error.message
+    if length >= model.max_model_len:
+        return f"the prompt has {length} tokens, which leaves no room in the context of {model.max_model_len}"
+    return None
+
+
+async def _measure(address: str, requests: Sequence[Request], concurrency: int) -> Comparison:
+    done, seconds = 0, 0.0
 
     def progress(batch: Batch) -> None:
-        end = batch.start + len(batch.timings)
-        what = kinds[batch.start] if len(batch.timings) == 1 else f"{len(batch.timings)} prompts"
+        nonlocal done, seconds
+        count = len(batch.timings)
+        done, seconds = done + count, seconds + batch.seconds
+        left = round(seconds / done * (2 * len(requests) - done))
+        what = (printable(requests[batch.start].category) or "prompt") if count == 1 else f"{count} prompts"
         speed = report.number(summarize(batch.timings).decode_tokens_per_second, "{:.1f}")
         mode = "on" if batch.speculation else "off"
-        click.echo(f"[{end}/{len(kinds)}] {what}, speculation {mode}: {speed} tokens/s", err=True)
-
-    async with connect(address) as stub:
-        model = await find_model(stub, workload.model)
-        prompts = [PROMPTS[kind] for kind in kinds]
-        requests = build_requests(
-            model, prompts, max_tokens=workload.max_tokens, temperature=workload.temperature
+        click.echo(
+            f"[{batch.start + count}/{len(requests)}] {what}, speculation {mode}: {speed} tokens/s; "
+            f"about {left // 60}:{left % 60:02} left",
+            err=True,
         )
-        click.echo("Warming up...", err=True)
-        result = await compare(stub, requests, concurrency=workload.concurrency, on_batch=progress)
-    return replace(workload, model=model.id), result
+
+    click.echo("Warming up...", err=True)
+    async with AsyncClient(address) as client:
+        return await compare(client, requests, concurrency=concurrency, on_batch=progress)

@@ -3,19 +3,23 @@
 import asyncio
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from paceline.v1 import generation_pb2 as pb
+from paceline import AsyncClient, Model, Options
 from paceline_cli.bench.memory import MemoryUse, PeakMemory
-from paceline_cli.connection import prompt_request
-from paceline_cli.timing import Summary, Timing, ratio, summarize, time_request
-
-if TYPE_CHECKING:
-    from paceline.v1.generation_pb2_grpc import GenerationServiceAsyncStub
+from paceline_cli.bench.prompts import Messages, Prompt
+from paceline_cli.timing import Stopwatch, Summary, Timing, ratio, summarize
 
 _WARM_UP_TOKENS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: str | Messages
+    options: Options
+    category: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,16 @@ class Batch:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Category:
+    name: str
+    prompts: int
+    on: Summary
+    off: Summary
+    decode_speedup: float | None
+    end_to_end_speedup: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     on: Summary
     off: Summary
@@ -41,24 +55,38 @@ class Comparison:
     outputs_identical: bool
     # The indices of the requests whose tokens differed.
     differing: list[int]
+    # Empty if no prompt has one.
+    categories: list[Category]
     memory: list[MemoryUse]
 
 
 def build_requests(
-    model: pb.Model, prompts: Sequence[str], *, max_tokens: int, temperature: float
-) -> list[pb.GenerateStreamRequest]:
+    model: Model, prompts: Sequence[Prompt], *, max_tokens: int, temperature: float
+) -> list[Request]:
     """Each request has its own seed, so that on and off must give the same tokens at any temperature."""
-    requests = [prompt_request(model, prompt) for prompt in prompts]
-    for seed, request in enumerate(requests):
-        request.sampling.CopyFrom(
-            pb.SamplingOptions(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    return [
+        Request(
+            prompt=_as_input(prompt.content, model),
+            options=Options(model=model.id, max_tokens=max_tokens, temperature=temperature, seed=seed),
+            category=prompt.category,
         )
-    return requests
+        for seed, prompt in enumerate(prompts)
+    ]
+
+
+def _as_input(content: str | Messages, model: Model) -> str | Messages:
+    """A lone user's message goes through the chat template if there is one, and else is text to continue."""
+    match content:
+        case str(text) if model.has_chat_template:
+            return [{"role": "user", "content": text}]
+        case [{"role": "user", "content": str(text)}] if not model.has_chat_template:
+            return text
+    return content
 
 
 async def compare(
-    stub: "GenerationServiceAsyncStub",
-    requests: Sequence[pb.GenerateStreamRequest],
+    client: AsyncClient,
+    requests: Sequence[Request],
     *,
     concurrency: int = 1,
     on_batch: Callable[[Batch], None] | None = None,
@@ -67,24 +95,31 @@ async def compare(
 
     The order alternates, so that drift in the machine's speed favours neither mode.
     """
-    warm_up = pb.GenerateStreamRequest(model=requests[0].model, prompt="Here are the numbers: 1, 2, 3,")
-    warm_up.sampling.CopyFrom(pb.SamplingOptions(max_tokens=_WARM_UP_TOKENS, temperature=0))
+    model = requests[0].options.get("model") or ""
+    warm_up = Request(
+        prompt="Here are the numbers: 1, 2, 3,",
+        options=Options(model=model, max_tokens=_WARM_UP_TOKENS, temperature=0),
+    )
     for speculation in (False, True):
-        await _run_batch(stub, [warm_up] * concurrency, 0, speculation)
+        await _run_batch(client, [warm_up] * concurrency, 0, speculation)
 
     batches = []
-    async with PeakMemory(stub, requests[0].model) as memory:
+    async with PeakMemory(client, model) as memory:
         for turn, start in enumerate(range(0, len(requests), concurrency)):
             for speculation in (False, True) if turn % 2 else (True, False):
                 batches.append(
-                    await _run_batch(stub, requests[start : start + concurrency], start, speculation)
+                    await _run_batch(client, requests[start : start + concurrency], start, speculation)
                 )
                 if on_batch:
                     on_batch(batches[-1])
-    return compare_batches(batches, memory.peaks())
+    return compare_batches(batches, memory.peaks(), [request.category for request in requests])
 
 
-def compare_batches(batches: Sequence[Batch], memory: list[MemoryUse]) -> Comparison:
+def compare_batches(
+    batches: Sequence[Batch], memory: list[MemoryUse], categories: Sequence[str] = ()
+) -> Comparison:
+    """`categories` has the name of each request's category."""
+
     def mode(speculation: bool) -> tuple[list[Timing], Summary, float | None]:
         own = [batch for batch in batches if batch.speculation == speculation]
         timings = [timing for batch in own for timing in batch.timings]
@@ -104,22 +139,43 @@ def compare_batches(batches: Sequence[Batch], memory: list[MemoryUse]) -> Compar
         off_throughput_tokens_per_second=off_throughput,
         outputs_identical=not differing,
         differing=differing,
+        categories=_by_category(categories, on_timings, off_timings) if any(categories) else [],
         memory=memory,
     )
 
 
+def _by_category(
+    names: Sequence[str], on_timings: Sequence[Timing], off_timings: Sequence[Timing]
+) -> list[Category]:
+    members = defaultdict(list)
+    for index, name in enumerate(names):
+        members[name or "(none)"].append(index)
+    categories = []
+    for name, indices in members.items():
+        on, off = (summarize([timings[index] for index in indices]) for timings in (on_timings, off_timings))
+        categories.append(
+            Category(
+                name=name,
+                prompts=len(indices),
+                on=on,
+                off=off,
+                decode_speedup=ratio(on.decode_tokens_per_second, off.decode_tokens_per_second),
+                end_to_end_speedup=ratio(off.mean_end_to_end_seconds, on.mean_end_to_end_seconds),
+            )
+        )
+    return categories
+
+
 async def _run_batch(
-    stub: "GenerationServiceAsyncStub",
-    requests: Sequence[pb.GenerateStreamRequest],
-    start: int,
-    speculation: bool,
+    client: AsyncClient, requests: Sequence[Request], start: int, speculation: bool
 ) -> Batch:
-    async def run(template: pb.GenerateStreamRequest) -> Timing:
-        request = pb.GenerateStreamRequest()
-        request.CopyFrom(template)
-        request.speculation.enabled = speculation
-        request.cache_salt = uuid.uuid4().hex  # or the second mode would find the first one's prompt cached
-        return await time_request(stub, request)
+    async def run(request: Request) -> Timing:
+        # Without a salt, the second mode would find the first one's prompt cached.
+        options = request.options | Options(speculation=speculation, cache_salt=uuid.uuid4().hex)
+        watch = Stopwatch()
+        async for part in client.stream(request.prompt, **options):
+            watch.record(part)
+        return watch.timing()
 
     began = time.perf_counter()
     timings = await asyncio.gather(*map(run, requests))

@@ -4,13 +4,11 @@ import asyncio
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from paceline import AsyncClient
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.connection import QUERY_TIMEOUT
-
-if TYPE_CHECKING:
-    from paceline.v1.generation_pb2_grpc import GenerationServiceAsyncStub
 
 # A verifier should need no more than its weights with this margin, its KV pages in use, and the runtime.
 WEIGHT_MARGIN = 1.2
@@ -35,8 +33,8 @@ class MemoryUse:
 class PeakMemory:
     """Samples the fleet's status for as long as its `async with` block runs."""
 
-    def __init__(self, stub: "GenerationServiceAsyncStub", model: str) -> None:
-        self._stub = stub
+    def __init__(self, client: AsyncClient, model: str) -> None:
+        self._client = client
         self._model = model
         self._samples: defaultdict[str, list[pb.VerifierStatus]] = defaultdict(list)
         self._stop = asyncio.Event()
@@ -61,9 +59,7 @@ class PeakMemory:
         while not stopped:
             with suppress(TimeoutError):
                 stopped = await asyncio.wait_for(self._stop.wait(), _SAMPLE_SECONDS)
-            for status in (
-                await self._stub.GetStatus(pb.GetStatusRequest(), timeout=QUERY_TIMEOUT)
-            ).verifiers:
+            for status in (await self._client.status(timeout=QUERY_TIMEOUT)).verifiers:
                 if status.ready and self._model in ("", status.model):
                     self._samples[status.address].append(status)
 

@@ -1,5 +1,32 @@
-"""The built-in prompts, one for each kind of task, because acceptance depends on the task."""
+"""A benchmark's prompts: the built-in ones, and which to run."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, cycle, islice, zip_longest
+from typing import Any, TypeAlias
+
+Messages: TypeAlias = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    # A user's message, or a conversation in OpenAI's form.
+    content: str | Messages
+    category: str = ""
+    # Where it starts in its file.
+    line: int = 0
+
+
+def select(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
+    """One of each category in turn, so that a few prompts of a sorted file still cover it; then again."""
+    categories = defaultdict(list)
+    for prompt in prompts:
+        categories[prompt.category].append(prompt)
+    return list(islice(cycle(filter(None, chain.from_iterable(zip_longest(*categories.values())))), count))
+
+
+# One for each kind of task, because acceptance depends on the task.
 PROMPTS = {
     "explanation": "Explain how a refrigerator keeps food cold, step by step, for a curious twelve-year-old.",
     "code": (

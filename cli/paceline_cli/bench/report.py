@@ -4,8 +4,9 @@ import click
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
-from paceline_cli.bench.comparison import Comparison
+from paceline_cli.bench.comparison import Category, Comparison
 from paceline_cli.bench.memory import RUNTIME_BYTES, WEIGHT_MARGIN
 from paceline_cli.timing import ratio
 from paceline_services.logs import printable
@@ -16,6 +17,8 @@ def number(value: float | None, form: str) -> str:
 
 
 def show(result: Comparison) -> None:
+    if result.categories:
+        Console().print(_category_table(result.categories))
     Console().print(_table(result))
     if result.outputs_identical:
         click.echo("Outputs: identical with speculation on and off.")
@@ -63,6 +66,24 @@ def _table(result: Comparison) -> Table:
     row("Throughput, tokens/s in all", "{:.1f}", off_all, on_all, ratio(on_all, off_all))
     row("Tokens a round", "{:.2f}", off.tokens_per_round, on.tokens_per_round)
     row("Drafts accepted", "{:.0%}", off.acceptance_rate, on.acceptance_rate)
+    return table
+
+
+def _category_table(categories: list[Category]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
+    table.add_column("Category", overflow="fold")
+    for heading in ("prompts", "tokens/s\noff", "tokens/s\non", "speed-up", "tokens\na round", "accepted"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for each in categories:
+        table.add_row(
+            Text(printable(each.name)),
+            str(each.prompts),
+            number(each.off.decode_tokens_per_second, "{:.1f}"),
+            number(each.on.decode_tokens_per_second, "{:.1f}"),
+            number(each.decode_speedup, "{:.2f}x"),
+            number(each.on.tokens_per_round, "{:.2f}"),
+            number(each.on.acceptance_rate, "{:.0%}"),
+        )
     return table
 
 
