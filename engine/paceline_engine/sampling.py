@@ -1,5 +1,6 @@
 """From logits to tokens, for target and draft alike: the best of logits / T + noise, after the filters."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ class Sampling:
     top_k: int = 0  # 0 for no limit
     top_p: float = 1.0
     key: int = 0  # of the noise
+    min_p: float = 0.0
 
     @property
     def greedy(self) -> bool:
@@ -36,6 +38,7 @@ def top_tokens(
     if kernels.unavailable or count > _MOST_NATIVE_TOKENS:
         return top_tokens_by_sorting(logits, how, position, count)
     temperature = 0.0 if how.greedy else min(how.temperature, _HOTTEST)
+    logits = _above_min_p(logits, how)
     return kernels.native.top_tokens(logits, temperature, how.top_k, how.top_p, how.key, position, count)
 
 
@@ -68,8 +71,8 @@ def sparse_distribution(logits: NDArray[np.float32], how: Sampling, limit: int) 
 
 
 def _filtered_scores(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.float64]:
-    """Logits over temperature, and -inf where top-k and then top-p drop a token. Ties at an edge are kept."""
-    scores: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
+    """Logits over temperature, and -inf where min-p, top-k and then top-p drop a token. Ties are kept."""
+    scores: NDArray[np.float64] = _above_min_p(logits, how).astype(np.float64) - logits.max()
     if how.greedy:
         return scores
     scores /= min(how.temperature, _HOTTEST)
@@ -82,6 +85,13 @@ def _filtered_scores(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.f
             ordered = ordered[: np.searchsorted(mass, how.top_p * mass[-1]) + 1]
         scores[scores < ordered[-1]] = -np.inf
     return scores
+
+
+def _above_min_p(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.float32]:
+    if how.greedy or not how.min_p:
+        return logits
+    least = logits.max() + np.float32(min(how.temperature, _HOTTEST) * math.log(how.min_p))
+    return np.where(logits < least, np.float32(-np.inf), logits)
 
 
 def _softmax(scores: NDArray[np.float64]) -> NDArray[np.float64]:

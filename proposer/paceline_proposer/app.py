@@ -7,6 +7,7 @@ from functools import partial
 from paceline.internal.v1 import draft_pb2, draft_pb2_grpc
 from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.cost import measure_cost
+from paceline_engine.grammar import Grammars
 from paceline_engine.loading import load_runner
 from paceline_proposer.drafter import Drafter
 from paceline_proposer.grpc_api import ProposerApi
@@ -46,7 +47,8 @@ class Proposer:
         checkpoint = Checkpoint(name, engine)
         runner = load_runner(checkpoint, engine, draft=True)
         metrics = DraftMetrics(self._metrics, name)
-        return Drafter(name, runner, checkpoint.vocabulary, measure_cost(runner), engine, metrics)
+        grammars = Grammars(checkpoint.tokenizer, len(checkpoint.vocabulary.tokens))
+        return Drafter(name, runner, checkpoint.vocabulary, measure_cost(runner), engine, metrics, grammars)
 
 
 def run(settings: ProposerSettings, server: ServerSettings) -> None:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from paceline_engine.cost import StepCost
+from paceline_engine.grammar import Grammars
 from paceline_engine.pages import PageAllocator
 from paceline_engine.runner import Runner
-from paceline_engine.sampling import Sampling
 from paceline_engine.settings import EngineSettings
 from paceline_engine.step import Span
 from paceline_engine.vocabulary import Vocabulary
 from paceline_proposer.metrics import DraftMetrics
-from paceline_proposer.session import Session
+from paceline_proposer.session import Options, Session
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,9 @@ class Drafter:
         cost: StepCost,
         settings: EngineSettings,
         metrics: DraftMetrics,
+        grammars: Grammars | None = None,
     ) -> None:
+        self.grammars = grammars
         self.name = name
         self.runner = runner
         self.vocabulary = vocabulary
@@ -58,8 +60,8 @@ class Drafter:
         self._steps = 0
         metrics.watch(self.allocator, self.seats)
 
-    def new_session(self, sampling: Sampling, salt: str, target_vocabulary: int) -> Session:
-        return Session(self.runner, self.allocator, sampling, salt, target_vocabulary)
+    def new_session(self, options: Options, target_vocabulary: int) -> Session:
+        return Session(self.runner, self.allocator, options, target_vocabulary)
 
     def close(self, seat: Seat) -> None:
         seat.session.forget()
@@ -76,7 +78,8 @@ class Drafter:
                 seat for seat in active if seat.stream not in streams and seat.session.backlog
             ]
         rows = self._settings.max_num_batched_tokens
-        catching_up = all(seat.session.backlog > self.cost.free_rows for seat in active)
+        # Of all sessions: one that is idle now may ask at any moment, and a step cannot be interrupted.
+        catching_up = all(seat.session.backlog > self.cost.free_rows for seat in self.seats)
         prefill_rows = self.cost.free_rows * (
             _PREFILL_FLOORS_ALONE if catching_up else _PREFILL_FLOORS_SHARED
         )

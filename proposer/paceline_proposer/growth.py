@@ -50,6 +50,10 @@ class Node:
     def depth(self) -> int:
         return self.parent.depth + 1 if self.parent else 0
 
+    @property
+    def path(self) -> list[int]:
+        return [*self.parent.path, self.token] if self.parent else []
+
     def child(self, token: int) -> "Node | None":
         return next((child for child in self.children or () if child.token == token), None)
 

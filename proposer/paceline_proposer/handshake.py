@@ -9,6 +9,7 @@ import grpc
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.errors import ModelError
+from paceline_engine.host import usable_cores
 from paceline_engine.vocabulary import Vocabulary, compare
 from paceline_proposer.drafter import Drafter
 from paceline_services.draft_protocol import PROTOCOL_VERSION, own_placement
@@ -43,7 +44,8 @@ async def negotiate(call: Call, drafters: Mapping[str, Drafter]) -> Terms:
             f"the verifier wants {', '.join(hello.drafts)}; the proposer hosts {', '.join(drafters)}"
         )
     backend = wanted[0].runner.backend
-    offer = pb.Offer(protocol_version=PROTOCOL_VERSION, placement=own_placement(backend.threads, backend.gpu))
+    placement = own_placement(backend.threads, backend.gpu, usable_cores())
+    offer = pb.Offer(protocol_version=PROTOCOL_VERSION, placement=placement)
     for drafter in wanted:
         offer.drafts.add(
             name=drafter.name,

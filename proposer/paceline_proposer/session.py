@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline_engine.grammar import GrammarError
 from paceline_engine.pages import PageAllocator, PageTable
 from paceline_engine.runner import Runner
 from paceline_engine.sampling import Sampling, sparse_distribution, top_tokens
+from paceline_engine.steering import Steering
 from paceline_engine.step import Span
 from paceline_engine.tree import Distribution, Tree
 from paceline_proposer import growth
@@ -23,6 +26,14 @@ from paceline_services.draft_protocol import (
 
 # Drafting ahead needs the runners-up too: one of them is usually the target's correction.
 _CHILDREN_KEPT = 4
+
+
+@dataclass(frozen=True)
+class Options:
+    sampling: Sampling
+    steering: Steering
+    prompt_length: int
+    salt: str
 
 
 @dataclass
@@ -39,13 +50,14 @@ class Session:
     """The KV slots hold the context's window, and then the tree's nodes that have been run, in that order."""
 
     def __init__(
-        self, runner: Runner, allocator: PageAllocator, sampling: Sampling, salt: str, target_vocabulary: int
+        self, runner: Runner, allocator: PageAllocator, options: Options, target_vocabulary: int
     ) -> None:
         self._runner = runner
-        self._sampling = sampling
+        self._options = options
+        self._sampling = options.sampling
         self._vocabulary = min(target_vocabulary, runner.vocabulary_size)
         self._random = np.random.default_rng()
-        self.table = PageTable(allocator, salt)
+        self.table = PageTable(allocator, options.salt)
         self.length = 0
         self.prefix_hash = EMPTY_PREFIX_HASH
         self.goal: Goal | None = None
@@ -57,6 +69,8 @@ class Session:
     def advance(self, tokens: Sequence[int], goal: Goal) -> None:
         """Takes newly committed tokens, and keeps what the tree already knows about them."""
         self.goal = goal
+        for token in tokens[max(0, self._options.prompt_length - self.length) :]:
+            self._options.steering.push(token)
         self.length += len(tokens)
         self.prefix_hash = extend_hash(self.prefix_hash, tokens)
         trunk = len(self._window)
@@ -169,6 +183,9 @@ class Session:
     def _branch(self, node: Node, logits: NDArray[np.float32]) -> None:
         assert self.goal
         logits, limits = logits[: self._vocabulary], self.goal.limits
+        # Where the draft cannot follow the grammar it guesses freely; the verifier will judge.
+        with suppress(GrammarError):
+            logits = self._options.steering.apply(logits, node.path)
         if not limits.branching:
             count = max(limits.max_children, _CHILDREN_KEPT)
             guesses = top_tokens(logits, self._sampling, self.length + node.depth, count)

@@ -2,17 +2,20 @@
 
 import asyncio
 import math
+from contextlib import suppress
 from functools import partial
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.calibration import CLASSES
+from paceline_engine.grammar import GrammarError, Grammars
 from paceline_engine.sampling import Sampling
+from paceline_engine.steering import Penalties, Steering
 from paceline_engine.tree import Tree
 from paceline_proposer.drafter import Drafter, Seat
 from paceline_proposer.growth import Limits
 from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import ProposerMetrics
-from paceline_proposer.session import Goal
+from paceline_proposer.session import Goal, Options
 from paceline_services.draft_protocol import MAX_TREE_NODES
 
 _MAX_CHILDREN = 16
@@ -44,9 +47,11 @@ class Stream:
 
     def _request(self, request: pb.TreeRequest) -> None:
         number, goal = request.session, _goal(request)
+        if min(request.tokens, default=0) < 0:
+            raise ValueError("a token id is negative")
         if request.HasField("open"):
             self._close(number)
-            self._open(number, request.open)
+            self._open(number, request)
         _, seat = self._sessions.get(number, (None, None))
         if (
             seat
@@ -58,12 +63,11 @@ class Stream:
             self._close(number)
             self._reply(pb.TreeReply(session=number, outcome=pb.TREE_OUTCOME_UNKNOWN_SESSION))
 
-    def _open(self, number: int, options: pb.SessionOptions) -> None:
-        drafter = self._terms.drafters.get(options.draft)
-        if not (drafter and 0 <= options.temperature < math.inf and 0 < options.top_p <= 1):
-            raise ValueError("the session's options are out of range")
-        sampling = Sampling(options.temperature, options.top_k, options.top_p, options.noise_key)
-        session = drafter.new_session(sampling, options.cache_salt, self._terms.vocabulary_size)
+    def _open(self, number: int, request: pb.TreeRequest) -> None:
+        drafter = self._terms.drafters.get(request.open.draft)
+        if not drafter:
+            raise ValueError("the draft is not on offer")
+        session = drafter.new_session(_options(request, drafter.grammars), self._terms.vocabulary_size)
         seat = Seat(session, self, partial(self._deliver, number), partial(self._declined, number))
         drafter.seats[seat] = None
         self._sessions[number] = drafter, seat
@@ -101,6 +105,29 @@ class Stream:
     def _reply(self, reply: pb.TreeReply) -> None:
         self.outbox[reply.session] = reply
         self.has_replies.set()
+
+
+def _options(request: pb.TreeRequest, grammars: Grammars | None) -> Options:
+    given, asked = request.open, request.open.penalties
+    penalties = Penalties(
+        asked.repetition_penalty or 1.0,
+        asked.presence_penalty,
+        asked.frequency_penalty,
+        dict(asked.logit_bias),
+        asked.min_tokens,
+    )
+    in_range = 0 <= given.temperature < math.inf and 0 < given.top_p <= 1 and 0 <= given.min_p <= 1
+    if not in_range or min([0, *given.end_tokens, *asked.logit_bias]) < 0:
+        raise ValueError("the session's options are out of range")
+    grammar = None
+    with suppress(GrammarError):
+        grammar = grammars.start(given.grammar) if grammars and given.grammar else None
+    return Options(
+        Sampling(given.temperature, given.top_k, given.top_p, given.noise_key, given.min_p),
+        Steering(penalties, request.tokens[: given.prompt_length], given.end_tokens, grammar),
+        given.prompt_length,
+        given.cache_salt,
+    )
 
 
 def _goal(request: pb.TreeRequest) -> Goal:

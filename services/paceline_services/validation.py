@@ -1,9 +1,32 @@
 """The checks on a request that need no model. Both the gateway and the verifier run them."""
 
+import json
 import math
+import re
+from collections.abc import Iterable, Sized
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
+
+# docs/api.md lists these limits.
+_RANGES = {
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "n": (1, 128),
+    "logprobs": (0, 20),
+    "prompt_logprobs": (0, 20),
+}
+_MAX_TOKENS = 1 << 22
+_MAX_MESSAGES = 16384
+_MAX_STOPS, _MAX_STOP_CHARACTERS = 256, 4096
+_MAX_TOKEN_LIST = 16384  # of logit_bias and stop_token_ids
+_MAX_TOOLS = 512
+_MAX_GRAMMAR_CHARACTERS = 512 * 1024
+_MAX_JSON_DEPTH = 64
+_MAX_NAMES, _MAX_NAME_CHARACTERS = 64, 1024  # of drafts, and of the cache salt
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
 
 def validate_generate(request: pb.GenerateStreamRequest) -> None:
@@ -12,12 +35,19 @@ def validate_generate(request: pb.GenerateStreamRequest) -> None:
         case None:
             raise invalid_argument("input", "is required: set one of prompt, tokens and chat")
         case "tokens":
-            _validate_tokens(request.tokens)
+            _at_most("tokens.ids", request.tokens.ids, _MAX_TOKENS, "ids")
+            _validate_ids("tokens.ids", request.tokens.ids)
         case "chat":
             _validate_chat(request.chat)
+            if request.sampling.echo:
+                raise invalid_argument("sampling.echo", "is for prompt and tokens, not for chat")
     _validate_sampling(request.sampling)
+    _validate_stopping(request.sampling)
+    _validate_structure(request.structured_output)
     if (depth := request.speculation.max_depth) < 0:
         raise invalid_argument("speculation.max_depth", f"must be at least 0, got {depth}")
+    _at_most("speculation.drafts", request.speculation.drafts, _MAX_NAMES, "names")
+    _at_most("cache_salt", request.cache_salt, _MAX_NAME_CHARACTERS, "characters")
 
 
 def validate_tokenize(request: pb.TokenizeRequest) -> None:
@@ -28,26 +58,50 @@ def validate_tokenize(request: pb.TokenizeRequest) -> None:
             _validate_chat(request.chat)
 
 
-def _validate_tokens(tokens: pb.TokenIds) -> None:
-    for index, token in enumerate(tokens.ids):
-        if token < 0:
-            raise invalid_argument(f"tokens.ids[{index}]", f"must be at least 0, got {token}")
+def _validate_ids(field: str, tokens: Iterable[int]) -> None:
+    if min(tokens, default=0) < 0:
+        index, token = next(each for each in enumerate(tokens) if each[1] < 0)
+        raise invalid_argument(f"{field}[{index}]", f"must be at least 0, got {token}")
 
 
 def _validate_chat(chat: pb.Chat) -> None:
     if not chat.messages:
         raise invalid_argument("chat.messages", "must hold at least 1 message")
+    _at_most("chat.messages", chat.messages, _MAX_MESSAGES, "messages")
     for index, message in enumerate(chat.messages):
         if not message.role:
             raise invalid_argument(
                 f"chat.messages[{index}].role",
                 "must not be empty; usual roles are system, user and assistant",
             )
+    if chat.chat_template_kwargs:
+        _validate_object("chat.chat_template_kwargs", chat.chat_template_kwargs)
+    _validate_tools(chat)
+
+
+def _validate_tools(chat: pb.Chat) -> None:
+    _at_most("chat.tools", chat.tools, _MAX_TOOLS, "tools")
+    schemas = "".join(tool.parameters for tool in chat.tools)
+    _at_most("chat.tools", schemas, _MAX_GRAMMAR_CHARACTERS, "characters of schemas")
+    names: set[str] = set()
+    for index, tool in enumerate(chat.tools):
+        if not _TOOL_NAME.fullmatch(tool.name) or tool.name in names:
+            rule = 'must be unique, and 1 to 128 letters, digits and characters of "_-."'
+            raise invalid_argument(f"chat.tools[{index}].name", f"{rule}, got {tool.name[:200]!r}")
+        names.add(tool.name)
+        if tool.parameters:
+            _validate_object(f"chat.tools[{index}].parameters", tool.parameters)
+    if chat.tool_choice not in pb.ToolChoice.values():
+        raise invalid_argument("chat.tool_choice", f"must be a ToolChoice, got {chat.tool_choice}")
+    if chat.tool_choice == pb.TOOL_CHOICE_REQUIRED and not names:
+        raise invalid_argument("chat.tool_choice", "requires a call, so at least 1 tool must be given")
+    if chat.tool_choice == pb.TOOL_CHOICE_NAMED and chat.tool_name not in names:
+        raise invalid_argument("chat.tool_name", f"must name one of the tools, got {chat.tool_name[:200]!r}")
+    if chat.tool_choice != pb.TOOL_CHOICE_NAMED and chat.tool_name:
+        raise invalid_argument("chat.tool_name", "needs the tool choice TOOL_CHOICE_NAMED")
 
 
 def _validate_sampling(sampling: pb.SamplingOptions) -> None:
-    if sampling.HasField("max_tokens") and sampling.max_tokens < 1:
-        raise invalid_argument("sampling.max_tokens", f"must be at least 1, got {sampling.max_tokens}")
     if not 0 <= sampling.temperature < math.inf:
         raise invalid_argument(
             "sampling.temperature", f"must be a finite number of at least 0, got {sampling.temperature}"
@@ -58,6 +112,76 @@ def _validate_sampling(sampling: pb.SamplingOptions) -> None:
         raise invalid_argument(
             "sampling.top_k", f"must be at least 1, or 0 or -1 to keep every token, got {sampling.top_k}"
         )
+    for field, value in sampling.ListFields():
+        if (bounds := _RANGES.get(field.name)) and not bounds[0] <= value <= bounds[1]:
+            problem = f"must be at least {bounds[0]} and at most {bounds[1]}, got {value}"
+            raise invalid_argument(f"sampling.{field.name}", problem)
+    _at_most("sampling.logit_bias", sampling.logit_bias, _MAX_TOKEN_LIST, "entries")
+    for token, bias in sampling.logit_bias.items():
+        if token < 0 or not -100 <= bias <= 100:
+            problem = f"must map ids of at least 0 to biases from -100 to 100, got {token}: {bias}"
+            raise invalid_argument("sampling.logit_bias", problem)
+
+
+def _validate_stopping(sampling: pb.SamplingOptions) -> None:
+    if sampling.min_tokens < 0:
+        raise invalid_argument("sampling.min_tokens", f"must be at least 0, got {sampling.min_tokens}")
+    if sampling.HasField("max_tokens"):
+        most, least = sampling.max_tokens, 0 if sampling.echo or sampling.HasField("prompt_logprobs") else 1
+        if most < least:
+            raise invalid_argument("sampling.max_tokens", f"must be at least {least}, got {most}")
+        if sampling.min_tokens > most:
+            problem = f"must be at most max_tokens, which is {most}, got {sampling.min_tokens}"
+            raise invalid_argument("sampling.min_tokens", problem)
+    _at_most("sampling.stop", sampling.stop, _MAX_STOPS, "strings")
     for index, stop in enumerate(sampling.stop):
         if not stop:
             raise invalid_argument(f"sampling.stop[{index}]", "must hold at least 1 character")
+        _at_most(f"sampling.stop[{index}]", stop, _MAX_STOP_CHARACTERS, "characters")
+    _at_most("sampling.stop_token_ids", sampling.stop_token_ids, _MAX_TOKEN_LIST, "ids")
+    _validate_ids("sampling.stop_token_ids", sampling.stop_token_ids)
+
+
+def _validate_structure(output: pb.StructuredOutput) -> None:
+    match output.WhichOneof("form"):
+        case "json_schema":
+            _validate_object("structured_output.json_schema", output.json_schema)
+        case "regex":
+            if not output.regex:
+                raise invalid_argument("structured_output.regex", "must hold at least 1 character")
+            _at_most("structured_output.regex", output.regex, _MAX_GRAMMAR_CHARACTERS, "characters")
+        case "choice":
+            if not (output.choice.texts and all(output.choice.texts)):
+                raise invalid_argument(
+                    "structured_output.choice", "must hold at least 1 text, and no empty one"
+                )
+            _at_most(
+                "structured_output.choice",
+                "".join(output.choice.texts),
+                _MAX_GRAMMAR_CHARACTERS,
+                "characters",
+            )
+
+
+def _validate_object(field: str, text: str) -> None:
+    _at_most(field, text, _MAX_GRAMMAR_CHARACTERS, "characters")
+    too_deep = invalid_argument(field, f"must be nested at most {_MAX_JSON_DEPTH} deep")
+    try:
+        level = [json.loads(text)]
+        json.dumps(level, allow_nan=False, ensure_ascii=False).encode()  # no NaN, and no half of a character
+    except RecursionError as error:
+        raise too_deep from error
+    except ValueError as error:
+        raise invalid_argument(field, f"must be JSON: {error}") from error
+    if not isinstance(level[0], dict):
+        raise invalid_argument(field, "must be a JSON object")
+    for _ in range(_MAX_JSON_DEPTH):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [member for each in members for member in each if isinstance(member, dict | list)]
+    if level:
+        raise too_deep
+
+
+def _at_most(field: str, value: Sized, limit: int, unit: str) -> None:
+    if len(value) > limit:
+        raise invalid_argument(field, f"must hold at most {limit:,} {unit}, got {len(value):,}")

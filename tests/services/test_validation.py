@@ -12,6 +12,14 @@ def sampled(**sampling):
     return {"prompt": "x", "sampling": sampling}
 
 
+def chatting(**chat):
+    return {"chat": {"messages": [{"role": "user"}]} | chat}
+
+
+def formed(**form):
+    return {"prompt": "x", "structured_output": form}
+
+
 @pytest.mark.parametrize(
     ("fields", "field", "limit"),
     [
@@ -25,6 +33,38 @@ def sampled(**sampling):
         (sampled(top_k=-2), "sampling.top_k", "-1"),
         (sampled(stop=["a", ""]), "sampling.stop[1]", "at least 1"),
         ({"prompt": "x", "speculation": {"max_depth": -1}}, "speculation.max_depth", "at least 0"),
+        (sampled(min_p=math.nan), "sampling.min_p", "at most 1"),
+        (sampled(repetition_penalty=0), "sampling.repetition_penalty", "at least 0.01"),
+        (sampled(presence_penalty=2.1), "sampling.presence_penalty", "at most 2"),
+        (sampled(frequency_penalty=-2.1), "sampling.frequency_penalty", "at least -2"),
+        *[(sampled(n=n), "sampling.n", "at most 128") for n in (0, 129)],
+        (sampled(logprobs=21), "sampling.logprobs", "at most 20"),
+        (sampled(prompt_logprobs=-1), "sampling.prompt_logprobs", "at least 0"),
+        *[(sampled(logit_bias=bias), "sampling.logit_bias", "to 100") for bias in ({-1: 0}, {1: math.nan})],
+        (sampled(logit_bias=dict.fromkeys(range(16385), 1)), "sampling.logit_bias", "16,384"),
+        (sampled(min_tokens=3, max_tokens=2), "sampling.min_tokens", "at most max_tokens"),
+        (sampled(stop_token_ids=[1, -1]), "sampling.stop_token_ids[1]", "at least 0"),
+        (sampled(stop=["a"] * 257), "sampling.stop", "at most 256"),
+        (sampled(stop=["a" * 4097]), "sampling.stop[0]", "at most 4,096"),
+        (chatting() | {"sampling": {"echo": True}}, "sampling.echo", "not for chat"),
+        (chatting(tools=[{"name": 'a"'}]), "chat.tools[0].name", "letters"),
+        (chatting(tools=[{"name": "a"}] * 2), "chat.tools[1].name", "unique"),
+        (chatting(tools=[{"name": "a", "parameters": "[]"}]), "chat.tools[0].parameters", "JSON object"),
+        (chatting(tool_choice="TOOL_CHOICE_REQUIRED"), "chat.tool_choice", "at least 1 tool"),
+        (chatting(tool_choice="TOOL_CHOICE_NAMED", tool_name="a"), "chat.tool_name", "one of the tools"),
+        (chatting(chat_template_kwargs="{"), "chat.chat_template_kwargs", "must be JSON"),
+        *[
+            (formed(json_schema=text), "structured_output.json_schema", limit)
+            for text, limit in [
+                ('{"const": NaN}', "must be JSON"),
+                ('{"const": "\\ud800"}', "must be JSON"),
+                ('{"a":' * 65 + "1" + "}" * 65, "at most 64 deep"),
+                ("[" * 100_000, "at most 64 deep"),
+                (" " * 600_000, "at most 524,288"),
+            ]
+        ],
+        (formed(regex=""), "structured_output.regex", "at least 1"),
+        (formed(choice={}), "structured_output.choice", "at least 1"),
     ],
 )
 def test_a_refusal_names_the_field_and_the_limit(fields, field, limit):

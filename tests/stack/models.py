@@ -38,9 +38,9 @@ def editing(folder):
     model.save_pretrained(folder)
 
 
-def save_reciter(folder, tokens):
+def save_reciter(folder, tokens, tokenizer=None):
     """A GPT-2 that sees only positions: after any n tokens, it says tokens[n]."""
-    with editing(save_tiny(folder, "gpt2", tie_word_embeddings=False)) as model:
+    with editing(save_tiny(folder, "gpt2", tokenizer=tokenizer, tie_word_embeddings=False)) as model:
         for parameter in model.transformer.parameters():
             parameter.zero_()
         model.transformer.ln_f.weight += 1

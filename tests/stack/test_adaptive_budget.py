@@ -6,7 +6,9 @@ import pytest
 
 from paceline_engine.cost import StepCost
 from paceline_verifier import policy
-from tests.stack.harness import serve
+from paceline_verifier.speculation import Speculation
+from tests.stack.harness import request, serve
+from tests.stack.prompts import prompt_of
 from tests.stack.scripted import knowing, scripted
 
 PROMPT = [5, 6, 7]
@@ -21,6 +23,11 @@ def large_target(monkeypatch):
     stepped = policy.AdaptivePolicy.stepped
     monkeypatch.setattr(policy.AdaptivePolicy, "stepped", lambda self, seconds: stepped(self, 1.0))
     monkeypatch.setattr(policy, "_DEADLINE_SLACK", 20.0)
+
+
+@pytest.fixture
+def shared_cores(monkeypatch):
+    monkeypatch.setattr("paceline_verifier.link.compete", lambda ours, theirs: True)
 
 
 def adaptive(model, proposer, **settings):
@@ -93,9 +100,8 @@ async def test_with_cores_of_its_own_a_draft_reads_the_prompt_during_the_prefill
 
 
 async def test_on_shared_cores_a_draft_waits_for_the_first_token_and_reads_what_the_answer_repays(
-    tiny, monkeypatch
+    tiny, shared_cores
 ):
-    monkeypatch.setattr("paceline_verifier.link.compete", lambda ours, theirs: True)
     prompt = list(range(250)) * 2
     async with (
         scripted(step_seconds=0.1) as proposer,
@@ -106,3 +112,53 @@ async def test_on_shared_cores_a_draft_waits_for_the_first_token_and_reads_what_
         first = proposer.asked[0]
         assert first.context == prompt + answer.tokens[:1]
         assert 32 <= first.request.max_catch_up < len(prompt)
+
+
+async def test_a_dear_draft_that_had_a_bad_patch_is_taken_up_again(tiny, shared_cores):
+    async with scripted(step_seconds=0.6) as proposer, adaptive(tiny(), proposer) as stack:
+        text = PROMPT + (await stack.plain(PROMPT, max_tokens=150)).tokens
+        proposer.script = up_to_the_limit(text)
+        await stack.generate(PROMPT, max_tokens=150)
+        proposer.script = always_wrong(text)
+        assert (await stack.generate(PROMPT, max_tokens=40)).speculation.rounds < 30
+        proposer.script = up_to_the_limit(text)
+        answers = [await stack.generate(PROMPT, max_tokens=150) for _ in range(6)]
+        assert answers[-1].speculation.accepted_tokens > 70
+
+
+async def test_a_batch_spends_less_on_catching_up_than_its_drafts_can_save(tiny, shared_cores):
+    prompt, row_seconds = prompt_of(385), 0.1 / 8
+    async with scripted(step_seconds=0.1) as proposer, adaptive(tiny(), proposer) as stack:
+        await stack.plain(prompt, max_tokens=1)
+        await stack.stub.Generate(request(prompt, max_tokens=10, n=2))
+        read = sum(asked.request.max_catch_up for asked in proposer.asked if asked.request.HasField("open"))
+        assert 0 < read * row_seconds < 9 / 4  # a quarter of the time that plain decoding takes
+
+
+async def test_a_sequence_sits_out_a_step_while_its_draft_is_made_and_is_not_asked_twice(tiny, monkeypatch):
+    resting, gather = [], Speculation.gather
+
+    async def watched(self, decoding):
+        resting.append(await gather(self, decoding))
+        return resting[-1]
+
+    monkeypatch.setattr(Speculation, "gather", watched)
+    monkeypatch.setattr(StepCost, "free_rows", 1)
+    async with scripted(step_seconds=0.01) as proposer, adaptive(tiny(), proposer) as stack:
+        plain = await stack.plain(PROMPT, max_tokens=60)
+        proposer.script = up_to_the_limit(PROMPT + plain.tokens)
+        neighbours = stack.stream([1], n=2, max_tokens=400, ignore_eos=True, speculation=False)
+        await neighbours.read()
+        answer = await stack.generate(PROMPT, max_tokens=60)
+        neighbours.cancel()
+    assert (answer.output, any(resting)) == (plain.output, True)
+    assert answer.speculation.accepted_tokens > 20
+    lengths = [len(asked.context) for asked in proposer.asked if not asked.is_probe]
+    assert len(lengths) == len(set(lengths))
+
+
+async def test_a_draft_may_be_named_before_its_proposer_has_answered(tiny):
+    async with scripted() as gone:
+        pass
+    async with serve(tiny(), proposers=[gone], wait_for=None) as stack:
+        assert len((await stack.generate(PROMPT, speculation={"drafts": ["scripted"]})).tokens) == 24

@@ -57,11 +57,9 @@ def test_a_fault_in_the_models_own_file_is_not_blamed_on_the_given_one(tiny, tmp
 
 
 def test_options_that_have_no_effect_get_a_warning(checkpoint, tmp_path, caplog):
-    given(
-        checkpoint, tmp_path, '{"temprature": 0, "repetition_penalty": 1.1, "pad_token_id": 0, "min_p": null}'
-    )
+    given(checkpoint, tmp_path, '{"temprature": 0, "num_beams": 2, "pad_token_id": 0, "min_p": null}')
     (record,) = caplog.records
-    assert record.getMessage().endswith(": repetition_penalty, temprature")
+    assert record.getMessage().endswith(": num_beams, temprature")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

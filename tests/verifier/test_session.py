@@ -4,6 +4,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from paceline.internal.v1 import draft_pb2 as pb
+from paceline_engine.cost import StepCost
 from paceline_services.draft_protocol import EMPTY_PREFIX_HASH, extend_hash
 from paceline_verifier.link import ProposerLink
 from paceline_verifier.metrics import VerifierMetrics
@@ -26,6 +27,8 @@ class Conversation:
         self._registry = CollectorRegistry()
         metrics = VerifierMetrics(self._registry, "target")
         self._link, self._sequence = Unconnected("", None, 1.0, metrics), sequence_of(PROMPT, **options)
+        self._link.costs = {"draft": StepCost(0.01, 0.001)}
+        self.overhead = lambda: self._link.overhead
         self.session = Session(self._link, "draft", self._sequence, 10, metrics)
 
     def commit(self, tokens):
@@ -86,3 +89,12 @@ async def test_a_drawn_tree_holds_only_for_the_round_that_asked_for_it(late):
     assert len(talk.session.tree) == len(talk.session.drawn_from) == (0 if late else 3)
     talk.commit([4])
     assert (talk.session.tree.tokens, talk.session.drawn_from) == ((), [])
+
+
+async def test_compute_time_beyond_the_reported_costs_counts_as_overhead():
+    talk = Conversation()
+    for _ in range(3):
+        talk.session.ask(LIMITS)
+        talk.session.question.sent_at -= 10
+        talk.reply(compute_seconds=10)
+    assert talk.overhead() > 9.9

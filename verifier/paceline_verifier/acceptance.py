@@ -1,6 +1,6 @@
 """The two rules that turn a verified tree into tokens. Under either, the tokens are the target's own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +12,8 @@ from paceline_verifier.draft import Draft
 
 # Each yields (token, node) one token at a time; the node is None for the last, which is not in the tree.
 # logits[0] follows the committed tokens, and logits[1 + node] follows that node.
+# `steer` is called on a row only once the tokens before it have been yielded, and so committed.
+Steer = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 
 
 class UnusableLogits(Exception):
@@ -36,12 +38,12 @@ class RandomDice:
 
 
 def coupled(
-    logits: NDArray[np.float32], draft: Draft, how: Sampling, position: int
+    logits: NDArray[np.float32], draft: Draft, how: Sampling, position: int, steer: Steer = np.asarray
 ) -> Iterator[tuple[int, int | None]]:
     """Samples as plain decoding would, and goes on while the tree has guessed the result."""
     node: int | None = ROOT
     while node is not None:
-        best = top_tokens(logits[1 + node], how, position)
+        best = top_tokens(steer(logits[1 + node]), how, position)
         if not best:
             raise UnusableLogits
         token = best[0][0]
@@ -51,12 +53,12 @@ def coupled(
 
 
 def rejection(
-    logits: NDArray[np.float32], draft: Draft, how: Sampling, dice: Dice
+    logits: NDArray[np.float32], draft: Draft, how: Sampling, dice: Dice, steer: Steer = np.asarray
 ) -> Iterator[tuple[int, int | None]]:
     """SpecInfer's multi-step rule. Exact only if each child was drawn from the distribution it names."""
     node = ROOT
     while True:
-        residual = distribution(logits[1 + node], how)
+        residual = distribution(steer(logits[1 + node]), how)
         if residual is None:
             raise UnusableLogits
         for child in (child for child, parent in enumerate(draft.tree.parents) if parent == node):

@@ -1,65 +1,27 @@
-"""From a client's message to a Request: everything that needs the model's tokenizer or limits."""
+"""From a client's message to Requests: everything that needs the model's tokenizer or limits."""
 
 import secrets
-from collections.abc import Collection
-from typing import Any
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.grammar import GrammarError
 from paceline_engine.noise import noise_key
 from paceline_engine.sampling import Sampling
+from paceline_engine.steering import Penalties
 from paceline_services.errors import invalid_argument
-from paceline_verifier.defaults import read_chat_template, read_defaults
-from paceline_verifier.request import LOOKUP, PREDICTION, Request
+from paceline_verifier.chat import offered_tools
+from paceline_verifier.markup import THINK
+from paceline_verifier.prompter import Input, Prompter
+from paceline_verifier.request import GRAMMAR, LOOKUP, PREDICTION, Request
 from paceline_verifier.settings import VerifierSettings
+from paceline_verifier.structure import grammar_of
 
-
-class Prompter:
-    """Text to tokens and back. It is made before the weights load, so that a bad flag fails early."""
-
-    def __init__(self, checkpoint: Checkpoint, settings: VerifierSettings) -> None:
-        self._tokenizer: Any = checkpoint.tokenizer
-        self._template = read_chat_template(settings.chat_template) if settings.chat_template else None
-        self.has_chat_template = bool(self._template or self._tokenizer.chat_template)
-        self.defaults = read_defaults(checkpoint, settings.generation_config)
-
-    def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))
-
-    def decode(self, tokens: list[int]) -> str:
-        return str(
-            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
-
-    def prompt(self, message: pb.GenerateStreamRequest | pb.TokenizeRequest) -> list[int]:
-        if message.HasField("chat"):
-            tokens = self.encode(self._render(message.chat))
-        elif isinstance(message, pb.GenerateStreamRequest) and message.HasField("tokens"):
-            tokens = list(message.tokens.ids)
-        else:
-            tokens = self.encode(message.prompt, special_tokens=True)
-        if tokens:
-            return tokens
-        if self.defaults.bos is None:
-            raise invalid_argument(_input_field(message), "must not be empty: this model has no BOS token")
-        return [self.defaults.bos]
-
-    def _render(self, chat: pb.Chat) -> str:
-        if not self.has_chat_template:
-            raise invalid_argument(
-                "chat",
-                "needs a chat template, and this model has none: use prompt, or serve with --chat-template",
-            )
-        messages = [{"role": message.role, "content": message.content} for message in chat.messages]
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
-                )
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise invalid_argument("chat.messages", f"were refused by the chat template: {error}") from error
+# A proposer compiles between its steps, while every verifier waits.
+_DRAFT_GRAMMAR_SECONDS, _DRAFT_GRAMMAR_CHARACTERS = 0.05, 32 * 1024
+_TOKENIZE_CHARACTERS = 1 << 20  # at least; people tokenize to learn by how much a text is too long
 
 
 class Admission:
@@ -69,52 +31,126 @@ class Admission:
         self.prompter = prompter
         self._vocabulary_size = vocabulary_size
         self._max_model_len = max_model_len
+        self._max_characters = max_model_len * prompter.longest_token
         self._settings = settings
 
-    def admit(self, call: verifier_pb2.GenerateRequest, drafts: Collection[str]) -> Request:
-        """Raises RequestError. `drafts` are the draft models that a request may name."""
-        message, options, defaults = call.request, call.request.sampling, self.prompter.defaults
-        prompt = self.prompter.prompt(message)
-        self._check_prompt(prompt, _input_field(message))
-        seeded = options.HasField("seed")
+    def tokenize(self, message: Input) -> list[int]:
+        return self.prompter.prompt(message, max(self._max_characters, _TOKENIZE_CHARACTERS))
+
+    def admit(self, call: verifier_pb2.GenerateRequest, drafts: Collection[str]) -> list[Request]:
+        """One for each choice. Raises RequestError. `drafts` are the draft models that a request may name."""
+        message, options = call.request, call.request.sampling
+        prompt = self.tokenize(message)
+        self._check_prompt(prompt, message.WhichOneof("input") or "input")
+        request = self._with_sampling(call, prompt)
+        request = self._with_output(request, message)
+        request = self._with_speculation(request, message, drafts)
+        request, source = self._with_grammar(request, message)
+        seed = options.seed if options.HasField("seed") else secrets.randbits(63)
+        return [
+            replace(
+                request,
+                sampling=replace(request.sampling, key=noise_key(seed, choice, prompt)),
+                grammar=self.prompter.grammars.start(source) if source and choice else request.grammar,
+                prompt_logprobs=None if choice else request.prompt_logprobs,
+            )
+            for choice in range(options.n or 1)
+        ]
+
+    def _with_sampling(self, call: verifier_pb2.GenerateRequest, prompt: list[int]) -> Request:
+        options, defaults = call.request.sampling, self.prompter.defaults
+        chosen = vars(defaults) | {field.name: value for field, value in options.ListFields()}
+        self._check_ids(options.logit_bias, "sampling.logit_bias")
+        self._check_ids(options.stop_token_ids, "sampling.stop_token_ids")
         sampling = Sampling(
-            temperature=options.temperature if options.HasField("temperature") else defaults.temperature,
-            top_k=max(0, options.top_k) if options.HasField("top_k") else defaults.top_k,
-            top_p=options.top_p if options.HasField("top_p") else defaults.top_p,
-            key=noise_key(options.seed if seeded else secrets.randbits(63), 0, prompt),
+            chosen["temperature"], max(0, chosen["top_k"]), chosen["top_p"], min_p=chosen["min_p"]
         )
         room = self._max_model_len - len(prompt)
-        speculation, ceiling = message.speculation, self._settings.num_speculative_tokens
+        return Request(
+            id=call.request_id,
+            prompt=tuple(prompt),
+            cache_salt=call.request.cache_salt,
+            sampling=sampling,
+            penalties=Penalties(
+                chosen["repetition_penalty"],
+                options.presence_penalty,
+                options.frequency_penalty,
+                dict(options.logit_bias),
+                options.min_tokens,
+            ),
+            max_tokens=min(chosen.get("max_tokens", room), room),
+            stop=tuple(options.stop),
+            end_tokens=frozenset(options.stop_token_ids).union(() if options.ignore_eos else defaults.eos),
+            rejection=(
+                self._settings.acceptance == "rejection"
+                and (call.seed_is_random or not options.HasField("seed"))
+                and not sampling.greedy
+            ),
+        )
+
+    def _with_output(self, request: Request, message: pb.GenerateStreamRequest) -> Request:
+        options, chat, prompt = message.sampling, message.chat, list(request.prompt)
+        echo = message.prompt
+        if options.echo and message.HasField("tokens"):
+            echo = self.prompter.decode(prompt, special_tokens=True)
+        return replace(
+            request,
+            echo=echo if options.echo else "",
+            logprobs=options.logprobs if options.HasField("logprobs") else None,
+            prompt_logprobs=options.prompt_logprobs if options.HasField("prompt_logprobs") else None,
+            chat=message.HasField("chat"),
+            reasoning_is_open=message.HasField("chat")
+            and self.prompter.decode_chat(prompt[-16:]).rstrip().endswith(THINK),
+            tools=frozenset(tool.name for tool in offered_tools(chat)),
+            parallel_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+        )
+
+    def _with_speculation(
+        self, request: Request, message: pb.GenerateStreamRequest, drafts: Collection[str]
+    ) -> Request:
+        speculation, depth = message.speculation, self._settings.num_speculative_tokens
         if speculation.HasField("enabled") and not speculation.enabled:
-            ceiling = 0
-        sources = {*drafts, PREDICTION, *([LOOKUP] if self._settings.prompt_lookup else [])}
+            depth = 0
+        if speculation.HasField("max_depth"):
+            depth = min(depth, speculation.max_depth)
+        sources = {*drafts, PREDICTION, GRAMMAR, *([LOOKUP] if self._settings.prompt_lookup else [])}
         if unknown := [name for name in speculation.drafts if name not in sources]:
             raise invalid_argument(
                 "speculation.drafts",
                 f"names {unknown[0][:200]!r}; the sources are: {', '.join(sorted(sources))}",
             )
-        prediction = (
-            self.prompter.encode(message.prediction.content) if ceiling and message.prediction.content else []
-        )
-        return Request(
-            id=call.request_id,
-            prompt=tuple(prompt),
-            sampling=sampling,
-            max_tokens=min(options.max_tokens or room, room),
-            stop=tuple(options.stop),
-            eos=defaults.eos,
-            cache_salt=message.cache_salt,
-            max_depth=min(speculation.max_depth, ceiling) if speculation.HasField("max_depth") else ceiling,
+        predicted = message.prediction.content[: self._max_characters] if depth else ""
+        prediction = [token for token in self.prompter.encode(predicted) if token < self._vocabulary_size]
+        return replace(
+            request,
+            max_depth=depth,
             sources=frozenset(speculation.drafts),
-            prediction=tuple(token for token in prediction if token < self._vocabulary_size)[
-                : 2 * self._max_model_len
-            ],
-            rejection=(
-                self._settings.acceptance == "rejection"
-                and (call.seed_is_random or not seeded)
-                and not sampling.greedy
-            ),
+            prediction=tuple(prediction[: 2 * self._max_model_len]),
         )
+
+    def _with_grammar(self, request: Request, message: pb.GenerateStreamRequest) -> tuple[Request, str]:
+        field, source = grammar_of(message)
+        if not source:
+            return request, ""
+        start = time.thread_time()
+        try:
+            grammar = self.prompter.grammars.start(source)
+        except GrammarError as error:
+            raise invalid_argument(field, f"cannot be enforced: {error}") from error
+        if grammar.exhausted:
+            raise invalid_argument(field, "must allow some text")
+        cheap = (
+            time.thread_time() - start < _DRAFT_GRAMMAR_SECONDS and len(source) < _DRAFT_GRAMMAR_CHARACTERS
+        )
+        return replace(
+            request, grammar=grammar, draft_grammar=source if cheap else "", reasoning_is_open=False
+        ), source
+
+    def _check_ids(self, tokens: Iterable[int], field: str) -> None:
+        if (token := max(tokens, default=0)) >= self._vocabulary_size:
+            raise invalid_argument(
+                field, f"must have ids below the vocabulary size {self._vocabulary_size}, got {token}"
+            )
 
     def _check_prompt(self, prompt: list[int], field: str) -> None:
         if len(prompt) >= self._max_model_len:
@@ -129,7 +165,3 @@ class Admission:
                 if field == "tokens":
                     raise invalid_argument(f"tokens.ids[{index}]", f"{limit}, got {token}")
                 raise invalid_argument(field, f"holds the token {token}, which the model lacks: ids {limit}")
-
-
-def _input_field(message: pb.GenerateStreamRequest | pb.TokenizeRequest) -> str:
-    return message.WhichOneof("input") or "input"

@@ -9,6 +9,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.cost import StepCost, measure_cost
 from paceline_engine.errors import ModelError
+from paceline_engine.host import usable_cores
 from paceline_engine.loading import load_runner
 from paceline_engine.runner import Runner
 from paceline_services.discovery import follow_addresses
@@ -16,11 +17,12 @@ from paceline_services.draft_protocol import own_placement
 from paceline_services.process import run_service
 from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
-from paceline_verifier.admission import Admission, Prompter
+from paceline_verifier.admission import Admission
 from paceline_verifier.decoder import Decoder
 from paceline_verifier.grpc_api import Loaded, VerifierApi
 from paceline_verifier.handshake import Target
 from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.prompter import Prompter
 from paceline_verifier.proposers import Proposers
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation import Speculation
@@ -67,14 +69,14 @@ class Verifier:
 
     def _assemble(self, checkpoint: Checkpoint, prompter: Prompter, runner: Runner, cost: StepCost) -> Loaded:
         settings, metrics, size = self._settings, self._metrics, runner.vocabulary_size
-        placement = own_placement(runner.backend.threads, runner.backend.gpu)
+        placement = own_placement(runner.backend.threads, runner.backend.gpu, usable_cores())
         target = Target(settings.model, checkpoint.vocabulary, size, placement, settings.drafts)
         proposers = Proposers(target, settings.max_draft_wait, metrics)
         metrics.proposers.set_function(
             lambda: sum(status.state == pb.PROPOSER_STATE_READY for status in proposers.statuses())
         )
         speculation = Speculation(proposers, cost, size, settings, metrics)
-        decoder = Decoder(runner, cost, prompter.decode, speculation, settings, self._lifecycle, metrics)
+        decoder = Decoder(runner, cost, prompter, speculation, settings, self._lifecycle, metrics)
         return Loaded(Admission(prompter, size, runner.max_model_len, settings), decoder, proposers)
 
     async def _warm_up(self, loaded: Loaded) -> None:
@@ -84,11 +86,11 @@ class Verifier:
             sampling=pb.SamplingOptions(max_tokens=2),
             speculation=pb.SpeculationOptions(enabled=False),
         )
-        request = loaded.admission.admit(verifier_pb2.GenerateRequest(request=message), ())
-        with loaded.decoder.generating(replace(request, counted=False)) as sequence:
+        (request,) = loaded.admission.admit(verifier_pb2.GenerateRequest(request=message), ())
+        with loaded.decoder.generating([replace(request, counted=False)]) as (sequence,):
             while not sequence.finish_reason:
                 await sequence.changed.wait()
-                sequence.read()
+                sequence.changed.clear()
         if sequence.error:
             raise ModelError(f"cannot serve {self._settings.model}: in the warm-up, {sequence.error.message}")
         self.api.loaded = loaded

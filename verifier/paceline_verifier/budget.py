@@ -76,13 +76,19 @@ class Forecast:
 
 
 def forecast(
-    have: Values, acceptance: float, max_depth: int, cost: StepCost, draft_cost: StepCost, overhead: float
+    have: Values,
+    acceptance: float,
+    max_depth: int,
+    cost: StepCost,
+    draft_cost: StepCost,
+    overhead: float,
+    others: Values = (),
 ) -> Forecast:
-    """At the best depth."""
+    """At the best depth. `others` are the batch's sequences that wait too, and get no tree."""
     best = Forecast(0.0, 0, (), 0.0)
     for depth in range(1, max_depth + 1):
         typical, seconds = typical_values(acceptance, depth), overhead + depth * draft_cost.seconds(len(have))
-        found = best_yield([joined(nodes, typical) for nodes in have], cost, seconds)
+        found = best_yield([*(joined(nodes, typical) for nodes in have), *others], cost, seconds)
         if found.rate <= best.rate:
             break
         best = Forecast(found.rate, depth, typical[: -(-found.nodes // len(have))], seconds)

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -12,14 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline_engine.cost import StepCost
+from paceline_engine.grammar import GrammarError
 from paceline_engine.pages import PageAllocator, PageTable
 from paceline_engine.runner import Runner
 from paceline_engine.step import Span
-from paceline_services.errors import RequestError, unavailable
+from paceline_engine.tree import ROOT
+from paceline_services.errors import RequestError, invalid_argument, unavailable
 from paceline_services.lifecycle import Lifecycle
 from paceline_verifier import acceptance
 from paceline_verifier.draft import Draft
 from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.prompter import Prompter
 from paceline_verifier.request import Request
 from paceline_verifier.scheduler import Scheduler
 from paceline_verifier.sequence import Sequence
@@ -40,7 +44,7 @@ class Decoder:
         self,
         runner: Runner,
         cost: StepCost,
-        decode: Callable[[list[int]], str],
+        prompter: Prompter,
         speculation: Speculation,
         settings: VerifierSettings,
         lifecycle: Lifecycle,
@@ -48,7 +52,8 @@ class Decoder:
     ) -> None:
         self.runner = runner
         self._cost = cost
-        self._decode = decode
+        self._prompter = prompter
+        self._thread = ThreadPoolExecutor(1, "forward")  # its own, so that tokenizing cannot crowd it out
         self._speculation = speculation
         self._step_timeout = settings.step_timeout
         self._lifecycle = lifecycle
@@ -63,16 +68,22 @@ class Decoder:
         metrics.kv_usage.set_function(lambda: self.allocator.used / self.allocator.total)
 
     @contextmanager
-    def generating(self, request: Request) -> Iterator[Sequence]:
+    def generating(self, choices: list[Request]) -> Iterator[list[Sequence]]:
         """Leaving the block early frees the request at the end of the running step."""
-        sequence = Sequence(request, PageTable(self.allocator, request.cache_salt), self._decode)
-        self.scheduler.add(sequence)
-        self._speculation.add(sequence)
+        sequences: list[Sequence] = []
+        for request in choices:
+            decode = self._prompter.decode_chat if request.chat else self._prompter.decode
+            table = PageTable(self.allocator, request.cache_salt)
+            sequences.append(Sequence(request, table, decode, sequences[0] if sequences else None))
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+            self._speculation.add(sequence)
         self._has_work.set()
         try:
-            yield sequence
+            yield sequences
         finally:
-            sequence.finish_reason = sequence.finish_reason or "abort"
+            for sequence in sequences:
+                sequence.finish("abort")
 
     async def run(self) -> NoReturn:
         while True:
@@ -97,7 +108,12 @@ class Decoder:
             return
         for sequence, span, logits in zip(plan, spans, outputs, strict=True):
             sequence.table.fill(sequence.tokens, span.trunk)
-            if span.outputs and not sequence.finish_reason:
+            if sequence.scoring and not sequence.finish_reason:
+                await asyncio.get_running_loop().run_in_executor(
+                    self._thread, sequence.score, span.start, logits
+                )
+                logits = logits[-1:]
+            if not (sequence.uncached or sequence.finish_reason):
                 self._commit(sequence, drafts.get(sequence, _NO_DRAFT), logits)
 
     async def _plan(self) -> tuple[dict[Sequence, int], dict[Sequence, Draft]]:
@@ -113,7 +129,7 @@ class Decoder:
         if not spans:
             return []
         start = time.perf_counter()
-        running = asyncio.get_running_loop().run_in_executor(None, self.runner.run, spans)
+        running = asyncio.get_running_loop().run_in_executor(self._thread, self.runner.run, spans)
         await asyncio.wait([running], timeout=self._step_timeout)
         if not running.done():
             await self._stall(running)
@@ -134,20 +150,21 @@ class Decoder:
         await self._lifecycle.set_ready(True)
 
     def _commit(self, sequence: Sequence, draft: Draft, logits: NDArray[np.float32]) -> None:
-        trunk, how, first = len(sequence.tokens), sequence.request.sampling, not sequence.produced
-        if sequence.request.rejection:
-            choices = acceptance.rejection(logits, draft, how, self._dice)
-        else:
-            choices = acceptance.coupled(logits, draft, how, trunk)
-        path = []
+        if not sequence.remaining:  # only the prompt was wanted
+            sequence.finish("length")
+            return
+        trunk, first = len(sequence.tokens), not sequence.produced
         try:
-            for token, node in choices:
-                sequence.commit(token)
-                path += [] if node is None else [node]
-                if sequence.finish_reason:
-                    break
+            path = self._accept(sequence, draft, logits)
         except acceptance.UnusableLogits:
             sequence.fail(RequestError(grpc.StatusCode.INTERNAL, None, "the model's logits are not finite"))
+            return
+        except GrammarError as error:
+            sequence.fail(invalid_argument("structured_output", f"cannot be followed further: {error}"))
+            return
+        except Exception:
+            log.exception("request %s failed", sequence.request.id)
+            sequence.fail(RequestError(grpc.StatusCode.INTERNAL, None, "the verifier failed on this request"))
             return
         self.runner.pool.compact(sequence.table.pages, trunk, path)
         sequence.table.fill(sequence.tokens, trunk + len(path))
@@ -160,6 +177,21 @@ class Decoder:
             sequence.accepted_tokens += len(path)
             self._metrics.count_round(draft, path)
 
+    def _accept(self, sequence: Sequence, draft: Draft, logits: NDArray[np.float32]) -> list[int]:
+        """Commits the round's tokens, and returns the nodes among them."""
+        how, steer = sequence.request.sampling, sequence.steering.apply
+        if sequence.request.rejection:
+            choices = acceptance.rejection(logits, draft, how, self._dice, steer)
+        else:
+            choices = acceptance.coupled(logits, draft, how, len(sequence.tokens), steer)
+        path = [ROOT]
+        for token, node in choices:
+            sequence.commit(token, "" if node is None else draft.sources[node], logits[1 + path[-1]])
+            path += [] if node is None else [node]
+            if sequence.finish_reason:
+                break
+        return path[1:]
+
     def _retire(self) -> None:
         for sequence in self.scheduler.remove_finished():
             if sequence.request.counted:
@@ -170,6 +202,5 @@ class Decoder:
 def _span(sequence: Sequence, count: int, draft: Draft) -> Span:
     start, tree = sequence.table.cached, draft.tree
     tokens = [*sequence.tokens[start : start + count], *tree.tokens]
-    return Span(
-        tokens, start, sequence.table.pages, tree.parents, 1 + len(tree) if count == sequence.uncached else 0
-    )
+    outputs = count if sequence.scoring else 1 + len(tree) if count == sequence.uncached else 0
+    return Span(tokens, start, sequence.table.pages, tree.parents, outputs)

@@ -20,7 +20,7 @@ from paceline_services.files import decode_text
 log = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
-_SAMPLING = ("temperature", "top_k", "top_p")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # transformers' bookkeeping, and its switch for sampling, which vLLM does not read either.
 _HARMLESS = ("transformers_version", "use_cache", "cache_implementation", "do_sample")
 
@@ -32,6 +32,8 @@ class Defaults:
     top_p: float
     eos: frozenset[int]
     bos: int | None
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
 
 
 def read_defaults(checkpoint: Checkpoint, source: str) -> Defaults:
@@ -77,6 +79,10 @@ def read_defaults(checkpoint: Checkpoint, source: str) -> Defaults:
         top_p=number("top_p", 1.0, lambda p: 0 < p <= 1, "a number above 0 and at most 1"),
         eos=frozenset(eos),
         bos=next((token for token in starts if isinstance(token, int)), None),
+        min_p=number("min_p", 0.0, lambda p: 0 <= p <= 1, "a number from 0 to 1"),
+        repetition_penalty=number(
+            "repetition_penalty", 1.0, lambda factor: 0.01 <= factor <= 100, "a number from 0.01 to 100"
+        ),
     )
 
 

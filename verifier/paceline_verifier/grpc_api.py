@@ -15,11 +15,9 @@ from paceline_services.validation import validate_generate, validate_tokenize
 from paceline_verifier.admission import Admission
 from paceline_verifier.decoder import Decoder
 from paceline_verifier.proposers import Proposers
-from paceline_verifier.sequence import Sequence
+from paceline_verifier.responses import Responses
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
-
-_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
 @dataclass(frozen=True)
@@ -41,12 +39,19 @@ class VerifierApi:
             with self._lifecycle.admit():
                 loaded = self._serving(call.request.model)
                 validate_generate(call.request)
-                request = await asyncio.to_thread(
-                    loaded.admission.admit, call, loaded.proposers.known_drafts()
+                choices = await asyncio.to_thread(
+                    loaded.admission.admit,
+                    call,
+                    loaded.proposers.known_drafts(call.request.speculation.drafts),
                 )
                 self._serving(call.request.model)  # a step may have stalled meanwhile
-                with loaded.decoder.generating(request) as sequence:
-                    await _stream(sequence, context)
+                with loaded.decoder.generating(choices) as sequences:
+                    token_bytes, spans = (
+                        loaded.admission.prompter.token_bytes,
+                        call.request.speculation.return_spans,
+                    )
+                    async for response in Responses(sequences, token_bytes, spans=spans):
+                        await context.write(verifier_pb2.GenerateResponse(response=response))
         except RequestError as error:
             await abort(context, error)
         except grpc.aio.InternalError:  # a write found that the gateway has gone
@@ -58,7 +63,7 @@ class VerifierApi:
         try:
             loaded = self._serving(call.request.model)
             validate_tokenize(call.request)
-            tokens = await asyncio.to_thread(loaded.admission.prompter.prompt, call.request)
+            tokens = await asyncio.to_thread(loaded.admission.tokenize, call.request)
         except RequestError as error:
             await abort(context, error)
         response = pb.TokenizeResponse(token_ids=tokens, max_model_len=loaded.decoder.runner.max_model_len)
@@ -107,22 +112,3 @@ class VerifierApi:
             # Not NOT_FOUND: the address has a new owner, and the gateway may know another for that model.
             raise unavailable(f"this verifier serves {self._model}")
         return self.loaded
-
-
-async def _stream(sequence: Sequence, context: Context) -> None:
-    response = pb.GenerateStreamResponse()
-    while not response.HasField("usage"):
-        await sequence.changed.wait()
-        if sequence.error:
-            raise sequence.error
-        tokens, text = sequence.read()
-        response = pb.GenerateStreamResponse(choices=[pb.Choice(text=text, token_ids=tokens)])
-        if sequence.finish_reason:
-            response.choices[0].finish_reason = _FINISH_REASONS[sequence.finish_reason]
-            response.usage.prompt_tokens = len(sequence.request.prompt)
-            response.usage.completion_tokens = sequence.produced
-            response.usage.cached_tokens = sequence.cached_tokens or 0
-            response.speculation.rounds = sequence.rounds
-            response.speculation.drafted_tokens = sequence.drafted_tokens
-            response.speculation.accepted_tokens = sequence.accepted_tokens
-        await context.write(verifier_pb2.GenerateResponse(response=response))

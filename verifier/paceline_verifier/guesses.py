@@ -9,7 +9,7 @@ from paceline_verifier.budget import second_chance
 from paceline_verifier.draft import Draft, Guess, merge
 from paceline_verifier.link import ProposerLink
 from paceline_verifier.lookup import Lookup
-from paceline_verifier.request import LOOKUP, PREDICTION
+from paceline_verifier.request import GRAMMAR, LOOKUP, PREDICTION
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.session import Session
 
@@ -28,6 +28,7 @@ class Guesses:
         if request.prediction and request.may_use(PREDICTION):
             self._lookups[PREDICTION] = Lookup(request.prediction, skip=len(request.prompt))
         self._found: dict[str, Tree] = {}
+        self._forced: list[int] = []
         self.sessions: dict[str, Session] = {}
         self.rested = False  # it sat out the last step, to let its draft arrive
 
@@ -50,12 +51,17 @@ class Guesses:
     def look_up(self) -> None:
         tokens, depth = self.sequence.tokens, self.sequence.max_depth
         self._found = {source: lookup.guess(tokens, depth) for source, lookup in self._lookups.items()}
+        grammar = self.sequence.steering.grammar
+        self._forced = grammar.forced()[:depth] if grammar and self.sequence.request.may_use(GRAMMAR) else []
 
     def merged(self, *, keep_all: bool) -> Draft:
         guesses = [
             Guess(source, tree, self.calibration(source).chances(tree), yields=True)
             for source, tree in self._found.items()
         ]
+        if count := len(self._forced):
+            chain = Tree(tuple(self._forced), tuple(range(-1, count - 1)), (1.0,) * count)
+            guesses.insert(0, Guess(GRAMMAR, chain, chain.probabilities))
         for source, session in self.sessions.items():
             calibration, tree = self.calibration(source), session.tree
             if session.drawn_from:
@@ -74,7 +80,7 @@ class Guesses:
         """Learns how right each source was, and moves its tree on."""
         for source, tree in self._found.items():
             self.calibration(source).observe(tree, committed)
-        self._found = {}
+        self._found, self._forced = {}, []
         for source, session in self.sessions.items():
             self.calibration(source).observe(session.tree, committed)
             session.follow(committed)

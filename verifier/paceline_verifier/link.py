@@ -8,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
 
 import grpc
 
@@ -29,6 +28,8 @@ _RETRY_SECONDS, _RETRY_REFUSED_SECONDS = 0.25, 5.0
 _MISSES_ALLOWED = 2
 _PROBE_SECONDS, _LONGEST_PROBE_PAUSE = 0.25, 8.0
 _STALE_SECONDS = 3.0
+_LARGE_MESSAGE_BYTES = 4 << 20
+_SILENT_ATTEMPTS = 240  # about a minute: a proposer that starts with us may take that long to load
 
 # Called with each of a session's replies, and with None when the stream ends.
 Listener = Callable[[pb.TreeReply | None], None]
@@ -43,6 +44,7 @@ class ProposerLink:
         self.status = public.ProposerStatus(address=address, state=public.PROPOSER_STATE_CONNECTING)
         self.costs: dict[str, StepCost] = {}  # of the drafts that can be used now
         self.competes = False  # for this verifier's cores
+        self.heard = False  # whether a handshake has ever ended, either way
         self.full_until = 0.0
         self.wanted_at = 0.0
         self._misses = 0
@@ -57,6 +59,13 @@ class ProposerLink:
     @property
     def responsive(self) -> bool:
         return self._misses < _MISSES_ALLOWED
+
+    def report(self) -> public.ProposerStatus:
+        status = public.ProposerStatus()
+        status.CopyFrom(self.status)
+        if self.costs and not self.responsive:
+            status.detail = "set aside for now: its drafts come late or are malformed"
+        return status
 
     @property
     def load(self) -> int:
@@ -81,8 +90,14 @@ class ProposerLink:
             self._work.closed_sessions.append(number)
             self._has_work.set()
 
-    def answered(self, reply: pb.TreeReply, seconds: float, on_time: bool) -> None:
-        self._overheads.append(max(0.0, seconds - plausible_seconds(reply.compute_seconds)))
+    def own_seconds(self, draft: str, steps: int, backlog: int) -> float:
+        """The most that such work takes at the proposer's reported costs, beside our other sessions."""
+        cost, sessions = self.costs[draft], len(self._listeners)
+        return steps * cost.seconds(max(2 * sessions, cost.free_rows)) + 2 * backlog * sessions * cost.per_row
+
+    def answered(self, reply: pb.TreeReply, seconds: float, own_seconds: float, on_time: bool) -> None:
+        """Compute time past `own_seconds` went to other verifiers, and will again: it is overhead."""
+        self._overheads.append(max(0.0, seconds - min(plausible_seconds(reply.compute_seconds), own_seconds)))
         self._measured_at = time.monotonic()
         if on_time:
             self._misses = 0
@@ -92,10 +107,10 @@ class ProposerLink:
         if self._misses == _MISSES_ALLOWED:
             log.warning("proposer %s is late or sends bad drafts; decoding goes on without it", self.address)
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
         async with open_channel(self.address) as channel:
             stub = draft_pb2_grpc.ProposerServiceStub(channel)
-            while True:
+            for attempt in itertools.count(1):
                 state, detail = await self._attempt(stub.Draft())
                 refused = state == public.PROPOSER_STATE_REFUSED
                 if refused:
@@ -104,6 +119,9 @@ class ProposerLink:
                     log.error("serving without proposer %s (FAILED_PRECONDITION): %s", self.address, detail)
                 elif self.status.state == public.PROPOSER_STATE_READY:
                     log.warning("lost proposer %s: %s", self.address, detail)
+                elif attempt == _SILENT_ATTEMPTS and not self.heard:
+                    log.warning("proposer %s has not answered yet: %s", self.address, detail)
+                self.heard |= refused
                 self.status = public.ProposerStatus(address=self.address, state=state, detail=detail)
                 await asyncio.sleep(_RETRY_REFUSED_SECONDS if refused else _RETRY_SECONDS)
 
@@ -137,7 +155,7 @@ class ProposerLink:
             raise Refused("the proposer agreed to none of the wanted drafts")
         self._metrics.handshakes.labels("accepted").inc()
         self.competes = compete(self._target.placement, offer.placement)
-        self._misses = 0
+        self.heard, self._misses = True, 0
         self._note_load(agreement.load, drafts)
         self.status = public.ProposerStatus(
             address=self.address,
@@ -170,6 +188,8 @@ class ProposerLink:
             await self._has_work.wait()
             self._has_work.clear()
             work, self._work = self._work, pb.Work()
+            while work.ByteSize() > _LARGE_MESSAGE_BYTES and len(work.requests) > 1:
+                await call.write(pb.DraftRequest(work=pb.Work(requests=[work.requests.pop(0)])))
             await call.write(pb.DraftRequest(work=work))
 
     async def _probe_forever(self) -> None:
@@ -197,7 +217,8 @@ class ProposerLink:
                 reply = await asyncio.wait_for(replies.get(), self._max_wait)
                 if reply and reply.outcome == pb.TREE_OUTCOME_OK:
                     self._overheads.clear()
-                    self.answered(reply, time.monotonic() - start, on_time=False)
+                    own = self.own_seconds(options.draft, 1, 0)
+                    self.answered(reply, time.monotonic() - start, own, on_time=False)
                     # On probation: one more miss, and it is set aside again for longer.
                     self._misses = min(self._misses, _MISSES_ALLOWED - 1)
         finally:

@@ -54,7 +54,14 @@ class VerifierMetrics:
         self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self.prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self.finished = labelled(
-            "request_success", "Finished requests.", "finished_reason", "stop", "length", "abort", "error"
+            "request_success",
+            "Finished requests.",
+            "finished_reason",
+            "stop",
+            "length",
+            "tool_calls",
+            "abort",
+            "error",
         )
         self.first_token = seconds("time_to_first_token", "From a request's arrival to its first token.")
         self.inter_token = seconds("inter_token_latency", "Between tokens; a round's tokens share its time.")
@@ -92,12 +99,12 @@ class VerifierMetrics:
             return
         now = time.monotonic()
         self.generation_tokens.inc(count)
-        if first:
+        if first and not sequence.leader:
             self.first_token.observe(now - sequence.arrival)
             self.prompt_tokens.inc(len(sequence.request.prompt))
             self.prefix_queries.inc(len(sequence.request.prompt))
             self.prefix_hits.inc(sequence.cached_tokens or 0)
-        else:
+        elif not first:
             for _ in range(count):
                 self.inter_token.observe((now - sequence.last_token_at) / count)
         sequence.last_token_at = now
@@ -114,5 +121,5 @@ class VerifierMetrics:
 
     def count_request(self, sequence: Sequence) -> None:
         self.finished.labels(str(sequence.finish_reason)).inc()
-        if sequence.finish_reason in ("stop", "length"):
+        if sequence.finish_reason not in ("abort", "error"):
             self.end_to_end.observe(sequence.last_token_at - sequence.arrival)

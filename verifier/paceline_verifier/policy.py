@@ -19,7 +19,10 @@ _PROBE_SHARE = 0.01  # of the time in steps
 _PROBE_TOKENS, _PROBE_DEPTH = 32, 3
 _PREFILL_SHARE = 0.02  # of the target's prefill, that a draft's may take with no promise of a return
 _WINDOW_LOSS = 0.1  # the part of a step that a token loses when its draft lacks the early context
-_USELESS_BELOW, _USEFUL_ABOVE = 0.15, 0.4
+_USELESS_BELOW, _USEFUL_ABOVE, _GOOD = 0.15, 0.4, 0.9
+_CATCH_UP_SHARE = 0.5  # of what a draft is expected to save, that reading the context may cost
+_WAIT_SHARE = 0.75  # of --max-draft-wait, that it may be expected to take
+_FREE = StepCost(1e-9, 1e-12)
 _AHEAD_ENOUGH, _OTHERS_ENOUGH = 0.7, 0.85
 _DEADLINE_FACTOR, _DEADLINE_SLACK = 3.0, 0.02
 
@@ -83,7 +86,7 @@ class FixedPolicy:
     def stepped(self, seconds: float) -> None:
         """Nothing to learn."""
 
-    def finished(self, produced: int) -> None:
+    def finished(self, produced: int, cut: bool) -> None:
         """Nothing to learn."""
 
 
@@ -101,8 +104,10 @@ class AdaptivePolicy:
     def stepped(self, seconds: float) -> None:
         self._allowance = min(self._allowance + _PROBE_SHARE * seconds, self._settings.max_draft_wait)
 
-    def finished(self, produced: int) -> None:
-        self._typical_answer += 0.3 * (produced - self._typical_answer)
+    def finished(self, produced: int, cut: bool) -> None:
+        """An answer that was cut short says only that answers are at least that long."""
+        if not cut or produced > self._typical_answer:
+            self._typical_answer += 0.3 * (produced - self._typical_answer)
 
     def orders(self, offers: list[list[Candidate]], have: budget.Values) -> list[Order]:
         """`offers` has each draft's candidates; `have` covers the whole decoding batch."""
@@ -114,40 +119,57 @@ class AdaptivePolicy:
         idle = []
         for expected, candidates in ranked:
             self._warn_if_useless(candidates[0])
-            if expected.rate <= now * budget.MARGIN:
-                idle.append(candidates)
-                continue
-            lacking = [each for each in candidates if _lacks(each, expected)]
-            saving = (1 / now - 1 / expected.rate) * len(have)  # seconds, for each token of a sequence
-            new = [
-                order
-                for each in lacking
-                if self._adds(each, expected, orders)
-                and (order := self._order(each, expected, saving, len(have)))
-            ]
+            pays = expected.rate > now * budget.MARGIN
+            new = self._orders_of(candidates, expected, have, now, orders) if pays else []
             orders += new
-            if not new:
+            if not pays or (not new and candidates[0].acceptance < _USEFUL_ABOVE):
                 idle.append(candidates)
-        return orders + self._probe(idle, have)
+        return orders + self._probe(idle, have, now)
 
     def ahead_limits(self, candidate: Candidate, batch: int) -> pb.TreeLimits | None:
         """None if this draft's trees would not pay in a batch of this size, even made in the background."""
-        empty = [()] * batch
-        expected = self._forecast([candidate], empty, waiting=self._settings.speculate_ahead == "off")
-        if expected.rate <= budget.best_yield(empty, self._cost).rate * budget.MARGIN:
-            return None
         if candidate.draft in self._useless:
+            return None
+        empty, waiting = [()] * batch, self._settings.speculate_ahead == "off"
+        cost, overhead = (candidate.cost, candidate.link.overhead) if waiting else (_FREE, 0.0)
+        depth = candidate.guesses.sequence.max_depth
+        expected = budget.forecast(empty, candidate.acceptance, depth, self._cost, cost, overhead)
+        if expected.rate <= budget.best_yield(empty, self._cost).rate * budget.MARGIN:
             return None
         return self._limits(candidate, expected, min_gain=0.0)
 
+    def _orders_of(
+        self,
+        candidates: list[Candidate],
+        expected: Forecast,
+        have: budget.Values,
+        now: float,
+        placed: list[Order],
+    ) -> list[Order]:
+        lacking = [each for each in candidates if _lacks(each, expected)]
+        if 0 < len(lacking) < len(candidates):
+            expected = self._forecast(lacking, have)
+        if not lacking or expected.rate <= now * budget.MARGIN:
+            return []
+        # Seconds, for each token of one of these sequences.
+        saving = (1 / now - 1 / expected.rate) * len(have) / len(lacking)
+        return [
+            order
+            for each in lacking
+            if self._adds(each, expected, placed)
+            and (order := self._order(each, expected, saving, len(have)))
+        ]
+
     def _forecast(
-        self, candidates: list[Candidate], have: budget.Values, *, waiting: bool = True
+        self, candidates: list[Candidate], have: budget.Values, acceptance: float = 0.0
     ) -> Forecast:
-        first = candidates[0]
-        rate = sum(each.acceptance for each in candidates) / len(candidates)
-        depth = max(each.guesses.sequence.max_depth for each in candidates)
-        cost, overhead = (first.cost, first.link.overhead) if waiting else (StepCost(1e-9, 1e-12), 0.0)
-        return budget.forecast(have, rate, depth, self._cost, cost, overhead)
+        """Of asking for these candidates, at their own acceptance unless one is given."""
+        asked, others = [each.have for each in candidates], list(have)
+        for values in asked:
+            others.remove(values)
+        acceptance = acceptance or sum(each.acceptance for each in candidates) / len(candidates)
+        depth, first = max(each.guesses.sequence.max_depth for each in candidates), candidates[0]
+        return budget.forecast(asked, acceptance, depth, self._cost, first.cost, first.link.overhead, others)
 
     def _adds(self, candidate: Candidate, expected: Forecast, orders: list[Order]) -> bool:
         """A second draft is asked only if it runs elsewhere and is done by the time that the first is."""
@@ -164,10 +186,13 @@ class AdaptivePolicy:
         session, backlog = candidate.guesses.session(candidate.draft), candidate.backlog
         limits = self._limits(candidate, expected, min_gain=expected.rate / batch * cost.seconds(batch))
         produced, max_catch_up, afresh = sequence.produced, 0, False
+        longest = _WAIT_SHARE * self._settings.max_draft_wait / batch
         if backlog <= 2 + sequence.request.max_depth:
             # Once what the missing context has cost would have paid for reading it, read it.
             lost = _WINDOW_LOSS * self._cost.floor * min(produced, sequence.remaining)
-            afresh = bool(session and session.skipped and lost > len(sequence.tokens) * cost.per_row)
+            afresh = bool(
+                session and session.skipped and min(lost, longest) > len(sequence.tokens) * cost.per_row
+            )
             backlog = len(sequence.tokens) if afresh else backlog
         elif not candidate.link.competes and not sequence.request.rejection:
             if backlog * cost.per_row > self._cost.floor / 2:
@@ -175,7 +200,8 @@ class AdaptivePolicy:
         else:
             left = min(sequence.remaining, max(produced, self._typical_answer - produced))
             prefilled = len(sequence.request.prompt) - (sequence.cached_tokens or 0)
-            max_catch_up = cost.rows_within(saving * left + _PREFILL_SHARE * prefilled * self._cost.per_row)
+            seconds = _CATCH_UP_SHARE * saving * left + _PREFILL_SHARE * prefilled * self._cost.per_row
+            max_catch_up = min(cost.rows_within(min(seconds, longest)), backlog)
             if max_catch_up < min(backlog, _PROBE_TOKENS):
                 return None
             backlog = min(backlog, max_catch_up)
@@ -200,10 +226,15 @@ class AdaptivePolicy:
             limits, candidate, depth, min(self._settings.speculative_width, max(1, nodes // depth))
         )
 
-    def _probe(self, idle: list[list[Candidate]], have: budget.Values) -> list[Order]:
-        """Tries the draft that has gone untried the longest, if a good draft would pay at this load."""
-        poor = [each for each in idle if each[0].acceptance < _USEFUL_ABOVE]
-        if not poor or not budget.best_yield([budget.typical_values(0.7, 1)] * len(have), self._cost).nodes:
+    def _probe(self, idle: list[list[Candidate]], have: budget.Values, now: float) -> list[Order]:
+        """Tries the draft that has gone untried the longest, of those that would pay now if good."""
+        poor = [
+            candidates
+            for candidates in idle
+            if self._allowance > candidates[0].cost.floor
+            and self._forecast(candidates, have, _GOOD).rate > now * budget.MARGIN
+        ]
+        if not poor:
             return []
         candidate = min(poor, key=lambda candidates: self._probed.get(candidates[0].draft, 0))[0]
         depth, cost = min(_PROBE_DEPTH, candidate.guesses.sequence.max_depth), candidate.cost
@@ -237,6 +268,8 @@ class AdaptivePolicy:
 def _lacks(candidate: Candidate, expected: Forecast) -> bool:
     """Not if the same draft has sent as good a tree ahead, or another source is far better."""
     session = candidate.guesses.session(candidate.draft)
+    if session and session.confirmed == len(candidate.guesses.sequence.tokens) and not session.drafted_ahead:
+        return False  # it was asked while the sequence sat a step out
     have, typical = sum(candidate.have[: len(expected.values)]), sum(expected.values)
     if session and session.drafted_ahead and session.tree:
         return have < _AHEAD_ENOUGH * typical

@@ -1,6 +1,7 @@
 """The proposers that this verifier knows, and which of them gets a session."""
 
 import time
+from collections.abc import Iterable
 
 from paceline.v1 import generation_pb2 as public
 from paceline_verifier.handshake import Target
@@ -26,7 +27,7 @@ class Proposers:
                 del self._links[address]
 
     def statuses(self) -> list[public.ProposerStatus]:
-        return [self._links[address].status for address in sorted(self._links)]
+        return [self._links[address].report() for address in sorted(self._links)]
 
     def drafts(self) -> list[str]:
         """The drafts on offer now."""
@@ -34,9 +35,10 @@ class Proposers:
         self._seen.update(names)
         return names
 
-    def known_drafts(self) -> set[str]:
-        """Also those whose proposer is away: a request that names one is served without it."""
-        return self._seen.union(self.drafts())
+    def known_drafts(self, named: Iterable[str]) -> set[str]:
+        """What a request may name. It is served without one whose proposer is away or has yet to speak."""
+        unheard = not all(link.heard for link in self._links.values())
+        return self._seen.union(self.drafts(), named if unheard else ())
 
     def choose(self, draft: str) -> ProposerLink | None:
         """The least loaded replica that answers in time and has room."""

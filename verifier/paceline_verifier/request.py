@@ -1,27 +1,47 @@
-"""A request after admission: tokenized, checked, and with every option resolved."""
+"""One choice of a request after admission: tokenized, checked, and with every option resolved."""
 
 from dataclasses import dataclass, field
 
+from paceline_engine.grammar import Grammar
 from paceline_engine.sampling import Sampling
+from paceline_engine.steering import Penalties
 
 LOOKUP = "lookup"
 PREDICTION = "prediction"
+GRAMMAR = "grammar"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     id: str = ""
     prompt: tuple[int, ...]
+    cache_salt: str = ""
+    counted: bool = True  # in the metrics; the warm-up is not
+
     sampling: Sampling = field(default_factory=Sampling)
+    penalties: Penalties = field(default_factory=Penalties)
+    grammar: Grammar | None = None  # at its start, and this choice's own
     max_tokens: int  # no more than the context has room for
     stop: tuple[str, ...] = ()
-    eos: frozenset[int] = frozenset()
-    cache_salt: str = ""
+    end_tokens: frozenset[int] = frozenset()
+
+    echo: str = ""
+    logprobs: int | None = None  # how many alternatives
+    prompt_logprobs: int | None = None
+    chat: bool = False
+    reasoning_is_open: bool = False  # the prompt ends inside the model's reasoning
+    tools: frozenset[str] = frozenset()
+    parallel_calls: bool = True
+
     max_depth: int = 0  # 0 turns speculation off
     sources: frozenset[str] = frozenset()  # empty for all
     prediction: tuple[int, ...] = ()
+    draft_grammar: str = ""  # the grammar's source, if proposers can afford to compile it
     rejection: bool = False  # the acceptance rule; coupled otherwise
-    counted: bool = True  # in the metrics; the warm-up is not
+
+    @property
+    def may_reason(self) -> bool:
+        return self.chat and self.grammar is None
 
     def may_use(self, source: str) -> bool:
         return not self.sources or source in self.sources

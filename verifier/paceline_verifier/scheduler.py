@@ -3,7 +3,10 @@
 from collections import deque
 from collections.abc import Collection
 
+from paceline_engine.pages import PAGE_SIZE
 from paceline_verifier.sequence import Sequence
+
+_SCORED_ROWS = 4 * PAGE_SIZE  # of a prompt whose logprobs are wanted; each has a whole row of logits
 
 
 class Scheduler:
@@ -40,10 +43,10 @@ class Scheduler:
         }
         left = min(prefill_tokens, self.max_tokens - len(plan))
         for sequence in self.running:
-            if sequence.uncached > 1 and left > 0:
+            if sequence.uncached > 1 and left > 0 and not _awaits_leader(sequence):
                 # Again here, because a sequence just ahead may have filled the same prefix meanwhile.
                 self._reuse_prefix(sequence)
-                plan[sequence] = min(sequence.uncached, left)
+                plan[sequence] = min(sequence.uncached, left, _SCORED_ROWS if sequence.scoring else left)
                 left -= plan[sequence]
         return plan
 
@@ -61,7 +64,7 @@ class Scheduler:
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_sequences:
             sequence = self.waiting[0]
-            sequence.table.reuse(sequence.tokens)
+            sequence.reuse_prefix()
             if not sequence.table.reserve(len(sequence.tokens)):
                 sequence.table.release()
                 return
@@ -71,7 +74,13 @@ class Scheduler:
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         before = sequence.table.cached
-        sequence.table.reuse(sequence.tokens)
+        sequence.reuse_prefix()
         if not sequence.produced and sequence.cached_tokens is not None:
             gained = sequence.table.cached - before
             sequence.cached_tokens = min(sequence.cached_tokens + gained, sequence.table.cached)
+
+
+def _awaits_leader(sequence: Sequence) -> bool:
+    """A later choice gets the prompt's full pages from the first one, which is older and so is running."""
+    leader = sequence.leader
+    return bool(leader and not (leader.produced or leader.finish_reason) and sequence.uncached > PAGE_SIZE)

@@ -1,31 +1,45 @@
-"""A request in progress. Every token, drafted or not, goes through `commit`."""
+"""One choice of a request in progress. Every token, drafted or not, goes through `commit`."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from paceline_engine.pages import PageTable
+from paceline_engine.steering import Steering
 from paceline_services.errors import RequestError
+from paceline_verifier.answer import Answer
+from paceline_verifier.logprobs import Logprob, logprob_of
 from paceline_verifier.request import Request
-from paceline_verifier.text import Detokenizer, StopScanner
+
+FinishReason = Literal["stop", "length", "tool_calls", "abort", "error"]
 
 
 class Sequence:
-    def __init__(self, request: Request, table: PageTable, decode: Callable[[list[int]], str]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        table: PageTable,
+        decode: Callable[[list[int]], str],
+        leader: "Sequence | None" = None,
+    ) -> None:
+        """`leader` is the request's first choice, which reads the prompt for the others."""
         self.request = request
         self.table = table
+        self.leader = leader
         self.tokens = list(request.prompt)
+        self.steering = Steering(request.penalties, request.prompt, request.end_tokens, request.grammar)
+        self.answer = Answer(request, decode)
+        self.prompt_logprobs = [Logprob(self.tokens[0], None)]
         self.arrival = self.last_token_at = time.monotonic()
         self.cached_tokens: int | None = None  # set when it first runs
         self.rounds = self.drafted_tokens = self.accepted_tokens = 0
-        self.finish_reason: Literal["stop", "length", "abort", "error"] | None = None
+        self.finish_reason: FinishReason | None = None
         self.error: RequestError | None = None
-        self.changed = asyncio.Event()
-        self._detokenizer = Detokenizer(decode, request.prompt)
-        self._stops = StopScanner(request.stop)
-        self._unread_text = ""
-        self._read_tokens = len(self.tokens)
+        self.changed: asyncio.Event = leader.changed if leader else asyncio.Event()
 
     @property
     def produced(self) -> int:
@@ -42,28 +56,42 @@ class Sequence:
     @property
     def max_depth(self) -> int:
         """A round adds one token beyond its accepted drafts."""
-        return min(self.request.max_depth, self.remaining - 1)
+        return max(0, min(self.request.max_depth, self.remaining - 1))
 
-    def commit(self, token: int) -> None:
+    @property
+    def scoring(self) -> bool:
+        """Whether the logits of more of the prompt's tokens are needed."""
+        return self.request.prompt_logprobs is not None and len(self.prompt_logprobs) < len(
+            self.request.prompt
+        )
+
+    def reuse_prefix(self) -> None:
+        self.table.reuse(self.tokens[: len(self.prompt_logprobs)] if self.scoring else self.tokens)
+
+    def score(self, start: int, logits: NDArray[np.float32]) -> None:
+        """`logits` follow the prompt's tokens from `start` on."""
+        done, alternatives = len(self.prompt_logprobs), self.request.prompt_logprobs or 0
+        rows = zip(self.request.prompt[done:], logits[done - 1 - start :], strict=False)
+        self.prompt_logprobs += [logprob_of(token, row, alternatives) for token, row in rows]
+
+    def commit(self, token: int, source: str = "", logits: NDArray[np.float32] | None = None) -> None:
+        """`source` drafted the token, if any did. `logits` are those that the model gave for its place."""
         self.tokens.append(token)
-        at_eos = token in self.request.eos
-        text = "" if at_eos else self._detokenizer.push(token)
-        if at_eos or not self.remaining:
-            text += self._detokenizer.rest()
-        self._unread_text += self._stops.push(text)
-        if at_eos or self._stops.stopped or not self.remaining:
-            self._unread_text += self._stops.held
-            self.finish_reason = "stop" if at_eos or self._stops.stopped else "length"
+        self.steering.push(token)
+        grammar, wanted = self.steering.grammar, self.request.logprobs
+        ended = token in self.request.end_tokens or bool(grammar and grammar.exhausted)
+        logprob = None if wanted is None or logits is None else logprob_of(token, logits, wanted)
+        self.answer.push(token, source, logprob, last=ended or not self.remaining)
+        if ended or self.answer.stopped:
+            self.finish("tool_calls" if self.answer.calls else "stop")
+        elif not self.remaining:
+            self.finish("length")
         self.changed.set()
 
-    def fail(self, error: RequestError) -> None:
+    def finish(self, reason: FinishReason, error: RequestError | None = None) -> None:
         if not self.finish_reason:
-            self.finish_reason, self.error = "error", error
+            self.finish_reason, self.error = reason, error
             self.changed.set()
 
-    def read(self) -> tuple[list[int], str]:
-        """The tokens and text since the last read. A slow reader just gets more at a time."""
-        news = self.tokens[self._read_tokens :], self._unread_text
-        self._read_tokens, self._unread_text = len(self.tokens), ""
-        self.changed.clear()
-        return news
+    def fail(self, error: RequestError) -> None:
+        self.finish("error", error)

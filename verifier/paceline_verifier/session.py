@@ -1,17 +1,19 @@
 """One sequence's conversation with one draft model on one proposer."""
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections import deque
 from dataclasses import dataclass
 
 from paceline.internal.v1 import draft_pb2 as pb
-from paceline_engine.tree import Distribution, Tree
+from paceline_engine.tree import Distribution, Tree, depths
 from paceline_services.draft_protocol import EMPTY_PREFIX_HASH, MAX_TREE_NODES, extend_hash
 from paceline_verifier.link import ProposerLink
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.replies import BadReply, read_distributions, read_tree
+from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -83,16 +85,7 @@ class Session:
         request.session, request.known_length = self._number, self._sent
         request.tokens.extend(tokens)
         if not self._sent:
-            how = self._sequence.request.sampling
-            options = pb.SessionOptions(
-                draft=self._draft,
-                temperature=how.temperature,
-                top_k=how.top_k,
-                top_p=how.top_p,
-                noise_key=how.key,
-                cache_salt=self._sequence.request.cache_salt,
-            )
-            request.open.CopyFrom(options)
+            request.open.CopyFrom(_options(self._draft, self._sequence.request))
         self._sent += len(tokens)
         self._prefixes.append((self._sent, extend_hash(self._prefixes[-1][1], tokens)))
         self.link.send(request)
@@ -140,10 +133,12 @@ class Session:
             self.tree, self.drawn_from = (Tree(), []) if question.late or since else (tree, rows)
         elif not self._sequence.request.rejection:
             self.tree = tree.after(since)
+        backlog = length - max(self.confirmed, self.skipped)
         self.confirmed, self.drafted_ahead = length, reply.ahead
         if not question:
             return "ahead"
-        self.link.answered(reply, time.monotonic() - question.sent_at, on_time=not question.late)
+        own = self.link.own_seconds(self._draft, 1 + max(depths(tree.parents), default=0), max(0, backlog))
+        self.link.answered(reply, time.monotonic() - question.sent_at, own, on_time=not question.late)
         self._settle()
         return "late" if question.late else "on_time"
 
@@ -151,3 +146,20 @@ class Session:
         if self.question:
             self.question.answered.set_result(None)
             self.question = None
+
+
+def _options(draft: str, request: Request) -> pb.SessionOptions:
+    how = request.sampling
+    return pb.SessionOptions(
+        draft=draft,
+        temperature=how.temperature,
+        top_k=how.top_k,
+        top_p=how.top_p,
+        min_p=how.min_p,
+        noise_key=how.key,
+        cache_salt=hashlib.sha256(request.cache_salt.encode()).hexdigest(),
+        penalties=pb.Penalties(**vars(request.penalties)),
+        grammar=request.draft_grammar,
+        prompt_length=len(request.prompt),
+        end_tokens=request.end_tokens,
+    )

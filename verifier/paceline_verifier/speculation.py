@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 
+from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.calibration import Calibration
 from paceline_engine.cost import StepCost
 from paceline_verifier import budget
@@ -50,7 +51,7 @@ class Speculation:
             )
 
     def remove(self, sequence: Sequence) -> None:
-        self._policy.finished(sequence.produced)
+        self._policy.finished(sequence.produced, cut=sequence.finish_reason not in ("stop", "tool_calls"))
         if guesses := self._guesses.pop(sequence, None):
             guesses.end()
 
@@ -82,9 +83,8 @@ class Speculation:
             self._place(order)
 
         resting = {order.candidate.guesses for order in orders if not order.candidate.link.competes}
-        ready_rows = sum(
-            1 + len(have.get(each, ())) for each in decoding if self._guesses.get(each) not in resting
-        )
+        ready = [have.get(each, ()) for each in decoding if self._guesses.get(each) not in resting]
+        ready_rows = len(ready) + budget.best_yield(ready, self._cost).nodes if resting and ready else 0
         # A step of the others alone must be large enough to use the time that it takes to read the weights.
         if self._fixed or len(resting) == len(decoding) or ready_rows < 2 * self._cost.free_rows:
             resting = set()
@@ -119,6 +119,8 @@ class Speculation:
     ) -> None:
         """Puts proposers with cores of their own to work for the step after the one that is starting."""
         mode = self._settings.speculate_ahead
+        # A forecast covers the whole batch, so candidates that are alike share one.
+        known: dict[object, pb.TreeLimits | None] = {}
         for sequence, count in plan.items():
             guesses = self._guesses.get(sequence)
             if guesses is None or sequence.request.rejection or not sequence.max_depth:
@@ -131,7 +133,12 @@ class Speculation:
                     continue
                 catching_up = candidate.backlog > 2 + sequence.request.max_depth
                 drafting = mode != "off" and count == sequence.uncached
-                if (drafting or catching_up) and (limits := self._policy.ahead_limits(candidate, len(plan))):
+                if not (drafting or catching_up):
+                    continue
+                kind = draft, candidate.link, sequence.request.sampling.greedy, sequence.max_depth
+                if kind not in known:
+                    known[kind] = self._policy.ahead_limits(candidate, len(plan))
+                if limits := known[kind]:
                     time_allowed = _AHEAD_SHARE * seconds - candidate.link.overhead if drafting else 0.0
                     tree = drafts.get(sequence, Draft()).tree
                     self._session(candidate).ask_ahead(limits, tree, max(0.0, time_allowed))
@@ -153,7 +160,9 @@ class Speculation:
                 return Candidate(guesses, draft, session.link, have)
             if time.monotonic() - session.question.sent_at < _LOST_AFTER * self._settings.max_draft_wait:
                 return None
-            session.end()  # the reply is lost; its deadline has already counted the miss
+            if not session.question.late:  # it was asked for a sequence that sat out, so nobody waited
+                session.link.missed()
+            session.end()  # the reply is lost
         link = self._proposers.choose(draft)
         return Candidate(guesses, draft, link, have) if link else None
 

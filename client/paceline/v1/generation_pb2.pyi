@@ -656,7 +656,9 @@ class SamplingOptions(_message.Message):
     min_p: _builtins.float
     """Drops the tokens whose probability is below this part of the likeliest one's; 0 to 1."""
     repetition_penalty: _builtins.float
-    """Divides the positive logits of tokens in the prompt or the output, and multiplies the negative; above 0."""
+    """Divides the positive logits of tokens in the prompt or the output, and multiplies the negative.
+    0.01 to 100.
+    """
     presence_penalty: _builtins.float
     """Taken from the logit of each token that is in the output; -2 to 2."""
     frequency_penalty: _builtins.float

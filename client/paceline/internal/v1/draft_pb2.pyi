@@ -237,12 +237,18 @@ class Placement(_message.Message):
     CPUS_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
+    CGROUP_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     """The same for all processes and containers under one running kernel."""
     threads: _builtins.int
     """How many of them it keeps busy during a step."""
     gpu: _builtins.str
     """The GPU that it uses. Empty on the CPU."""
+    cores: _builtins.int
+    """How many whole cores it may use, within its processors and any CPU quota."""
+    cgroup: _builtins.str
+    """The same for processes of one host that share a CPU quota."""
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The processors that it may run on."""
@@ -254,10 +260,12 @@ class Placement(_message.Message):
         cpus: _abc.Iterable[_builtins.int] | None = ...,
         threads: _builtins.int = ...,
         gpu: _builtins.str = ...,
+        cores: _builtins.int = ...,
+        cgroup: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpus", b"cpus", "gpu", b"gpu", "host", b"host", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup", b"cgroup", "cores", b"cores", "cpus", b"cpus", "gpu", b"gpu", "host", b"host", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -451,7 +459,7 @@ class SessionOptions(_message.Message):
     min_p: _builtins.float
     """The request's min-p."""
     grammar: _builtins.str
-    """The grammar that the output must follow, in llguidance's JSON form; empty for none."""
+    """The grammar that the output must follow, in llguidance's Lark syntax; empty for none."""
     prompt_length: _builtins.int
     """How many of the context's first tokens are the prompt."""
     @_builtins.property

@@ -1,0 +1,29 @@
+"""How likely the model found a token, before any temperature, penalty or mask."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline_engine.sampling import Sampling, top_tokens
+
+_LEAST = -9999.0  # stands for minus infinity, which JSON lacks
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token: int
+    value: float | None  # None for a prompt's first token
+    alternatives: tuple["Logprob", ...] = ()
+
+
+def logprob_of(token: int, logits: NDArray[np.float32], alternatives: int) -> Logprob:
+    most = float(logits.max())
+    with np.errstate(invalid="ignore"):
+        total = most + float(np.log(np.exp(logits - np.float32(most)).sum(dtype=np.float64)))
+
+    def value(token: int) -> float:
+        return max(_LEAST, float(logits[token]) - total)
+
+    best = top_tokens(logits, Sampling(), 0, alternatives) if alternatives else []
+    return Logprob(token, value(token), tuple(Logprob(other, value(other)) for other, _ in best))
