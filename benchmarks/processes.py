@@ -40,9 +40,9 @@ class Services:
         budget = "--kv-cache-memory-bytes=2G"  # several share this host
         return self.start("verifier", model, f"--served-model-name={name}", budget, *peers, *flags, cpus=cpus)
 
-    async def gateway(self, verifiers: Sequence[str]) -> Any:
+    async def gateway(self, verifiers: Sequence[str], http_port: int = 0) -> Any:
         """Returns a stub once every verifier is ready and has all its proposers."""
-        address = self.start("gateway", *(f"--verifier={each}" for each in verifiers))
+        address = self.start("gateway", f"--port={http_port}", *(f"--verifier={each}" for each in verifiers))
         stub = GenerationServiceStub(await self._stack.enter_async_context(open_channel(address)))
         async with asyncio.timeout(_START_SECONDS):
             while all(process.poll() is None for process in self._processes):

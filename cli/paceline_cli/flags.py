@@ -14,7 +14,7 @@ from paceline_services.settings import ServerSettings
 from paceline_verifier.settings import VerifierSettings
 
 DEFAULT_PORTS = {
-    "gateway": {"grpc_port": 50051, "metrics_port": 9101},
+    "gateway": {"port": 8000, "grpc_port": 50051, "metrics_port": 9101},
     "verifier": {"grpc_port": 50052, "metrics_port": 9102},
     "proposer": {"grpc_port": 50053, "metrics_port": 9103},
 }
@@ -112,6 +112,11 @@ SERVER = FlagGroup(
     Flag("grpc_port", _PORT, "PORT", "The gRPC port; 0 picks a free one."),
     Flag("metrics_port", _PORT, "PORT", "The port of /metrics; 0 picks a free one."),
     Flag("drain_timeout", seconds, "SECONDS", "How long open requests get to finish at shutdown."),
+)
+
+GATEWAY = FlagGroup(
+    GatewaySettings,
+    Flag("port", _PORT, "PORT", "The HTTP port; 0 picks a free one."),
 )
 
 ENGINE = FlagGroup(

@@ -31,6 +31,7 @@ _LOOPBACK = "127.0.0.1"
 @dataclass(frozen=True, kw_only=True)
 class StackPlan:
     gateway: ServerSettings
+    http_port: int
     # The arguments of `paceline verifier`, `proposer` and `check`, without addresses. The last two are
     # empty when there is no draft.
     verifier: Sequence[str]
@@ -53,26 +54,28 @@ async def run_stack(plan: StackPlan, supervisor: Supervisor, program: Sequence[s
         return await supervisor.start(service, [*program, service, *flags, *arguments])
 
     click.echo("Starting the services. The first run downloads the models.", err=True)
-    gateway_port, verifier_port, proposer_port = _choose_ports(plan.gateway)
+    http_port, gateway_port, verifier_port, proposer_port = _choose_ports(plan)
     proposers, peers = [], []
     if plan.proposer:
         proposers.append(await start("proposer", _LOOPBACK, proposer_port, 0, *plan.proposer))
         peers.append(f"--proposer={join_address(_LOOPBACK, proposer_port)}")
     verifier = await start("verifier", _LOOPBACK, verifier_port, 0, *peers, *plan.verifier)
-    upstream = f"--verifier={join_address(_LOOPBACK, verifier_port)}"
-    gateway = await start("gateway", plan.gateway.host, gateway_port, plan.gateway.metrics_port, upstream)
+    own = [f"--port={http_port}", f"--verifier={join_address(_LOOPBACK, verifier_port)}"]
+    gateway = await start("gateway", plan.gateway.host, gateway_port, plan.gateway.metrics_port, *own)
 
     address = local_address(plan.gateway.host, gateway_port)
     status = await while_alive([*proposers, verifier, gateway], _wait_ready(address, bool(proposers)))
-    click.echo(printable(_ready_message(address, status)))
+    url = f"http://{local_address(plan.gateway.host, http_port)}"
+    click.echo(printable(_ready_message(url, address, status)))
     await while_alive([verifier, gateway], _outlive(proposers))
 
 
-def _choose_ports(gateway: ServerSettings) -> list[int]:
-    """The gRPC ports of gateway, verifier and proposer. Held open together, so that they differ."""
-    wanted = [(gateway.host, gateway.grpc_port), (_LOOPBACK, 0), (_LOOPBACK, 0)]
+def _choose_ports(plan: StackPlan) -> list[int]:
+    """The HTTP port, and the gRPC ports of gateway, verifier and proposer. Held together, so they differ."""
+    host, free = plan.gateway.host, (_LOOPBACK, 0, "--grpc-port")
+    wanted = [(host, plan.http_port, "--port"), (host, plan.gateway.grpc_port, "--grpc-port"), free, free]
     with ExitStack() as stack:
-        return [stack.enter_context(listen(*each, "--grpc-port")).getsockname()[1] for each in wanted]
+        return [stack.enter_context(listen(*each)).getsockname()[1] for each in wanted]
 
 
 async def _wait_ready(address: str, with_proposer: bool) -> pb.VerifierStatus:
@@ -98,15 +101,18 @@ async def _outlive(proposers: Sequence[Child]) -> None:
     await asyncio.Future()
 
 
-def _ready_message(address: str, status: pb.VerifierStatus) -> str:
+def _ready_message(url: str, address: str, status: pb.VerifierStatus) -> str:
     drafts = ", ".join(draft for proposer in status.proposers for draft in proposer.drafts)
     command = _own_command()
     flags = "" if address == DEFAULT_ADDRESS else f" --address {shlex.quote(address)}"
     return (
-        f"\nPaceline is ready at {address} (gRPC).\n"
-        f"  Model:    {status.model}, context {status.max_model_len} tokens\n"
-        f"  Drafts:   {drafts or 'none; add one with --draft MODEL'}\n"
-        f"  Backend:  {status.backend}\n\n"
+        "\nPaceline is ready.\n"
+        f"  Playground:  {url}/\n"
+        f"  OpenAI API:  {url}/v1\n"
+        f"  gRPC:        {address}\n"
+        f"  Model:       {status.model}, context {status.max_model_len} tokens\n"
+        f"  Drafts:      {drafts or 'none; add one with --draft MODEL'}\n"
+        f"  Backend:     {status.backend}\n\n"
         "In another terminal, try:\n"
         f'  {command} generate{flags} "Why is the sky blue?"\n'
         f"  {command} bench{flags}\n\n"

@@ -11,6 +11,7 @@ from paceline_cli.flags import (
     DEFAULT_PORTS,
     ENGINE,
     ENGINE_FILES,
+    GATEWAY,
     GATEWAY_PEERS,
     SERVER,
     VERIFIER,
@@ -18,7 +19,6 @@ from paceline_cli.flags import (
 )
 from paceline_engine.errors import ModelError
 from paceline_engine.settings import EngineSettings
-from paceline_gateway import app as gateway_app
 from paceline_gateway.settings import GatewaySettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.addresses import available_port
@@ -40,6 +40,8 @@ def startup_errors() -> Iterator[None]:
 def server_settings(parameters: dict[str, Any]) -> ServerSettings:
     """Read the flags and try the ports, so that a taken one is reported before any slow import."""
     settings = ServerSettings(**SERVER.given(parameters))
+    if "port" in parameters:
+        available_port(settings.host, parameters["port"], "--port")
     available_port(settings.host, settings.grpc_port, "--grpc-port")
     available_port(settings.host, settings.metrics_port, "--metrics-port")
     return settings
@@ -47,14 +49,19 @@ def server_settings(parameters: dict[str, Any]) -> ServerSettings:
 
 @click.command()
 @GATEWAY_PEERS.options()
+@GATEWAY.options(defaults=DEFAULT_PORTS["gateway"])
 @SERVER.options(defaults=DEFAULT_PORTS["gateway"])
 @startup_errors()
 def gateway(**parameters: Any) -> None:
-    """Run a gateway: the public API, in front of verifiers."""
+    """Run a gateway: the public APIs, gRPC and HTTP, in front of verifiers."""
     if not parameters["verifiers"]:
         raise click.UsageError("give at least one --verifier HOST:PORT")
+    settings = GatewaySettings(**GATEWAY.given(parameters), **GATEWAY_PEERS.given(parameters))
+    server = server_settings(parameters)
     configure_logging("gateway")
-    gateway_app.run(GatewaySettings(**GATEWAY_PEERS.given(parameters)), server_settings(parameters))
+    from paceline_gateway.app import run
+
+    run(settings, server)
 
 
 @click.command()

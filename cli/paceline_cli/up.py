@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from paceline_cli import vllm
-from paceline_cli.flags import DEFAULT_PORTS, ENGINE, ENGINE_FILES, SERVER, VERIFIER
+from paceline_cli.flags import DEFAULT_PORTS, ENGINE, ENGINE_FILES, GATEWAY, SERVER, VERIFIER
 from paceline_cli.local_stack import StackPlan, run_stack
 from paceline_cli.options import option
 from paceline_cli.services import server_settings, startup_errors
@@ -37,6 +37,7 @@ _EXIT_SECONDS = 10.0
 @option(
     "--speculative-config", type=vllm.speculative_config, metavar="JSON", help="vLLM's way to name a draft."
 )
+@GATEWAY.options(defaults=DEFAULT_PORTS["gateway"])
 @SERVER.options(defaults=DEFAULT_PORTS["gateway"])
 @VERIFIER.options()
 @ENGINE.options()
@@ -87,6 +88,7 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
         raise click.UsageError(f"{unused[0]} is for the proposer, and there is none without --draft MODEL")
     return StackPlan(
         gateway=server_settings(parameters),
+        http_port=parameters["port"],
         verifier=[*VERIFIER.arguments(verifier), *ENGINE.arguments(engine), "--", target],
         proposer=proposer,
         check=check,

@@ -37,12 +37,19 @@ def join_parts(parts: Iterable[pb.GenerateStreamResponse]) -> pb.GenerateRespons
     for part in parts:
         # The two messages have the same fields. Merging keeps the last totals and appends the choices.
         whole.MergeFromString(part.SerializeToString())
-    choices: dict[int, pb.Choice] = {}
+    deltas: dict[int, list[pb.Choice]] = {}
     for delta in whole.choices:
-        choice = choices.setdefault(delta.index, pb.Choice())
-        text = choice.text + delta.text
-        choice.MergeFrom(delta)
-        choice.text = text
+        deltas.setdefault(delta.index, []).append(delta)
+    choices = [_join_choice(deltas[index]) for index in sorted(deltas)]
     del whole.choices[:]
-    whole.choices.extend(choices[index] for index in sorted(choices))
+    whole.choices.extend(choices)
     return whole
+
+
+def _join_choice(deltas: list[pb.Choice]) -> pb.Choice:
+    choice = pb.Choice()
+    for delta in deltas:
+        choice.MergeFrom(delta)  # appends the lists, but replaces the strings
+    choice.text = "".join(delta.text for delta in deltas)
+    choice.reasoning = "".join(delta.reasoning for delta in deltas)
+    return choice

@@ -15,6 +15,12 @@ class GatewayMetrics:
             ["method", "model_name", "code"],
             registry=registry,
         )
+        self.http_responses = Counter(
+            "paceline_gateway_http_responses_total",
+            "HTTP responses begun, on any route.",
+            ["status"],
+            registry=registry,
+        )
         self.open_requests = Gauge(
             "paceline_gateway_open_requests", "Requests in progress.", registry=registry
         )

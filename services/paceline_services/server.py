@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -40,6 +40,7 @@ class Server:
     def __init__(self) -> None:
         self.lifecycle = Lifecycle()
         self.registry = new_registry()
+        self.listeners: list[Callable[[str], AbstractAsyncContextManager[None]]] = []
         self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
         self._service_names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
 
@@ -50,6 +51,10 @@ class Server:
         add_to_server(servicer, self._grpc)
         self._service_names.append(descriptor.full_name)
         self.lifecycle.report_as(descriptor.full_name)
+
+    def add_listener(self, listen: Callable[[str], AbstractAsyncContextManager[None]]) -> None:
+        """Serve on a further port. `listen(host)` is entered with the others, and left after the drain."""
+        self.listeners.append(listen)
 
     async def start(self, host: str, port: int) -> int:
         """Open the gRPC port, not ready, and return its number."""
@@ -110,6 +115,8 @@ async def serving(build: Callable[[Server], S], settings: ServerSettings) -> Asy
         task = asyncio.create_task(service.run())
         stack.push_async_callback(_cancel, task)
         stack.push_async_callback(server.stop)
+        for listen in server.listeners:
+            await stack.enter_async_context(listen(settings.host))
         address = local_address(settings.host, grpc_port)
         try:
             yield Running(service, server.lifecycle, server.registry, grpc_port, metrics_port, address, task)

@@ -49,4 +49,4 @@ if __name__ == "__main__":
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
         up.run_stack = partial(local_stack.run_stack, program=[sys.executable, "-m", "tests.cli.stand_in"])
         up._EXIT_SECONDS = 1.0
-        main(["up", "--grpc-port=0", "--metrics-port=0", "--drain-timeout=0"])
+        main(["up", "--port=0", "--grpc-port=0", "--metrics-port=0", "--drain-timeout=0"])

@@ -15,7 +15,7 @@ from paceline_proposer.settings import ProposerSettings
 from paceline_services.settings import ServerSettings
 from paceline_verifier.settings import VerifierSettings
 
-FREE_PORTS = {"PACELINE_GRPC_PORT": "0", "PACELINE_METRICS_PORT": "0"}
+FREE_PORTS = {"PACELINE_PORT": "0", "PACELINE_GRPC_PORT": "0", "PACELINE_METRICS_PORT": "0"}
 
 
 def paceline(*arguments, **variables):
@@ -37,6 +37,7 @@ def started(monkeypatch):
         calls.append(plan)
 
     app = SimpleNamespace(run=lambda settings, server: calls.append((settings, server)))
+    monkeypatch.setitem(sys.modules, "paceline_gateway.app", app)
     monkeypatch.setitem(sys.modules, "paceline_verifier.app", app)
     monkeypatch.setitem(sys.modules, "paceline_proposer.app", app)
     monkeypatch.setitem(sys.modules, "paceline_engine.pairing", SimpleNamespace(check_pair=check_pair))
@@ -62,6 +63,7 @@ def settings_under_up(started, *arguments, **variables):
     [
         ([flags.SERVER], set()),
         ([flags.ENGINE], set()),
+        ([flags.GATEWAY, flags.GATEWAY_PEERS], {"poll_interval"}),
         ([flags.VERIFIER, flags.VERIFIER_PEERS], {"model", "engine"}),
     ],
 )
@@ -113,6 +115,8 @@ def test_the_port_variables_that_kubernetes_injects_are_ignored(started, monkeyp
         "proposer", "m", PACELINE_GRPC_PORT="tcp://127.0.0.1:1", PACELINE_METRICS_PORT="tcp://127.0.0.1:2"
     )
     assert started[0][1] == ServerSettings(grpc_port=50053, metrics_port=9103)
+    paceline("gateway", "--verifier", "a:1", PACELINE_PORT="tcp://127.0.0.1:1")
+    assert started[1][0].port == 8000
 
 
 @pytest.mark.parametrize(
@@ -140,12 +144,21 @@ def test_a_command_line_that_cannot_work_is_refused_with_the_cause(started, argu
     assert not started
 
 
-@pytest.mark.parametrize("command", ["up", "verifier", "proposer"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "up m --grpc-port",
+        "verifier m --grpc-port",
+        "proposer m --grpc-port",
+        "up m --port",
+        "gateway --verifier 127.0.0.1:1 --port",
+    ],
+)
 def test_a_taken_port_is_reported_before_anything_starts(started, command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        result = paceline(command, "m", "--grpc-port", str(taken.getsockname()[1]))
+        result = paceline(*command.split(), str(taken.getsockname()[1]))
     assert result.exit_code == 1
-    assert "in use" in result.stderr
+    assert f"in use. Stop what holds it, or choose another with {command.split()[-1]}" in result.stderr
     assert not started
 
 
@@ -206,5 +219,6 @@ def test_a_vllm_command_line_works_with_one_warning(started):
 
 
 def test_the_command_line_and_the_gateway_import_no_model_library():
-    code = "import sys, paceline_cli.main; print(sorted({'torch', 'transformers'} & sys.modules.keys()))"
+    libraries = {"numpy", "tokenizers", "torch", "transformers"}
+    code = f"import sys, paceline_cli.main, paceline_gateway.app; print([*{libraries} & sys.modules.keys()])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

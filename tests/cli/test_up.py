@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 import pytest
@@ -62,6 +63,9 @@ def test_up_announces_itself_with_a_command_that_works():
     with running_up() as up:
         up.read_until("Ctrl-C")
         assert "fake kernels" in up.output
+        (playground,) = re.findall(r"Playground: +(\S+)", up.output)
+        with urlopen(playground) as page:
+            assert page.headers.get_content_type() == "text/html"
         assert run_suggested_command(up) == "one two three\n"
 
 

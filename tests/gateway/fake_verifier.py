@@ -18,8 +18,8 @@ from tests.services.eventually import eventually
 
 
 class FakeVerifier:
-    """Answers with `words`, one a message. After `pause_after` of them it waits for `resume`, and
-    after `fail_after` of them it ends the call with `error`, if there is one."""
+    """Answers with `words`, texts or choices, one a message. After `pause_after` of them it waits for
+    `resume`, and after `fail_after` of them it ends the call with `error`, if there is one."""
 
     def __init__(self, model="tiny", *, words=("one", " two", " three"), error=None, fail_after=0, **status):
         self.status = pb.VerifierStatus(**{"model": model, "ready": True, "max_model_len": 128, **status})
@@ -53,7 +53,8 @@ class FakeVerifier:
                     await self.resume.wait()
                 if self.error and index == self.fail_after:
                     await abort(context, self.error)
-                part = pb.GenerateStreamResponse(choices=[pb.Choice(text=word, token_ids=[index])])
+                choice = pb.Choice(text=word, token_ids=[index]) if isinstance(word, str) else word
+                part = pb.GenerateStreamResponse(choices=[choice])
                 if index == len(self.words) - 1:
                     self._finish(part, request.request.speculation)
                 await context.write(verifier_pb2.GenerateResponse(response=part))
@@ -61,7 +62,7 @@ class FakeVerifier:
             self.open_calls -= 1
 
     def _finish(self, part, speculation):
-        part.choices[0].finish_reason = pb.FINISH_REASON_LENGTH
+        part.choices[0].finish_reason = part.choices[0].finish_reason or pb.FINISH_REASON_LENGTH
         part.usage.CopyFrom(pb.Usage(prompt_tokens=5, completion_tokens=len(self.words)))
         if speculation.enabled or not speculation.HasField("enabled"):
             part.speculation.CopyFrom(pb.SpeculationStats(rounds=1, drafted_tokens=2, accepted_tokens=1))
@@ -77,8 +78,9 @@ class FakeVerifier:
 
 
 @asynccontextmanager
-async def gateway_over(*fakes, poll_interval=0.02):
-    """Yields the running `gateway`, a `stub` to it, and the `addresses` and `stops` of the verifiers."""
+async def gateway_over(*fakes, poll_interval=0.02, drain_timeout=30):
+    """Yields the running `gateway`, a `stub` to it, its `url` and `stop`, and the `addresses` and `stops` of
+    the verifiers."""
     async with AsyncExitStack() as stack:
         addresses, stops = [], []
         for fake in fakes:
@@ -86,10 +88,19 @@ async def gateway_over(*fakes, poll_interval=0.02):
             addresses.append((await own.enter_async_context(serving(fake.attach, ServerSettings()))).address)
             stops.append(own.aclose)
         settings = GatewaySettings(verifiers=tuple(addresses), poll_interval=poll_interval)
-        gateway = await stack.enter_async_context(serving(partial(Gateway, settings), ServerSettings()))
+        front = await stack.enter_async_context(AsyncExitStack())
+        server = ServerSettings(drain_timeout=drain_timeout)
+        gateway = await front.enter_async_context(serving(partial(Gateway, settings), server))
         channel = await stack.enter_async_context(open_channel(gateway.address))
         await eventually(
             lambda: sum(bool(each.model) for each in gateway.service.fleet.statuses()) == len(fakes)
         )
         stub = generation_pb2_grpc.GenerationServiceStub(channel)
-        yield SimpleNamespace(gateway=gateway, stub=stub, addresses=addresses, stops=stops)
+        yield SimpleNamespace(
+            gateway=gateway,
+            stub=stub,
+            url=gateway.service.http_url,
+            stop=front.aclose,
+            addresses=addresses,
+            stops=stops,
+        )

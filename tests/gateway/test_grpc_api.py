@@ -47,6 +47,34 @@ async def test_a_whole_answer_is_the_sum_of_its_stream():
     assert {whole.model, *(part.model for part in parts)} == {"tiny"}
 
 
+async def test_every_field_of_interleaved_choices_is_joined():
+    def part(index, word, **fields):
+        lists = {"logprobs": [{"token": word}], "tool_calls": [{"id": word}], "spans": [{"text": word}]}
+        return pb.Choice(
+            index=index, text=word, reasoning=word.upper(), token_ids=[ord(word)], **lists, **fields
+        )
+
+    words = [
+        part(1, "a", prompt_logprobs=[{"token": "p"}]),
+        part(0, "x", finish_reason=pb.FINISH_REASON_STOP),
+        part(1, "b", finish_reason=pb.FINISH_REASON_TOOL_CALLS),
+    ]
+    async with gateway_over(FakeVerifier(words=words)) as stack:
+        first, second = (await stack.stub.Generate(HELLO)).choices
+    assert first == words[1]
+    assert second == pb.Choice(
+        index=1,
+        text="ab",
+        reasoning="AB",
+        token_ids=[97, 98],
+        finish_reason=pb.FINISH_REASON_TOOL_CALLS,
+        prompt_logprobs=[{"token": "p"}],
+        logprobs=[{"token": "a"}, {"token": "b"}],
+        tool_calls=[{"id": "a"}, {"id": "b"}],
+        spans=[{"text": "a"}, {"text": "b"}],
+    )
+
+
 async def test_only_a_request_without_a_seed_gets_a_random_one():
     fake = FakeVerifier()
     async with gateway_over(fake) as stack:

@@ -1,6 +1,7 @@
 """The `paceline` command as real processes, on free loopback ports."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -31,10 +32,13 @@ class Process:
     def __init__(self, arguments, log):
         port = available_port("127.0.0.1", 0, "--grpc-port")
         self.address, self._log = f"127.0.0.1:{port}", log
+        flags = [f"--grpc-port={port}", "--metrics-port=0"]
+        if arguments[0] in ("up", "gateway"):
+            flags.append("--port=0")
         self.descendants = set()  # all that have been seen
         with log.open("w") as output:
             self.popen = psutil.Popen(
-                [*COMMAND, *arguments, f"--grpc-port={port}", "--metrics-port=0"],
+                [*COMMAND, *arguments, *flags],
                 stdout=output,
                 stderr=output,
                 env=_environment(),
@@ -43,6 +47,11 @@ class Process:
     @property
     def output(self):
         return self._log.read_text(errors="replace")
+
+    @property
+    def url(self):
+        """That of the gateway's HTTP port, once it is open."""
+        return re.findall(r"HTTP on (\S+)", self.output)[0]
 
     def wait_until(self, condition):
         deadline = time.monotonic() + _PATIENCE

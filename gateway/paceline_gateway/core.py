@@ -1,0 +1,155 @@
+"""What the gateway does with a request, whichever API it came through."""
+
+import asyncio
+import re
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+
+import grpc
+
+from paceline.internal.v1 import verifier_pb2
+from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.fleet import Fleet, is_verifier_loss
+from paceline_gateway.generation import generate_on, join_parts, prepare
+from paceline_gateway.link import VerifierLink
+from paceline_gateway.metrics import GatewayMetrics
+from paceline_gateway.routing import prefix_key
+from paceline_services.errors import RequestError, invalid_argument, unavailable
+from paceline_services.lifecycle import Lifecycle
+from paceline_services.validation import validate_generate, validate_tokenize
+
+REQUEST_ID_KEY = "x-request-id"
+_REQUEST_ID = re.compile("[ -~]{1,128}")
+
+
+def request_id(given: str | bytes | None = None) -> str:
+    """The caller's id for its request, or a new one."""
+    if not given:
+        return uuid.uuid4().hex
+    if not isinstance(given, str) or not _REQUEST_ID.fullmatch(given):
+        raise invalid_argument(REQUEST_ID_KEY, "must be at most 128 printable ASCII characters")
+    return given
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """What the transport knows of a request."""
+
+    # The RPC's name or the HTTP route. It is a metric label, so it is never a client's text.
+    method: str
+    request_id: str
+    # Until the caller's deadline, if it has one.
+    seconds_left: Callable[[], float | None] = lambda: None
+
+
+class Core:
+    """A request fails with RequestError, or with a verifier's AioRpcError. Cancelling it frees it."""
+
+    def __init__(self, fleet: Fleet, lifecycle: Lifecycle, metrics: GatewayMetrics) -> None:
+        self._fleet = fleet
+        self._lifecycle = lifecycle
+        self._metrics = metrics
+
+    @property
+    def ready(self) -> bool:
+        return self._lifecycle.ready
+
+    async def generate(self, call: Call, request: pb.GenerateStreamRequest) -> pb.GenerateResponse:
+        with self._admit(call, request.model) as model:
+            validate_generate(request)
+            prepared = prepare(request, call.request_id, model)
+
+            # The client sees nothing until the end, so a verifier lost at any point can be replaced.
+            async def attempt(link: VerifierLink) -> pb.GenerateResponse:
+                async with aclosing(generate_on(link, prepared, call.seconds_left())) as parts:
+                    return join_parts([part async for part in parts])
+
+            return await self._fleet.call(model, attempt, prefix_key(request))
+
+    async def stream(
+        self,
+        call: Call,
+        request: pb.GenerateStreamRequest,
+        deliver: Callable[[pb.GenerateStreamResponse], Awaitable[None]],
+    ) -> None:
+        arrival = time.monotonic()
+        with self._admit(call, request.model) as model:
+            validate_generate(request)
+            prepared = prepare(request, call.request_id, model)
+
+            async def attempt(link: VerifierLink) -> None:
+                delivered = False
+                try:
+                    async with aclosing(generate_on(link, prepared, call.seconds_left())) as parts:
+                        async for part in parts:
+                            if not delivered:
+                                delivered = True
+                                waited = time.monotonic() - arrival
+                                self._metrics.time_to_first_token.labels(model).observe(waited)
+                            await deliver(part)
+                except grpc.aio.AioRpcError as error:
+                    if delivered and is_verifier_loss(error):
+                        raise unavailable(f"the verifier was lost mid-answer: {error.details()}") from error
+                    raise
+
+            await self._fleet.call(model, attempt, prefix_key(request))
+
+    async def tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        with self._admit(call, request.model) as model:
+            validate_tokenize(request)
+            prepared = verifier_pb2.TokenizeRequest(request=request)
+            prepared.request.model = model
+
+            async def attempt(link: VerifierLink) -> pb.TokenizeResponse:
+                return (await link.stub.Tokenize(prepared, timeout=call.seconds_left())).response
+
+            return await self._fleet.call(model, attempt)
+
+    def models(self) -> list[pb.Model]:
+        ready = [status for status in self._fleet.statuses() if status.ready]
+        return [
+            pb.Model(
+                id=model,
+                max_model_len=min(status.max_model_len for status in ready if status.model == model),
+                has_chat_template=all(status.has_chat_template for status in ready if status.model == model),
+            )
+            for model in sorted({status.model for status in ready})
+        ]
+
+    def model(self, requested: str) -> pb.Model:
+        name = self._fleet.resolve_model(requested)
+        for model in self.models():
+            if model.id == name:
+                return model
+        raise unavailable(f"no verifier of {name} is ready; `paceline status` says why")
+
+    async def statuses(self) -> list[pb.VerifierStatus]:
+        await self._fleet.refresh()
+        return self._fleet.statuses()
+
+    @contextmanager
+    def _admit(self, call: Call, requested_model: str) -> Iterator[str]:
+        """Admit a request and yield its model; then count how it ended."""
+        arrival = time.monotonic()
+        model, code = "", grpc.StatusCode.UNKNOWN
+        try:
+            with self._lifecycle.admit(), self._metrics.open_requests.track_inprogress():
+                model = self._fleet.resolve_model(requested_model)
+                yield model
+            code = grpc.StatusCode.OK
+            self._metrics.e2e_latency.labels(call.method, model).observe(time.monotonic() - arrival)
+        except RequestError as error:
+            code = error.status
+            raise
+        except grpc.aio.AioRpcError as error:
+            code = error.code()
+            raise
+        except asyncio.CancelledError:
+            expired = call.seconds_left() == 0
+            code = grpc.StatusCode.DEADLINE_EXCEEDED if expired else grpc.StatusCode.CANCELLED
+            raise
+        finally:
+            self._metrics.requests.labels(call.method, model, code.name).inc()

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP API, and the pages that the gateway serves."""

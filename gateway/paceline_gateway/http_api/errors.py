@@ -1,0 +1,132 @@
+"""Failures in OpenAI's shape, with its status codes and its names for the parameters."""
+
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from paceline_gateway.http_api.shapes import ErrorResponse, JsonResponse
+from paceline_services.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+_STATUSES = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.FAILED_PRECONDITION: 400,
+    grpc.StatusCode.OUT_OF_RANGE: 400,
+    grpc.StatusCode.UNAUTHENTICATED: 401,
+    grpc.StatusCode.PERMISSION_DENIED: 403,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_MAX_MESSAGE_CHARACTERS = 1000
+
+# Paths in paceline.v1 whose parameter is not just the path without its first part.
+_PARAMETERS = {
+    "chat": "messages",
+    "chat.tool_name": "tool_choice",
+    "sampling.prompt_logprobs": "logprobs",
+    "tokens": "prompt",
+    "tokens.ids": "prompt",
+}
+_PATH = re.compile(r"\b(?:sampling|chat|structured_output)(?:\.\w+(?:\[\d+\])?)+")
+_FUNCTION_FIELD = re.compile(r"((?:tools|tool_calls)\[\d+\])\.(name|description|parameters|arguments)$")
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param
+        self.code = code
+        self.headers = headers
+
+    def body(self) -> ErrorResponse:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        message = self.message[:_MAX_MESSAGE_CHARACTERS]
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JsonResponse:
+        return JsonResponse(self.body(), self.status, self.headers)
+
+
+def bad_request(param: str, problem: str, code: str | None = None) -> ApiError:
+    """The message is the parameter's name followed by `problem`."""
+    return ApiError(400, f"{param} {problem}", param, code)
+
+
+def unsupported(param: str, remedy: str) -> ApiError:
+    return bad_request(param, f"is not supported: {remedy}", "unsupported_parameter")
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    """Anything but an ApiError is a fault of ours: it is logged, and the client learns nothing of it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, ApiError):
+        return error
+    logger.error("an HTTP request failed", exc_info=error)
+    return ApiError(500, "the gateway failed; its log has the cause")
+
+
+@contextmanager
+def in_openai_terms(parameters: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turn the core's failures into ApiError. `parameters` says which ones this request's paths came from."""
+    try:
+        yield
+    except RequestError as error:
+        raise _translate(error, parameters or {}) from error
+    except grpc.aio.AioRpcError as error:
+        raise _translate(_read_details(error), parameters or {}) from error
+
+
+def _read_details(error: grpc.aio.AioRpcError) -> RequestError:
+    result = RequestError(error.code(), None, error.details() or error.code().name)
+    for key, value in error.trailing_metadata() or ():
+        if key == "grpc-status-details-bin":
+            for detail in status_pb2.Status.FromString(value).details:
+                if detail.Unpack(bad := error_details_pb2.BadRequest()) and bad.field_violations:
+                    result.field = bad.field_violations[0].field
+                elif detail.Unpack(retry := error_details_pb2.RetryInfo()):
+                    result.retry_after = retry.retry_delay.ToTimedelta().total_seconds()
+    return result
+
+
+def _translate(error: RequestError, parameters: Mapping[str, str]) -> ApiError:
+    names = {**_PARAMETERS, **parameters}
+    param, subject, rest = None, "", error.message
+    if error.field:
+        param = _parameter(error.field, names)
+        if rest.startswith(error.field):
+            subject, rest = param, rest.removeprefix(error.field)
+    message = subject + _PATH.sub(lambda path: _parameter(path[0], names), rest)
+    code = None
+    if error.status is grpc.StatusCode.NOT_FOUND and error.field == "model":
+        code = "model_not_found"
+    elif error.field in ("prompt", "tokens", "chat") and "the context" in error.message:
+        code = "context_length_exceeded"  # clients shorten their history on this
+    headers = {} if error.retry_after is None else {"retry-after": str(math.ceil(error.retry_after))}
+    return ApiError(_STATUSES.get(error.status, 500), message, param, code, headers)
+
+
+def _parameter(path: str, names: Mapping[str, str]) -> str:
+    if path.startswith("structured_output"):
+        return names.get("structured_output", path)
+    stem, bracket, rest = path.partition("[")
+    name = names.get(stem) or stem.removeprefix("sampling.").removeprefix("chat.")
+    return _FUNCTION_FIELD.sub(r"\1.function.\2", name + bracket + rest)

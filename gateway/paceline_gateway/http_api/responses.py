@@ -1,0 +1,80 @@
+"""Responses that do their work while the client waits, and drop it when the client leaves."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from paceline_gateway.http_api.errors import as_api_error
+from paceline_gateway.http_api.shapes import JsonResponse, to_json
+
+# The second keeps nginx from holding chunks back.
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
+
+
+class _Attended(Response):
+    """The request's body must have been read."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def departure() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        working = asyncio.create_task(self._work(scope, receive, send))
+        tasks = [working, asyncio.create_task(departure())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if not working.cancelled():
+            working.result()
+
+    async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise NotImplementedError
+
+
+class Whole(_Attended):
+    def __init__(self, produce: Callable[[], Awaitable[object]]) -> None:
+        super().__init__()
+        self._produce = produce
+
+    async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = JsonResponse(await self._produce())
+        except Exception as error:
+            response = as_api_error(error).response()
+        await response(scope, receive, send)
+
+
+class Events(_Attended):
+    """Server-sent events. The headers wait for the first, so that a failure before it has its own status."""
+
+    def __init__(self, produce: Callable[[Callable[[object], Awaitable[None]]], Awaitable[None]]) -> None:
+        super().__init__()
+        self._produce = produce
+
+    async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
+        begun = False
+        turn = asyncio.Lock()  # the prompts of a list share the stream
+
+        async def emit(event: object) -> None:
+            nonlocal begun
+            data = f"data: {to_json(event)}\n\n".encode()
+            async with turn:
+                if not begun:
+                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                    begun = True
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+
+        try:
+            await self._produce(emit)
+        except Exception as error:
+            failure = as_api_error(error)
+            if not begun:
+                await failure.response()(scope, receive, send)
+                return
+            await emit(failure.body())
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

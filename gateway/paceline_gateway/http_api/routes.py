@@ -1,0 +1,193 @@
+"""The routes, and their OpenAPI description."""
+
+import functools
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import FileResponse
+from starlette.staticfiles import StaticFiles
+
+from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.core import Call, Core
+from paceline_gateway.http_api import shapes
+from paceline_gateway.http_api.answers import Answering
+from paceline_gateway.http_api.bodies import Body, ChatBody, CompletionBody, GenerationBody, TokenizeBody
+from paceline_gateway.http_api.errors import ApiError, in_openai_terms
+from paceline_gateway.http_api.parsing import BodyReader
+from paceline_gateway.http_api.responses import Events, Whole
+from paceline_gateway.http_api.translation import Generation, from_chat, from_completion, from_tokenize
+
+_STATIC = Path(__file__).with_name("static")
+_SCHEMAS = "#/components/schemas/{model}"
+_ERROR = {"model": shapes.ErrorResponse, "description": "A failure. `param` names the parameter at fault."}
+_STREAM: dict[int | str, dict[str, Any]] = {
+    200: {"description": "The answer, or with `stream` its chunks.", "content": {"text/event-stream": {}}}
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a handler needs. The routes hold no state, so one app serves every gateway of a process."""
+
+    core: Core
+    reader: BodyReader
+    started: int
+    request_id: str
+
+    @staticmethod
+    def of(request: Request) -> "Context":
+        context: Context = request.state.context
+        return context
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        return _describe()
+
+
+app = _App(
+    docs_url=None,  # FastAPI's pages load their scripts from other sites
+    redoc_url=None,
+    redirect_slashes=False,
+    default_response_class=shapes.JsonResponse,
+    responses={"default": _ERROR},
+    generate_unique_id_function=lambda route: route.name,
+)
+
+
+@functools.cache
+def _describe() -> dict[str, Any]:
+    description = get_openapi(
+        title="Paceline",
+        version=version("paceline"),
+        description="The OpenAI API, with speculative decoding that changes no answer.",
+        routes=app.routes,
+    )
+    bodies: list[type[Body]] = [CompletionBody, ChatBody, TokenizeBody]
+    _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_SCHEMAS)
+    description["components"]["schemas"] |= schemas["$defs"]
+    return description
+
+
+def _takes(body: type[Body]) -> dict[str, Any]:
+    """Handlers read their own bodies: FastAPI's parser lets through NaN and lone surrogates."""
+    schema = {"$ref": _SCHEMAS.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+@app.post(
+    "/v1/chat/completions", response_model=shapes.Answer, responses=_STREAM, openapi_extra=_takes(ChatBody)
+)
+async def create_chat_completion(request: Request) -> Response:
+    """Adds the assistant's next message to a conversation."""
+    context = Context.of(request)
+    body = await context.reader.read(request, ChatBody)
+    return _generate(context, "/v1/chat/completions", body, [from_chat(body)])
+
+
+@app.post(
+    "/v1/completions", response_model=shapes.Answer, responses=_STREAM, openapi_extra=_takes(CompletionBody)
+)
+async def create_completion(request: Request) -> Response:
+    """Continues a prompt, or each of a list."""
+    context = Context.of(request)
+    body = await context.reader.read(request, CompletionBody)
+    return _generate(context, "/v1/completions", body, from_completion(body))
+
+
+def _generate(context: Context, route: str, body: GenerationBody, prompts: list[Generation]) -> Response:
+    answering = Answering(context.core, Call(method=route, request_id=context.request_id), body, prompts)
+    return Events(answering.stream) if body.stream else Whole(answering.whole)
+
+
+@app.get("/v1/models")
+async def list_models(request: Request) -> shapes.ModelList:
+    """Lists the models that have a ready verifier."""
+    context = Context.of(request)
+    return {"object": "list", "data": [_card(model, context) for model in context.core.models()]}
+
+
+@app.get("/v1/models/{model:path}")
+async def retrieve_model(request: Request, model: str) -> shapes.Model:
+    """Describes one model."""
+    context = Context.of(request)
+    with in_openai_terms():
+        return _card(context.core.model(model), context)
+
+
+def _card(model: pb.Model, context: Context) -> shapes.Model:
+    return {
+        "id": model.id,
+        "object": "model",
+        "created": context.started,
+        "owned_by": "paceline",
+        "max_model_len": model.max_model_len,
+        "has_chat_template": model.has_chat_template,
+    }
+
+
+@app.post("/tokenize", response_model=shapes.Tokenized, openapi_extra=_takes(TokenizeBody))
+async def tokenize(request: Request) -> Response:
+    """Returns the token ids that a prompt or a conversation becomes."""
+    context = Context.of(request)
+    question = from_tokenize(await context.reader.read(request, TokenizeBody))
+
+    async def answer() -> shapes.Tokenized:
+        with in_openai_terms():
+            reply = await context.core.tokenize(
+                Call(method="/tokenize", request_id=context.request_id), question
+            )
+        tokens = list(reply.token_ids)
+        return {"count": len(tokens), "max_model_len": reply.max_model_len, "tokens": tokens}
+
+    return Whole(answer)
+
+
+@app.get("/health")
+async def health(request: Request) -> shapes.Health:
+    """Answers 200 while a verifier is ready and the gateway is not shutting down, and otherwise 503."""
+    if not Context.of(request).core.ready:
+        raise ApiError(503, "the gateway is not ready; `paceline status` says why")
+    return {"status": "ready"}
+
+
+async def _playground(request: Request) -> Response:
+    return FileResponse(_STATIC / "playground.html")
+
+
+async def _reference(request: Request) -> Response:
+    return FileResponse(_STATIC / "reference.html")
+
+
+app.add_route("/", _playground, include_in_schema=False)
+app.add_route("/docs", _reference, include_in_schema=False)
+app.mount("/static", StaticFiles(directory=_STATIC))
+
+
+@app.exception_handler(ApiError)
+async def _refuse(request: Request, error: ApiError) -> Response:
+    return error.response()
+
+
+@app.exception_handler(HTTPException)
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    message = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}. /docs lists the routes"
+    return ApiError(error.status_code, message, headers=error.headers).response()
+
+
+@app.exception_handler(ClientDisconnect)
+async def _cut_short(request: Request, error: ClientDisconnect) -> Response:
+    return ApiError(400, "the connection closed before the end of the body").response()
+
+
+@app.exception_handler(Exception)
+async def _fail(request: Request, error: Exception) -> Response:
+    """The error goes on to uvicorn, which logs it."""
+    return ApiError(500, "the gateway failed; its log has the cause").response()

@@ -1,0 +1,218 @@
+"""From a request body to paceline.v1 messages."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.http_api import bodies
+from paceline_gateway.http_api.errors import bad_request, unsupported
+from paceline_gateway.http_api.parsing import too_large
+from paceline_services.transport import MAX_MESSAGE_BYTES
+
+# For a list of prompts: its length times n.
+MAX_CHOICES = 2048
+_COMPLETION_MAX_TOKENS = 16
+_SAME_IN_SAMPLING = {
+    "frequency_penalty",
+    "ignore_eos",
+    "min_p",
+    "min_tokens",
+    "n",
+    "presence_penalty",
+    "repetition_penalty",
+    "seed",
+    "stop_token_ids",
+    "temperature",
+    "top_k",
+    "top_p",
+}
+_TOOL_CHOICES = {
+    "auto": pb.TOOL_CHOICE_AUTO,
+    "none": pb.TOOL_CHOICE_NONE,
+    "required": pb.TOOL_CHOICE_REQUIRED,
+}
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The request for one prompt."""
+
+    request: pb.GenerateStreamRequest
+    # From its paths to the parameters that they came from, where that depends on the body.
+    parameters: dict[str, str]
+
+
+def from_completion(body: bodies.CompletionBody) -> list[Generation]:
+    shared = _shared(body)
+    sampling = shared.request.sampling
+    if not sampling.HasField("max_tokens"):
+        sampling.max_tokens = _COMPLETION_MAX_TOKENS
+    if body.echo:
+        sampling.echo = True
+    if body.logprobs is not None:
+        sampling.logprobs = body.logprobs
+        if body.echo:
+            sampling.prompt_logprobs = body.logprobs
+    if body.prompt == []:
+        raise bad_request("prompt", "must not be an empty list")
+    listed = not isinstance(body.prompt, str) and not isinstance(body.prompt[0], int)
+    prompts: Any = body.prompt if listed else [body.prompt]
+    if len(prompts) > 1 and len(prompts) * max(sampling.n, 1) > MAX_CHOICES:
+        raise bad_request(
+            "prompt", f"has {len(prompts)} prompts; prompts times n may be at most {MAX_CHOICES}"
+        )
+    if len(prompts) * shared.request.ByteSize() > MAX_MESSAGE_BYTES:
+        raise too_large("the request, with its options repeated for each prompt,")
+    generations = []
+    for index, prompt in enumerate(prompts):
+        request = pb.GenerateStreamRequest()
+        request.CopyFrom(shared.request)
+        if isinstance(prompt, str):
+            request.prompt = prompt
+        else:
+            request.tokens.CopyFrom(pb.TokenIds(ids=prompt))
+        place = dict.fromkeys(("prompt", "tokens", "tokens.ids"), f"prompt[{index}]") if listed else {}
+        generations.append(Generation(request, shared.parameters | place))
+    return generations
+
+
+def from_chat(body: bodies.ChatBody) -> Generation:
+    generation = _shared(body)
+    generation.request.chat.CopyFrom(_chat(body, body.messages))
+    if body.logprobs:
+        generation.request.sampling.logprobs = body.top_logprobs or 0
+    elif body.top_logprobs:
+        raise bad_request("top_logprobs", "needs logprobs to be true")
+    generation.parameters["sampling.logprobs"] = "top_logprobs"
+    return generation
+
+
+def from_tokenize(body: bodies.TokenizeBody) -> pb.TokenizeRequest:
+    if (body.prompt is None) == (body.messages is None):
+        raise bad_request("prompt", "or messages is required, and not both")
+    if body.add_special_tokens not in (None, body.messages is None):
+        raise unsupported("add_special_tokens", "a prompt always gets them, and messages never do")
+    if body.messages is None:
+        return pb.TokenizeRequest(model=body.model or "", prompt=body.prompt or "")
+    return pb.TokenizeRequest(model=body.model or "", chat=_chat(body, body.messages))
+
+
+def _shared(body: bodies.GenerationBody) -> Generation:
+    if body.best_of not in (None, 1, body.n):
+        raise unsupported("best_of", "leave it out, or set it to n")
+    request = pb.GenerateStreamRequest(
+        model=body.model or "",
+        sampling=pb.SamplingOptions(**body.model_dump(include=_SAME_IN_SAMPLING, exclude_none=True)),
+        cache_salt=body.cache_salt or "",
+    )
+    parameters = {}
+    if body.max_completion_tokens is not None:
+        request.sampling.max_tokens = body.max_completion_tokens
+        parameters["sampling.max_tokens"] = "max_completion_tokens"
+    elif body.max_tokens is not None:
+        request.sampling.max_tokens = body.max_tokens
+    if body.stop:
+        request.sampling.stop.extend([body.stop] if isinstance(body.stop, str) else body.stop)
+    for token, bias in (body.logit_bias or {}).items():
+        if not re.fullmatch("[0-9]{1,9}", token):
+            raise bad_request("logit_bias", f"must have token ids as keys, got {token[:40]!r}")
+        request.sampling.logit_bias[int(token)] = bias
+    if body.speculation:
+        given = body.speculation.model_dump(include=set(bodies.Speculation.model_fields), exclude_none=True)
+        request.speculation.CopyFrom(pb.SpeculationOptions(**given))
+    if body.prediction:
+        request.prediction.content = _text(body.prediction.content, "prediction.content", "")
+    if forms := _forms(body):
+        (param, form), *others = forms
+        if others:
+            raise bad_request(others[0][0], f"cannot be used with {param}: an answer has one form")
+        request.structured_output.CopyFrom(form)
+        parameters["structured_output"] = param
+    return Generation(request, parameters)
+
+
+def _forms(body: bodies.GenerationBody) -> list[tuple[str, pb.StructuredOutput]]:
+    """Every form that the body asks for, with the parameter that does."""
+    structured = body.structured_outputs or bodies.StructuredOutputs.model_construct()
+    schemas = {"guided_json": body.guided_json, "structured_outputs.json": structured.json_schema}
+    regexes = {"guided_regex": body.guided_regex, "structured_outputs.regex": structured.regex}
+    choices = {"guided_choice": body.guided_choice, "structured_outputs.choice": structured.choice}
+    objects = {"structured_outputs.json_object": structured.json_object}
+    if wanted := body.response_format:
+        objects["response_format"] = wanted.type == "json_object"
+        if wanted.type == "json_schema":
+            param = "response_format.json_schema.schema"
+            schemas[param] = wanted.json_schema.definition if wanted.json_schema else None
+            if schemas[param] is None:
+                raise bad_request(param, "is required", "missing_required_parameter")
+    form = pb.StructuredOutput
+    return [
+        *((param, form(json_object=True)) for param, value in objects.items() if value),
+        *(
+            (param, form(json_schema=_json(value, param)))
+            for param, value in schemas.items()
+            if value is not None
+        ),
+        *((param, form(regex=value)) for param, value in regexes.items() if value is not None),
+        *(
+            (param, form(choice=pb.Alternatives(texts=value)))
+            for param, value in choices.items()
+            if value is not None
+        ),
+    ]
+
+
+def _chat(body: bodies.Conversation, messages: list[bodies.Message]) -> pb.Chat:
+    chat = pb.Chat(messages=[_message(each, f"messages[{index}]") for index, each in enumerate(messages)])
+    for index, tool in enumerate(body.tools or ()):
+        function = tool.function
+        schema = _json(function.parameters or "", f"tools[{index}].function.parameters")
+        chat.tools.add(name=function.name, description=function.description or "", parameters=schema)
+    if isinstance(body.tool_choice, bodies.NamedTool):
+        chat.tool_choice, chat.tool_name = pb.TOOL_CHOICE_NAMED, body.tool_choice.function.name
+    elif body.tool_choice:
+        chat.tool_choice = _TOOL_CHOICES[body.tool_choice]
+    if body.parallel_tool_calls is not None:
+        chat.parallel_tool_calls = body.parallel_tool_calls
+    variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+    variables |= body.chat_template_kwargs or {}
+    chat.chat_template_kwargs = _json(variables or "", "chat_template_kwargs")
+    return chat
+
+
+def _message(message: bodies.Message, path: str) -> pb.ChatMessage:
+    result = pb.ChatMessage(
+        # Few chat templates know OpenAI's newer name.
+        role="system" if message.role == "developer" else message.role,
+        content=_text(message.content or message.refusal or "", f"{path}.content", "\n"),
+        name=message.name or "",
+        tool_call_id=message.tool_call_id or "",
+        reasoning=message.reasoning or message.reasoning_content or "",
+    )
+    for index, call in enumerate(message.tool_calls or ()):
+        arguments = _json(call.function.arguments or {}, f"{path}.tool_calls[{index}].function.arguments")
+        result.tool_calls.add(id=call.id or "", name=call.function.name, arguments=arguments)
+    return result
+
+
+def _text(content: str | list[bodies.Part], path: str, separator: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for index, part in enumerate(content):
+        if part.type not in ("text", "refusal"):
+            raise unsupported(f"{path}[{index}]", f"its type is {part.type[:40]!r}, and only text is served")
+        if (text := part.text if part.type == "text" else part.refusal) is None:
+            raise bad_request(f"{path}[{index}].{part.type}", "is required", "missing_required_parameter")
+        texts.append(text)
+    return separator.join(texts)
+
+
+def _json(value: str | dict[str, Any], param: str) -> str:
+    """A string is JSON already. The order of keys stays: it is the order in which the model writes them."""
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise bad_request(param, "holds a number that is too large") from None
