@@ -2,13 +2,15 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paceline_engine.pages import PAGE_SIZE, pages_for
 from paceline_engine.runner import Runner
 from paceline_engine.step import Span
 
-_SHARPNESS = 3  # of the corner between the two limits; fitted to benchmarks/steps.py
+# Fitted to benchmarks/steps.py: the corner between the two limits, and the part of a row's arithmetic that
+# reading the weights does not hide.
+_SHARPNESS, _UNHIDDEN = 6, 0.25
 _LEARNING_RATE, _FASTEST_LEARNING = 0.15, 0.5
 _LARGEST_SURPRISE = 0.5  # in log time; one stall must not rewrite the model
 _PROBE_ROWS = 24
@@ -22,7 +24,8 @@ class StepCost:
     per_row: float
 
     def seconds(self, rows: float) -> float:
-        return float(self.floor * (1 + (rows * self.per_row / self.floor) ** _SHARPNESS) ** (1 / _SHARPNESS))
+        reading = self.floor + _UNHIDDEN * self.per_row * max(0.0, rows - 1)
+        return float(reading * (1 + (rows * self.per_row / reading) ** _SHARPNESS) ** (1 / _SHARPNESS))
 
     def rows_within(self, seconds: float) -> int:
         return int(seconds / self.per_row)
@@ -36,7 +39,7 @@ class StepCost:
         """Moves each limit by its part in the prediction, so that both stay true at any batch size."""
         predicted = self.seconds(rows)
         surprise = max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, math.log(max(seconds, 1e-9) / predicted)))
-        floor_part = (self.floor / predicted) ** _SHARPNESS
+        floor_part = math.log(replace(self, floor=self.floor * 1.01).seconds(rows) / predicted, 1.01)
         # A long step has averaged the noise out, and counts for more.
         correction = surprise * min(_FASTEST_LEARNING, _LEARNING_RATE * predicted / self.floor)
         self.floor *= math.exp(correction * floor_part)

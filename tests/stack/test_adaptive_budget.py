@@ -7,6 +7,7 @@ import pytest
 from paceline_engine.cost import StepCost
 from paceline_verifier import policy
 from paceline_verifier.speculation import Speculation
+from tests.stack.gate import holding, in_one_batch
 from tests.stack.harness import request, serve
 from tests.stack.prompts import prompt_of
 from tests.stack.scripted import knowing, scripted
@@ -85,6 +86,25 @@ async def test_drafting_stops_under_load_and_comes_back(tiny):
         assert alone.speculation.accepted_tokens > 70
 
 
+async def test_no_draft_takes_rows_from_a_neighbours_prefill(tiny, shared_cores):
+    async with scripted(step_seconds=0.05) as proposer, adaptive(tiny(), proposer) as stack:
+        plain = await stack.plain(PROMPT, max_tokens=40)
+        proposer.script = up_to_the_limit(PROMPT + plain.tokens)
+        steps = []  # the rows of each span, and whether it has a tree
+
+        def record(spans):
+            steps.append([(len(span.tokens), bool(span.parents)) for span in spans])
+
+        with holding(stack, record):
+            await in_one_batch(
+                stack, [stack.generate(PROMPT, max_tokens=40), stack.plain(prompt_of(300), max_tokens=1)]
+            )
+    shared = [step for step in steps if len(step) == 2 and step[1][0] == 4 * FREE_ROWS]
+    assert len(shared) > 10
+    assert not any(tree for step in shared for _, tree in step)
+    assert any(tree for step in steps for _, tree in step)
+
+
 async def test_a_draft_as_dear_as_the_target_is_never_asked(tiny):
     async with scripted(knowing(), step_seconds=1.0) as proposer, adaptive(tiny(), proposer) as stack:
         assert len((await stack.generate(PROMPT, max_tokens=50)).tokens) == 50
@@ -138,8 +158,8 @@ async def test_a_batch_spends_less_on_catching_up_than_its_drafts_can_save(tiny,
 async def test_a_sequence_sits_out_a_step_while_its_draft_is_made_and_is_not_asked_twice(tiny, monkeypatch):
     resting, gather = [], Speculation.gather
 
-    async def watched(self, decoding):
-        resting.append(await gather(self, decoding))
+    async def watched(self, *batch):
+        resting.append(await gather(self, *batch))
         return resting[-1]
 
     monkeypatch.setattr(Speculation, "gather", watched)

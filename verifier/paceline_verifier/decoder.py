@@ -118,10 +118,12 @@ class Decoder:
 
     async def _plan(self) -> tuple[dict[Sequence, int], dict[Sequence, Draft]]:
         decoding = self.scheduler.decoding()
-        resting = await self._speculation.gather(decoding)
         seconds = _PREFILL_SECONDS_SHARED if decoding else _PREFILL_SECONDS_ALONE
+        prefill = max(self._cost.rows_within(seconds), 4 * self._cost.free_rows)
+        unread = sum(each.uncached for each in self.scheduler.running) - len(decoding)
+        resting = await self._speculation.gather(decoding, min(prefill, unread, self.scheduler.max_tokens))
         preemptions = self.scheduler.preemptions
-        plan = self.scheduler.plan(max(self._cost.rows_within(seconds), 4 * self._cost.free_rows), resting)
+        plan = self.scheduler.plan(prefill, resting)
         self._metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         return plan, self._speculation.choose(plan, self.scheduler.max_tokens - sum(plan.values()))
 

@@ -243,7 +243,7 @@ class AdaptivePolicy:
         )
         if seconds > self._allowance:
             return []
-        self._allowance -= seconds
+        self._allowance = 0.0  # or time saved up under load would go on a burst of probes
         self._probed[candidate.draft] = max(self._probed.values(), default=0) + 1
         candidate.guesses.calibration(candidate.draft).age()
         limits = _shaped(pb.TreeLimits(max_depth=depth, max_nodes=depth, max_children=1), candidate, depth, 1)

@@ -55,8 +55,11 @@ class Speculation:
         if guesses := self._guesses.pop(sequence, None):
             guesses.end()
 
-    async def gather(self, decoding: list[Sequence]) -> set[Sequence]:
-        """Gets the next step's drafts. Returns the sequences that sit it out while theirs are made."""
+    async def gather(self, decoding: list[Sequence], prefill: int) -> set[Sequence]:
+        """Gets the next step's drafts. Returns the sequences that sit it out while theirs are made.
+
+        The step's `prefill` rows count as sequences without a draft: they too wait, and they too need rows.
+        """
         speculating = [self._guesses[each] for each in decoding if each in self._guesses and each.max_depth]
         self._waited = 0.0
         if not speculating:
@@ -75,7 +78,8 @@ class Speculation:
                 ]
             )
         ]
-        orders = self._policy.orders(offers, [have.get(each, ()) for each in decoding]) if offers else []
+        batch = [have.get(each, ()) for each in decoding] + [()] * prefill
+        orders = self._policy.orders(offers, batch) if offers else []
         for candidates in offers:
             for candidate in candidates:
                 candidate.link.wanted_at = time.monotonic()
@@ -104,8 +108,10 @@ class Speculation:
         values = [draft.values for draft in drafts]
         if not any(values):
             return {}
-        rate = 0.0 if self._fixed else budget.best_yield(values, self._cost, self._waited).rate
-        counts = budget.share_rows(values, self._cost, rate, sum(plan.values()), spare)
+        rows = sum(plan.values())
+        batch = [*values, *[()] * (rows - len(values))]
+        rate = 0.0 if self._fixed else budget.best_yield(batch, self._cost, self._waited).rate
+        counts = budget.share_rows(values, self._cost, rate, rows, spare)
         chosen = {}
         for sequence, draft, count in zip(decoding, drafts, counts, strict=True):
             # Only pages that are free: a draft never preempts a request.
