@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,9 @@ class GrammarError(Exception):
 class Grammar:
     """A place in a grammar. It knows no EOS token: who samples decides what may end an output."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
         self._matcher = matcher
+        self._tokenizer = tokenizer
 
     @property
     def exhausted(self) -> bool:
@@ -34,7 +36,8 @@ class Grammar:
         self._matcher.consume_token(token)
 
     def forced(self) -> list[int]:
-        return [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+        tokens = [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+        return list(takewhile(lambda token: not self._tokenizer.is_special_token(token), tokens))
 
     def allowed(self, path: Sequence[int] = ()) -> tuple[NDArray[np.bool_], bool]:
         """After `path`: which tokens may come next, and whether the text may end. Raises GrammarError."""
@@ -45,7 +48,12 @@ class Grammar:
             raise GrammarError(matcher.get_error())
         if taken:
             matcher.rollback(taken)
-        return np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").view(np.bool_), whole
+        mask = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").view(np.bool_)
+        if not whole and self._tokenizer.is_special_token(first := int(mask.argmax())):
+            # Where forced text reads like a special token, llguidance offers only that, and then refuses it.
+            spelled = self._tokenizer.greedy_tokenize(self._tokenizer.decode_str([first]))
+            mask[first], mask[spelled[:1]] = False, True
+        return mask, whole
 
 
 class Grammars:
@@ -68,15 +76,15 @@ class Grammars:
 
     def start(self, source: str) -> Grammar:
         """`source` is in llguidance's Lark syntax. Raises GrammarError."""
-        return Grammar(self._compiled(source).deep_copy())
+        if self._tokenizer is None:
+            raise GrammarError(self._problem)
+        return Grammar(self._compiled(self._tokenizer, source).deep_copy(), self._tokenizer)
 
     def token_bytes(self, token: int) -> bytes | None:
         return self._tokenizer.decode_bytes([token]) if self._tokenizer else None
 
-    def _compile(self, source: str) -> LLMatcher:
-        if self._tokenizer is None:
-            raise GrammarError(self._problem)
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(source), log_level=0, limits=_LIMITS)
+    def _compile(self, tokenizer: LLTokenizer, source: str) -> LLMatcher:
+        matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(source), log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # a grammar that matches nothing fails only here
         if matcher.is_error():
@@ -86,6 +94,8 @@ class Grammars:
 
 def _cause(error: str) -> str:
     """Without the excerpts of the Lark source and the places in it, which the client has never seen."""
+    if error.startswith("NoExtension"):
+        return "no text can match it"
     first, *others = error.split("\n")
     details = (line.removeprefix("error:") for line in others if line.startswith("error:"))
     return re.sub(r"^at \d+\(\d+\): ", "", first) + "".join(details)

@@ -72,6 +72,12 @@ async def test_an_answer_matches_its_regex(stack, regex):
     assert re.fullmatch(regex, (await choice_of(stack, PROMPT, structured_output={"regex": regex})).text)
 
 
+@pytest.mark.parametrize("regex", ["</s>", "a<s>[ab]</s> one"])
+async def test_text_that_reads_like_a_special_token_is_spelled_out(stack, regex):
+    choice = await choice_of(stack, PROMPT, structured_output={"regex": regex})
+    assert re.fullmatch(regex, choice.text)
+
+
 async def test_an_answer_is_one_of_the_choices(stack):
     texts = ['say "hi"\n', "a\\b\x7f", "🙂", "/x/"]
     answer = await stack.stub.Generate(
@@ -120,6 +126,7 @@ async def test_drafts_that_break_the_grammar_or_run_past_its_end_change_nothing(
         ({"regex": "(a"}, "unclosed"),
         ({"regex": "(?=a)b"}, "look"),
         ({"regex": "a\\"}, "backslash"),
+        ({"regex": r"[^\s\S]"}, "no text can match"),
         ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),
         ({"json_schema": '{"$ref": "http://127.0.0.1:1/schema"}'}, "127.0.0.1"),
         ({"json_schema": '{"type": "integer", "minimum": 2, "maximum": 1}'}, "minimum"),
@@ -168,6 +175,22 @@ async def test_with_a_schema_and_tools_the_model_gives_either(stack):
     assert {(choice.text, len(choice.tool_calls)) for choice in answer.choices} == {('"yes"', 0), ("", 1)}
 
 
+async def test_an_object_and_a_call_both_stay_possible_though_they_start_alike(stack):
+    properties = {"name": {"const": "Bo"}, "a": {"const": 1}}
+    form = {"json_schema": json.dumps(SCHEMA | {"properties": properties, "required": ["a"]})}
+    answer = await stack.stub.Generate(
+        request(
+            chat(tools=TOOLS[1:], parallel_tool_calls=False),
+            **{"n": 32, "temperature": 50, "seed": 0, "max_tokens": 50, "structured_output": form},
+        )
+    )
+    assert {(choice.text, len(choice.tool_calls)) for choice in answer.choices} == {
+        ('{"a": 1}', 0),
+        ('{"name": "Bo", "a": 1}', 0),
+        ("", 1),
+    }
+
+
 async def shown(stack, conversation):
     return TOKENIZER.decode((await stack.stub.Tokenize(pb.TokenizeRequest(chat=conversation))).token_ids)
 
@@ -187,6 +210,22 @@ async def test_a_template_that_knows_no_tools_gets_them_as_text(stack):
     assert 'assistant: <tool_call>{"name": "now", "arguments": {"a": 1}}</tool_call>' in text
     assert "user: <tool_response>noon</tool_response>" in text
     assert "Looks outside" not in await shown(stack, after_a_call(tool_choice=pb.TOOL_CHOICE_NONE))
+
+
+async def test_a_template_that_knows_calls_but_lists_no_tools_gets_them_as_text(tiny):
+    template = (
+        "{% for m in messages %}{{ m.content }}{{ m.tool_calls or m['tools'] }}"
+        "{{ '!' if m.role == 'tool' }}{% endfor %}"
+    )
+    async with serve(tiny(), chat_template=template) as stack:
+        assert "Looks outside" in await shown(stack, after_a_call())
+        assert (await shown(stack, after_a_call(tool_choice=pb.TOOL_CHOICE_NONE))).endswith("noon!")
+
+
+async def test_past_arguments_with_half_a_character_reach_the_model_as_they_were_written(stack):
+    conversation = after_a_call()
+    conversation.messages[1].tool_calls[0].arguments = r'{"a": "\ud83d"}'
+    assert "ud83d" in await shown(stack, conversation)
 
 
 async def test_tools_calls_and_variables_reach_a_template_that_knows_them(tiny):
@@ -211,7 +250,7 @@ async def test_reasoning_and_a_call_of_the_models_own_come_in_their_fields(tmp_p
     said = '<think>one two</think>\nSure.<tool_call>{"name": "now", "arguments": {"a": "삼"}}</tool_call>'
     text = [*tokenizer.encode(f"?{said}"), EOS]
     target = save_reciter(tmp_path, text, tokenizer)
-    template = "?{{ '<think>' if opened }}{# tools #}"
+    template = "?{{ '<think>' if opened }}"
     async with (
         scripted(when_awaited(knowing(text))) as fake,
         drafting(target, proposers=[fake], chat_template=template) as stack,

@@ -53,6 +53,7 @@ def test_calls_are_read_as_each_family_writes_them(answer, text, calls):
         '<tool_call>{"name": "add", "arguments": {"a": NaN}}',
         '<tool_call>{"name": "add", "argu',
         '{"name": 1}',
+        '{"name": "add", "a": 1}',
         "  [1, 2] <tool_ca",
         f"As in {ADD}, and <think>so</think>",
         '{"a":' * 5000 + "1" + "}" * 5000,

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ _HOW_TO_CALL = (
     f'To call one, reply with {CALL}{{"name": "its name", "arguments": {{"argument": "value"}}}}{END_CALL}. '
     "Its result will come in the next message. If none of them helps, answer in plain text."
 )
+# The variable, not a message's key. Some templates render past calls and still never list the tools.
+_USES_TOOLS = re.compile(r"""(?<![\w.'"])tools\b""")
 
 
 def offered_tools(chat: pb.Chat) -> Sequence[pb.Tool]:
@@ -36,7 +39,7 @@ def render(tokenizer: Any, template: str | None, chat: pb.Chat) -> str:
     messages = [_message(message) for message in chat.messages]
     try:
         template = tokenizer.get_chat_template(template, tools)
-        if "tool" not in str(template):
+        if "tool" not in str(template) or (tools and not _USES_TOOLS.search(str(template))):
             messages, tools = _spelled_out(messages, tools), None
         return str(
             tokenizer.apply_chat_template(
@@ -74,9 +77,11 @@ def _message(message: pb.ChatMessage) -> Message:
 def _parsed(call: pb.ToolCall) -> Any:
     """Templates expect an object. A client may send back broken arguments that some model once wrote."""
     try:
-        return json.loads(call.arguments or "{}")
+        arguments = json.loads(call.arguments or "{}")
+        json.dumps(arguments, ensure_ascii=False).encode()  # the tokenizer fails on half a character
     except (ValueError, RecursionError):
         return call.arguments
+    return arguments
 
 
 def _spelled_out(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:

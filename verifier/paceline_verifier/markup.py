@@ -159,6 +159,8 @@ def _read_call(text: str) -> Call | None:
     except (ValueError, RecursionError):
         return None
     key = "arguments" if "arguments" in fields else "parameters"
+    if key not in fields and fields.keys() - {"name", "id", "type"}:
+        return None  # other data, which a call without arguments would lose
     if isinstance(fields.get("name"), str) and isinstance(fields.get(key, {}), dict):
         return Call(fields["name"], written.get(key, "{}"))
     return None

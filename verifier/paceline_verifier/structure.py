@@ -27,7 +27,8 @@ def grammar_of(message: pb.GenerateStreamRequest) -> tuple[str, str]:
         return "", ""
     field = f"structured_output.{message.structured_output.WhichOneof('form')}"
     if tools:
-        return field, f"start: answer | calls\nanswer: {answer}\n{_calls(tools, several=several)}"
+        calls = _calls(tools, several=several, beside_json=answer.startswith("%json"))
+        return field, f"start: answer | calls\nanswer: {answer}\n{calls}"
     return field, f"start: {answer}"
 
 
@@ -50,9 +51,9 @@ def _escaped(regex: str) -> str:
     return regex_to_lark(regex, "d")  # \d means 0 to 9, not every script's digits
 
 
-def _calls(tools: Sequence[pb.Tool], *, several: bool) -> str:
+def _calls(tools: Sequence[pb.Tool], *, several: bool, beside_json: bool = False) -> str:
     """Bare JSON, one call a line. Each schema stands alone, so that its references keep their meaning."""
-    openings = (_literal(f'{{"name": "{tool.name}", "arguments": ') for tool in tools)
+    openings = (_opening(tool.name, beside_json) for tool in tools)
     return "\n".join(
         [
             'calls: call ("\\n" call)*' if several else "calls: call",
@@ -63,6 +64,12 @@ def _calls(tools: Sequence[pb.Tool], *, several: bool) -> str:
             ),
         ]
     )
+
+
+def _opening(name: str, beside_json: bool) -> str:
+    """The lexer takes the longest match and never backs up, so one long literal would shut out JSON's "{"."""
+    lexemes = ["{", '"name"', ": ", f'"{name}"', ", ", '"arguments"', ": "]
+    return " ".join(map(_literal, lexemes if beside_json else ["".join(lexemes)]))
 
 
 def _json(schema: dict[str, Any]) -> str:
