@@ -4,10 +4,23 @@ import asyncio
 from contextlib import AsyncExitStack
 
 import grpc
+import pytest
 
+from paceline_services.transport import open_channel
+from tests.gateway.http_client import COMPLETIONS, client_for
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, open_requests
-from tests.stack.harness import ALWAYS_DRAFT, drafting, engine, failure, gateway, metric, proposer, verifier
+from tests.stack.harness import (
+    ALWAYS_DRAFT,
+    Client,
+    drafting,
+    engine,
+    failure,
+    gateway,
+    metric,
+    proposer,
+    verifier,
+)
 from tests.stack.models import endless
 from tests.stack.prompts import prompt_of, reference
 from tests.stack.scripted import scripted
@@ -53,6 +66,38 @@ async def test_streams_dropped_while_queued_in_prefill_or_verifying_leave_nothin
         assert stack.metric("request_success_total", finished_reason="abort") == 200
         assert (await stack.generate(prompt_of(40))).tokens == reference(model, prompt_of(40))
         await eventually(lambda: held_by(stack.proposer) == 0)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("api", ["grpc", "http"])
+async def test_a_client_that_disconnects_frees_its_request_when_the_running_step_ends(tiny, api, stream):
+    prompt, options = prompt_of(9), {"max_tokens": 400, "n": 2}
+
+    async def call(stack):
+        """On a connection of its own, which closes when this is cancelled."""
+        if api == "http":
+            async with client_for(stack.gateway.service.http_url) as http:
+                await http.post(COMPLETIONS, json={"prompt": prompt, "stream": stream, **options})
+        else:
+            async with open_channel(stack.gateway.address) as channel:
+                client = Client(channel)
+                await (
+                    read_all(client.stream(prompt, **options))
+                    if stream
+                    else client.generate(prompt, **options)
+                )
+
+    async with drafting(tiny(tokenizer=endless()), tiny(noise=0.01)) as stack:
+        with holding(stack, lambda spans: spans[0].start > 20) as gate:
+            calling = asyncio.create_task(call(stack))
+            await gate.reached()
+            steps, tokens = stack.metric("step_seconds_count"), stack.metric("generation_tokens_total")
+            await drop(stack, [calling])
+        await eventually(lambda: open_requests(stack) == 0 and held_by(stack.proposer) == 0)
+        assert stack.metric("step_seconds_count") == steps + 1
+        assert stack.metric("generation_tokens_total") == tokens
+        assert stack.metric("request_success_total", finished_reason="abort") == 2
+        assert (await stack.status())[0].kv_pages_used == 0
 
 
 async def test_streams_dropped_while_a_draft_is_awaited_leave_nothing(tiny):
