@@ -61,7 +61,7 @@ _FLAGS = (
         "--speculation/--no-speculation", default=True, help="Use drafts. The text is the same either way."
     ),
     option("--max-depth", type=int, help="The most draft tokens in a row."),
-    option("--source", "sources", multiple=True, help="Draft only from this: a model or lookup. Repeatable."),
+    option("--source", "sources", multiple=True, help="Draft only from this source. Repeatable."),
     option(
         "--color/--no-color", default=None, help="Colour tokens by their source; else only on a terminal."
     ),
