@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import grpc
+import psutil
 
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1.generation_pb2_grpc import GenerationServiceStub
@@ -39,6 +40,11 @@ class Services:
         peers = [f"--proposer={address}" for address in proposers]
         budget = "--kv-cache-memory-bytes=2G"  # several share this host
         return self.start("verifier", model, f"--served-model-name={name}", budget, *peers, *flags, cpus=cpus)
+
+    def largest_residents(self) -> list[int]:
+        """For each service in the order of starting, the resident bytes of its largest process."""
+        leaders = [psutil.Process(process.pid) for process in self._processes]
+        return [max(each.memory_info().rss for each in (leader, *leader.children())) for leader in leaders]
 
     async def gateway(self, verifiers: Sequence[str], http_port: int = 0) -> Any:
         """Returns a stub once every verifier is ready and has all its proposers."""

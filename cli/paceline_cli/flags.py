@@ -124,10 +124,11 @@ ENGINE = FlagGroup(
     Flag("device", str, "DEVICE", "Where the model runs, such as cpu or cuda:0."),
     _dtype_flag("dtype", "The weights' type; auto keeps the checkpoint's."),
     Flag("threads", _COUNT, "N", "CPU threads for the model."),
-    _choice_flag("quantization", "auto makes only drafts int8, on the native kernels.", short="-q"),
+    _choice_flag("quantization", "Round the weights on load; auto makes only CPU drafts int8.", short="-q"),
     _dtype_flag("kv_cache_dtype", "The KV cache's type."),
     Flag("kv_cache_memory_bytes", size, "SIZE", "The KV cache's budget, such as 2G; else from free memory."),
     Flag("kv_cache_share", share, "SHARE", "This service's part of the host's default KV budget."),
+    Flag("gpu_memory_utilization", share, "SHARE", "The part of a GPU's memory that may be used."),
     Flag("max_model_len", size, "N", "The context length in tokens; else the model's own."),
     Flag("max_num_seqs", _COUNT, "N", "The most requests in one batch."),
     Flag("max_num_batched_tokens", size, "N", "The most tokens in one step."),
@@ -142,6 +143,8 @@ ENGINE_FILES = ENGINE.only("download_dir", "trust_remote_code")
 
 VERIFIER = FlagGroup(
     VerifierSettings,
+    Flag("tensor_parallel_size", _COUNT, "N", "The ranks that share each layer.", short="-tp"),
+    Flag("pipeline_parallel_size", _COUNT, "N", "The stages that the layers are divided into.", short="-pp"),
     Flag("served_model_name", str, "NAME", "The name that clients use; else MODEL."),
     Flag("chat_template", str, "TEMPLATE", "A Jinja chat template, or a file that holds one."),
     Flag("generation_config", str, "auto|none|PATH", "Where unset sampling options come from."),

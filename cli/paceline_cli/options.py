@@ -71,6 +71,7 @@ _DTYPE_SPELLINGS = {
     "float": "float32",
     "fp32": "float32",
     "bf16": "bfloat16",
+    "fp8_e4m3": "fp8",
 }
 
 

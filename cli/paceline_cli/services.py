@@ -1,7 +1,8 @@
 """The commands that run one service, and `check`. Only these import torch, and only when they run."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import click
@@ -17,7 +18,9 @@ from paceline_cli.flags import (
     VERIFIER,
     VERIFIER_PEERS,
 )
+from paceline_cli.ranks import leave_signals_to_rank_0, local_ranks
 from paceline_engine.errors import ModelError
+from paceline_engine.parallel.place import given_place
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.settings import GatewaySettings
 from paceline_proposer.settings import ProposerSettings
@@ -90,11 +93,17 @@ def verifier(model: str | None, **parameters: Any) -> None:
         **VERIFIER.given(parameters),
         **VERIFIER_PEERS.given(parameters),
     )
-    server = server_settings(parameters)
-    configure_logging("verifier")
-    from paceline_verifier.app import run
+    shards, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    given = given_place(shards, stages, os.environ)
+    follows = bool(given and given.rank)
+    server = ServerSettings() if follows else server_settings(parameters)  # only rank 0 listens
+    configure_logging(f"verifier rank {given.rank}" if given and follows else "verifier")
+    if follows:
+        leave_signals_to_rank_0()
+    with nullcontext(given) if given else local_ranks(shards, stages) as place:
+        from paceline_verifier.app import run
 
-    run(settings, server)
+        run(settings, server, place)
 
 
 @click.command()

@@ -12,6 +12,7 @@ from paceline_cli.local_stack import StackPlan, run_stack
 from paceline_cli.options import option
 from paceline_cli.services import server_settings, startup_errors
 from paceline_cli.supervisor import ChildError, supervise
+from paceline_engine.settings import EngineSettings
 from paceline_services.logs import printable
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -19,6 +20,7 @@ DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _VERIFIER_KV_SHARE = 0.8
 _PROPOSER_KV_SHARE = 0.2
+_PROPOSER_GPU_SHARE = 0.15
 # Beyond the drain, the time that a child gets to exit before it is killed.
 _EXIT_SECONDS = 10.0
 
@@ -80,6 +82,7 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
     if drafts:
         engine.setdefault("kv_cache_share", _VERIFIER_KV_SHARE)
         draft_engine = {"kv_cache_share": _PROPOSER_KV_SHARE} | ENGINE_FILES.given(parameters) | draft_engine
+        _divide_gpu(engine, draft_engine)
         proposer = [*ENGINE.arguments(draft_engine), "--", *drafts]
         # The check reads both models with one setting, so it runs their code only if both are trusted.
         trusted = engine.get("trust_remote_code") and draft_engine.get("trust_remote_code")
@@ -93,3 +96,17 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
         proposer=proposer,
         check=check,
     )
+
+
+def _divide_gpu(engine: dict[str, Any], draft_engine: dict[str, Any]) -> None:
+    """If both models may land on one card, --gpu-memory-utilization is for the two together."""
+    devices = {each.get("device", "auto") for each in (engine, draft_engine)}
+    if devices == {"cpu"} or (len(devices) > 1 and not devices <= {"auto", "cuda", "cuda:0"}):
+        return
+    total = engine.get("gpu_memory_utilization", EngineSettings.gpu_memory_utilization)
+    draft = draft_engine.setdefault("gpu_memory_utilization", round(total * _PROPOSER_GPU_SHARE, 6))
+    if draft >= total:
+        raise click.UsageError(
+            f"--draft-gpu-memory-utilization {draft} leaves the target nothing of the {total} that they share"
+        )
+    engine["gpu_memory_utilization"] = round(total - draft, 6)

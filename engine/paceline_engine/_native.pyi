@@ -16,7 +16,15 @@ def set_threads(count: int, /) -> int:
     """Resizes the process's thread pool, and returns its size."""
 
 def matrix(
-    data: NDArray[Any], format: int, outputs: int, inputs: int, bias: NDArray[Any] | None, /
+    data: NDArray[Any],
+    format: int,
+    outputs: int,
+    inputs: int,
+    bias: NDArray[Any] | None,
+    group: int = 128,
+    zeros: bool = False,
+    order: NDArray[Any] | None = None,
+    /,
 ) -> Matrix:
     """Wraps packed bytes, [panels, bytes a panel], without copying them."""
 
@@ -33,7 +41,7 @@ def attention(
     epsilon: float = 0.0,
 ) -> Attention: ...
 def block(
-    norm: NDArray[Any],
+    norm: NDArray[Any] | None,
     epsilon: float,
     up: Matrix,
     attention: Attention | None,

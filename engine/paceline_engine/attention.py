@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -14,9 +12,8 @@ from transformers import AttentionInterface
 from paceline_engine.errors import ModelError
 from paceline_engine.kernels import native
 from paceline_engine.kv import KVPool, KVShape
-from paceline_engine.pages import PAGE_SIZE, pages_for
 from paceline_engine.step import Span, native_batch
-from paceline_engine.tree import ROOT
+from paceline_engine.torch_attention import LayerInput, TorchAttention
 
 IMPLEMENTATION = "paceline"
 
@@ -32,18 +29,6 @@ _IRRELEVANT = {
     "return_dict",
     "use_cache",
 }
-
-
-@dataclass(frozen=True)
-class LayerInput:
-    """One layer's call. The tensors are [rows, heads, size]."""
-
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    scale: float
-    window: int | None
-    softcap: float | None
 
 
 class Attender(Protocol):
@@ -118,67 +103,23 @@ class ShapeProbe:
 
 
 class PagedStep:
-    """Attention for one forward pass. The torch form is the oracle for the native one."""
+    """Attention for one forward pass: native where the kernels cover the layer, and otherwise in torch."""
 
     def __init__(self, pool: KVPool, spans: Sequence[Span], use_native: bool) -> None:
-        self._layers = zip(pool.keys, pool.values, strict=True)
+        self._pool = pool
         self._spans = spans
-        self._device = pool.keys.device
+        self._layer = -1
         self._batch = native_batch(spans) if use_native else None
+        self._torch = None if use_native else TorchAttention(spans, pool.keys.device)
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
-        keys, values = next(self._layers)
-        heads, size = layer.query.shape[1:]
+        self._layer += 1
+        pool, (heads, size) = self._pool, layer.query.shape[1:]
         if self._batch is None or layer.softcap or size % 16 or size != layer.value.shape[2]:
-            return self._attend_in_torch(layer, keys, values)
+            self._torch = self._torch or TorchAttention(self._spans, pool.keys.device)
+            return self._torch.attend(layer, pool.keys[self._layer], pool.values[self._layer])
         out = torch.empty(layer.query.shape)
         qkv = torch.cat([layer.query, layer.key, layer.value], dim=1).contiguous()
-        paged = native.attention(keys.numpy(), values.numpy(), heads, layer.scale, layer.window or 0)
+        paged = native.attention(*pool.arrays(self._layer), heads, layer.scale, layer.window or 0)
         native.attend(paged, self._batch, qkv.numpy(), out.numpy())
         return out
-
-    @cached_property
-    def _views(self) -> list["_SpanView"]:
-        return [_SpanView(span, self._device) for span in self._spans]
-
-    def _attend_in_torch(self, layer: LayerInput, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        sizes = [len(span.tokens) for span in self._spans]
-        parts = zip(*(part.split(sizes) for part in (layer.query, layer.key, layer.value)), strict=True)
-        keys, limit = keys.transpose(2, 3), torch.finfo(keys.dtype).max
-        results = []
-        for view, (query, key, value) in zip(self._views, parts, strict=True):
-            seen = []
-            for cache, new in ((keys, key), (values, value)):
-                cache[:, view.new_pages, view.new_slots] = (
-                    new.clamp(-limit, limit).transpose(0, 1).to(cache.dtype)
-                )
-                seen.append(cache[:, view.pages].flatten(1, 2)[:, : view.end].float())
-            grouped = query.float().unflatten(1, (len(keys), -1))
-            scores = torch.einsum("rhgd,hsd->hgrs", grouped, seen[0]) * layer.scale
-            if layer.softcap:
-                scores = torch.tanh(scores / layer.softcap) * layer.softcap
-            visible = view.visible & (view.distance < layer.window) if layer.window else view.visible
-            weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
-            results.append(torch.einsum("hgrs,hsd->rhgd", weights, seen[1]).flatten(1, 2))
-        return torch.cat(results).to(layer.query.dtype)
-
-
-class _SpanView:
-    """A span as index tensors, shared by the layers of a step."""
-
-    def __init__(self, span: Span, device: torch.device) -> None:
-        self.end = span.end
-        self.pages = torch.tensor(span.pages[: pages_for(span.end)], device=device)
-        slots = torch.arange(span.start, span.end, device=device)
-        self.new_pages, self.new_slots = self.pages[slots // PAGE_SIZE], slots % PAGE_SIZE
-        positions = torch.tensor(span.positions(), device=device)
-        self.distance = positions[span.start :, None] - positions  # [rows, slots]
-
-        ancestry = torch.eye(len(span.parents), dtype=torch.bool)
-        for node, parent in enumerate(span.parents):
-            if parent != ROOT:
-                ancestry[node] |= ancestry[parent]
-        new_nodes = min(len(span.parents), len(span.tokens))
-        self.visible = self.distance >= 0
-        if new_nodes:
-            self.visible[-new_nodes:, span.trunk :] = ancestry[-new_nodes:].to(device)

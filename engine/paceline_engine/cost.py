@@ -22,10 +22,21 @@ class StepCost:
 
     floor: float
     per_row: float
+    in_experts: float = 0.0  # the part of the weights
+    experts_used: float = 1.0  # the part of those that one row reads
 
     def seconds(self, rows: float) -> float:
-        reading = self.floor + _UNHIDDEN * self.per_row * max(0.0, rows - 1)
+        reading = self._reading(rows) + _UNHIDDEN * self.per_row * max(0.0, rows - 1)
         return float(reading * (1 + (rows * self.per_row / reading) ** _SHARPNESS) ** (1 / _SHARPNESS))
+
+    def _reading(self, rows: float) -> float:
+        """More rows touch more experts, as if each chose its own at random."""
+        if not self.in_experts:
+            return self.floor
+        unused = 1 - self.experts_used
+        return float(
+            self.floor * (1 - self.in_experts * unused ** max(rows, 1)) / (1 - self.in_experts * unused)
+        )
 
     def rows_within(self, seconds: float) -> int:
         return int(seconds / self.per_row)
@@ -50,7 +61,9 @@ def measure_cost(runner: Runner) -> StepCost:
     """Times a few steps, which also warms the model up. It overwrites the pool's first pages."""
 
     def best_of(repeats: int, rows: int) -> float:
-        span = Span([0] * rows, 0, range(pages_for(rows)), outputs=rows)
+        span = Span(
+            [row % runner.vocabulary_size for row in range(rows)], 0, range(pages_for(rows)), outputs=rows
+        )
         times = []
         for _ in range(repeats):
             start = time.perf_counter()
@@ -60,5 +73,7 @@ def measure_cost(runner: Runner) -> StepCost:
 
     rows = min(_PROBE_ROWS, runner.max_model_len, runner.pool.pages * PAGE_SIZE)
     floor, wide = best_of(3, 1), best_of(2, rows)
+    cost = StepCost(floor, 0.0, runner.backend.in_experts, runner.backend.experts_used)
     # If these rows were still free, where the corner lies is unknown; larger steps will tell.
-    return StepCost(floor, wide / rows / (1 if wide > 1.3 * floor else 2))
+    cost.per_row = wide / rows / (1 if wide > 1.3 * cost.seconds(rows) else 2)
+    return cost

@@ -1,5 +1,6 @@
 """The forward pass for Llama-shaped models: every layer is two native blocks."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
+from paceline_engine.coded import stacked
 from paceline_engine.kernels import native
 from paceline_engine.kv import KVPool, KVShape
 from paceline_engine.packing import Packer
+from paceline_engine.parallel.cutting import Absent, Beyond
+from paceline_engine.parallel.group import Group
+from paceline_engine.projections import Projection
 from paceline_engine.step import Span, native_batch, output_rows, token_ids
 
 # By exact class: other families have modules of the same names that compute something else.
@@ -25,7 +29,7 @@ _LLAMA_SHAPED = {
 def can_fuse(model: Any) -> bool:
     if f"{type(model).__module__}.{type(model).__name__}" not in _LLAMA_SHAPED:
         return False
-    head_size = model.model.layers[0].self_attn.head_dim
+    head_size = _own_layers(model)[0].self_attn.head_dim
     return bool(
         model.config.hidden_act in ("silu", "swish")
         and head_size % 16 == 0
@@ -47,23 +51,31 @@ class _Layer:
 class FusedForward:
     """A token's logits have the same bits in any batch, tree, prefill chunking or number of threads."""
 
-    def __init__(self, model: PreTrainedModel, packer: Packer) -> None:
-        decoder: Any = model.model
-        config = model.config
+    activations = torch.float32
+
+    def __init__(self, model: Any, packer: Packer, group: Group) -> None:
+        """Raises Unstackable. Leaves the model as it was."""
+        decoder, config, layers = model.model, model.config, _own_layers(model)
+        self._group = group
+        self._whole = group.place.shards == 1  # so blocks can add their residual themselves
         self._epsilon = config.rms_norm_eps
         frequencies = _floats(decoder.rotary_emb.inv_freq)
         self._layers = [
             self._pack(layer, packer, frequencies, decoder.rotary_emb.attention_scaling)
-            for layer in tqdm(decoder.layers, desc="Packing weights", leave=False)
+            for layer in tqdm(layers, desc="Packing weights", leave=False)
         ]
-        self._norm = _floats(decoder.norm.weight)
-        head: Any = model.lm_head
-        self._head, self._embed = packer.pack_tied(head, decoder.embed_tokens)
-        self._logit_count = head.out_features
+        self._norm, table, head = _floats(decoder.norm.weight), decoder.embed_tokens, model.lm_head
+        if group.place.last_stage:
+            self._head, look_up = packer.pack_tied(head.read(), head.bias, table.rows)
+            self._logit_count = head.outputs
+        else:
+            look_up = packer.keep_table(table.rows)
         self._blocks: tuple[native.Block, ...] = ()
-        head_size = decoder.layers[0].self_attn.head_dim
-        self.kv_shape = KVShape(len(self._layers), config.num_key_value_heads, head_size, head_size)
-        self.weight_bytes = packer.packed_bytes
+        head_size = layers[0].self_attn.head_dim
+        self.kv_shape = KVShape(len(layers), config.num_key_value_heads, head_size, head_size)
+        self.weight_bytes, self.width = packer.packed_bytes, config.hidden_size
+        self._table = copy.copy(table)
+        self._table.fill(look_up, group, self.activations)
 
     def _pack(
         self, layer: Any, packer: Packer, frequencies: NDArray[np.float32], rotary_scale: float
@@ -85,33 +97,57 @@ class FusedForward:
                 "key_norm": _floats(attention.k_norm.weight),
             }
         # Packed in the order of use, so that a step reads the weights front to back.
-        qkv = packer.pack_stacked(attention.q_proj, attention.k_proj, attention.v_proj)
-        out = packer.pack_stacked(attention.o_proj)
-        up, down = packer.pack_gated(mlp.gate_proj, mlp.up_proj), packer.pack_stacked(mlp.down_proj)
-        mlp_block = native.block(
-            _floats(layer.post_attention_layernorm.weight), self._epsilon, up, None, down, True
-        )
+        qkv = _pack(packer, attention.q_proj, attention.k_proj, attention.v_proj)
+        out = _pack(packer, attention.o_proj)
+        up = packer.pack_gated(mlp.gate_proj.read(), mlp.up_proj.read(), mlp.gate_proj.bias, mlp.up_proj.bias)
+        norm = _floats(layer.post_attention_layernorm.weight)
+        mlp_block = native.block(norm, self._epsilon, up, None, _pack(packer, mlp.down_proj), self._whole)
         return _Layer(_floats(layer.input_layernorm.weight), qkv, options, out, mlp_block)
 
     def attach(self, pool: KVPool) -> None:
         blocks = []
-        for layer, keys, values in zip(self._layers, pool.keys, pool.values, strict=True):
-            attention = native.attention(keys.numpy(), values.numpy(), **layer.attention)
+        for index, layer in enumerate(self._layers):
+            attention = native.attention(*pool.arrays(index), **layer.attention)
             blocks += [
-                native.block(layer.norm, self._epsilon, layer.qkv, attention, layer.out, True),
+                native.block(layer.norm, self._epsilon, layer.qkv, attention, layer.out, self._whole),
                 layer.mlp,
             ]
         self._blocks = tuple(blocks)
 
-    def __call__(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        hidden = self._embed(torch.tensor(token_ids(spans))).numpy()
-        native.run_blocks(self._blocks[:-1], hidden, native_batch(spans))
+    def __call__(self, spans: Sequence[Span], hidden: torch.Tensor | None = None) -> torch.Tensor:
+        if hidden is None:
+            hidden = self._table.forward(torch.tensor(token_ids(spans)))
+        rows, batch = hidden.numpy(), native_batch(spans)
+        if not self._group.place.last_stage:
+            self._run(self._blocks, rows, batch)
+            return hidden
+        self._run(self._blocks[:-1], rows, batch)
         # Nothing reads the last MLP's result for a row that needs no logits.
-        hidden = hidden[output_rows(spans)]
-        native.run_blocks(self._blocks[-1:], hidden)
-        logits = np.empty((len(hidden), self._logit_count), dtype=np.float32)
-        native.linear(self._head, hidden, logits, self._norm, self._epsilon)
-        return logits
+        rows = rows[output_rows(spans)]
+        logits = np.empty((len(rows), self._logit_count), dtype=np.float32)
+        if len(rows):
+            self._run(self._blocks[-1:], rows, None)
+            native.linear(self._head, rows, logits, self._norm, self._epsilon)
+        return torch.from_numpy(logits)
+
+    def _run(
+        self, blocks: tuple["native.Block", ...], rows: NDArray[np.float32], batch: NDArray[np.int32] | None
+    ) -> None:
+        if self._whole:
+            native.run_blocks(blocks, rows, batch)
+            return
+        for block in blocks:
+            native.run_blocks((block,), terms := rows.copy(), batch)
+            rows += self._group.sum(torch.from_numpy(terms)).numpy()
+
+
+def _own_layers(model: Any) -> list[Any]:
+    return [layer for layer in model.model.layers if not isinstance(layer, Absent | Beyond)]
+
+
+def _pack(packer: Packer, *parts: Projection) -> "native.Matrix":
+    biases = [part.bias for part in parts if part.bias is not None]
+    return packer.pack(stacked([part.read() for part in parts]), torch.cat(biases) if biases else None)
 
 
 def _floats(tensor: torch.Tensor) -> NDArray[np.float32]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import numpy as np
+import torch
 from transformers import PreTrainedConfig
 
 from paceline_engine.errors import ModelError
@@ -16,9 +16,6 @@ GATE_PAGES = 2
 def check_config(config: PreTrainedConfig) -> None:
     if config.is_encoder_decoder:
         raise ModelError("it is an encoder-decoder model; only decoder-only language models can be served")
-    if quantised := getattr(config, "quantization_config", None):
-        method = quantised.get("quant_method", "an unnamed method")
-        raise ModelError(f"its weights are quantised with {method}; use a 16- or 32-bit checkpoint")
     kinds = getattr(config.get_text_config(), "layer_types", None) or ()
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
         raise ModelError(
@@ -39,8 +36,8 @@ def check_class(model_class: Any) -> None:
 def check_forward(forward: GeneralForward, tolerance: float) -> None:
     """Compares a batch of two sequences, one of them branched, with the model's own plain passes."""
     paged = forward([Span([3, 1, 2], 0, [0]), Span([2, 0, 1, 3, 2], 0, [1], (ROOT, ROOT, 1))])
-    plain = np.stack([forward.plain([3, 1, 2]), forward.plain([2, 0, 3, 2])])
-    if paged.shape != plain.shape or not np.abs(paged - plain).max() <= tolerance * (1 + np.abs(plain).max()):
+    plain = torch.stack([forward.plain([3, 1, 2]), forward.plain([2, 0, 3, 2])]).float()
+    if paged.shape != plain.shape or not (paged - plain).abs().max() <= tolerance * (1 + plain.abs().max()):
         raise ModelError(
             "its output over paged attention differs from its own: it mixes tokens outside attention, "
             "or its weights give NaN"

@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
 from paceline_engine.attention import IMPLEMENTATION, Attender, PagedStep, ShapeProbe, attending
 from paceline_engine.kv import KVPool
-from paceline_engine.packing import PackedLinear, Packer
+from paceline_engine.packed_modules import PackedExperts, PackedLinear
+from paceline_engine.packing import Embedding, Packer
+from paceline_engine.parallel.cutting import Absent, StageEnd, Table
+from paceline_engine.parallel.group import Group
+from paceline_engine.projections import Experts, Projection, modules_of
 from paceline_engine.step import Span, output_rows, token_ids
+from paceline_engine.torch_modules import TorchExperts, TorchLinear
 
 
 class GeneralForward:
@@ -23,73 +25,102 @@ class GeneralForward:
 
     pool: KVPool
 
-    def __init__(self, model: PreTrainedModel, device: torch.device, packer: Packer | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, packer: Packer | None, group: Group
+    ) -> None:
         self._model: Any = model
         self._device = device
         self._native = packer is not None
-        if packer:
-            _inject(model, packer)
-        else:
-            self._model.to(device, torch.float32 if device.type == "cpu" else None)
-        self.weight_bytes = sum(p.nbytes for p in model.parameters()) + (packer.packed_bytes if packer else 0)
+        self.activations = torch.float32 if device.type == "cpu" else model.dtype
+        self.width = model.config.get_text_config().hidden_size
+        self._earlier_layers = [module for _, module in modules_of(model, Absent)]
+        _inject(model, device, self.activations, packer, group)
+        tensors = {tensor.data_ptr(): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
+        self.weight_bytes = sum(tensors.values()) + (packer.packed_bytes if packer else 0)
         probe = ShapeProbe()
-        self._call([Span([0, 0], 0, [])], probe)
+        self._call(
+            [Span([0, 0], 0, [])], probe, torch.zeros(2, self.width, dtype=self.activations, device=device)
+        )
         self.kv_shape = probe.shape()
 
     def attach(self, pool: KVPool) -> None:
         self.pool = pool
 
-    def __call__(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        return self._call(spans, PagedStep(self.pool, spans, self._native))
+    def __call__(self, spans: Sequence[Span], hidden: torch.Tensor | None = None) -> torch.Tensor:
+        return self._call(spans, PagedStep(self.pool, spans, self._native), hidden)
 
     @torch.inference_mode()
-    def plain(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+    def plain(self, tokens: Sequence[int]) -> torch.Tensor:
         """The last token's logits by the model's own attention, with no pages and no packing of sequences."""
-        self._model.config._attn_implementation = "eager"
-        return _to_numpy(
-            self._model(torch.tensor([tokens], device=self._device), use_cache=False).logits[0, -1]
-        )
+        self._use_attention("eager")
+        logits: torch.Tensor = self._model(
+            torch.tensor([tokens], device=self._device), use_cache=False
+        ).logits
+        return logits[0, -1]
 
     @torch.inference_mode()
-    def _call(self, spans: Sequence[Span], attender: Attender) -> NDArray[np.float32]:
+    def _call(self, spans: Sequence[Span], attender: Attender, hidden: torch.Tensor | None) -> torch.Tensor:
         positions = [position for span in spans for position in span.positions()[span.start :]]
-        self._model.config._attn_implementation = IMPLEMENTATION
-        with attending(attender):
-            logits = self._model(
-                input_ids=torch.tensor([token_ids(spans)], device=self._device),
-                position_ids=torch.tensor([positions], device=self._device),
-                logits_to_keep=torch.tensor(output_rows(spans), dtype=torch.long, device=self._device),
-                use_cache=False,
-            ).logits
-        return _to_numpy(logits[0])
+        self._use_attention(IMPLEMENTATION)
+        for layer in self._earlier_layers:
+            layer.output = None if hidden is None else hidden[None]
+        try:
+            with attending(attender):
+                output: torch.Tensor = self._model(
+                    input_ids=torch.tensor([token_ids(spans)], device=self._device),
+                    position_ids=torch.tensor([positions], device=self._device),
+                    logits_to_keep=torch.tensor(output_rows(spans), dtype=torch.long, device=self._device),
+                    use_cache=False,
+                ).logits
+        except StageEnd as end:
+            output = end.hidden
+        return output[0]
+
+    def _use_attention(self, name: str) -> None:
+        self._model.config._attn_implementation = name
 
 
-class _WideningEmbedding(nn.Module):
-    """An embedding table that stays in its stored type and gives fp32 rows."""
-
-    def __init__(self, original: nn.Embedding) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(original.weight.detach().clone(), requires_grad=False)
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return F.embedding(ids, self.weight).float()
-
-
-def _inject(model: PreTrainedModel, packer: Packer) -> None:
-    """Packs the linears and widens the rest. All is copied, so that the checkpoint's mapping can close."""
+def _inject(
+    model: Any, device: torch.device, dtype: torch.dtype, packer: Packer | None, group: Group
+) -> None:
+    """Gives the stand-ins their weights, and moves the rest. All is copied, so that the files can close."""
+    sets = [name for name, _ in modules_of(model, Experts)]
     names = [
-        name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D, nn.Embedding)
+        name
+        for name, _ in modules_of(model, Projection)
+        if not name.startswith(tuple(f"{each}." for each in sets))
     ]
-    for name in tqdm(names, desc="Packing weights", leave=False):
+    _move(model, device, dtype)
+    for name in tqdm(names + sets, desc="Packing weights", leave=False):
         module: Any = model.get_submodule(name)
-        swapped = _WideningEmbedding(module) if type(module) is nn.Embedding else PackedLinear(module, packer)
-        model.set_submodule(name, swapped)
+        if isinstance(module, Experts):
+            partial = any(projection.partial for _, projection in modules_of(module, Projection))
+            module = PackedExperts(module, packer) if packer else TorchExperts(module, device, dtype)
+        else:
+            partial = module.partial
+            module = PackedLinear(module, packer) if packer else TorchLinear(module, device, dtype)
+        if partial:
+            module.register_forward_hook(lambda module, inputs, output: group.sum(output))
+        model.set_submodule(name, module)
+    if isinstance(table := model.get_input_embeddings(), Table):
+        rows = packer.keep_table(table.rows) if packer else _torch_rows(model, table, device)
+        table.fill(rows, group, dtype)
+
+
+def _torch_rows(model: Any, table: Table, device: torch.device) -> Embedding:
+    """A tied head's weight serves for both."""
+    head, rows = model.get_output_embeddings(), table.rows.to(device, copy=True)
+    if isinstance(head, TorchLinear) and torch.equal(head.weight, rows.to(head.weight.dtype)):
+        rows = head.weight
+    table.register_buffer("kept", rows)
+    return lambda ids: F.embedding(ids, rows)
+
+
+def _move(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Buffers, such as rotary frequencies, are never narrowed."""
+    for tensor in model.parameters():
+        tensor.data = tensor.data.to(device, dtype if device.type == "cpu" else None, copy=True)
     for module in model.modules():
-        if not isinstance(module, _WideningEmbedding):
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                if tensor.is_floating_point():
-                    tensor.data = tensor.data.to(torch.float32, copy=True)
-
-
-def _to_numpy(logits: torch.Tensor) -> NDArray[np.float32]:
-    return logits.float().cpu().contiguous().numpy()
+        for name, buffer in module.named_buffers(recurse=False):
+            widened = dtype if device.type == "cpu" and buffer.is_floating_point() else None
+            setattr(module, name, buffer.to(device, widened, copy=True))

@@ -1,98 +1,150 @@
-"""From a checkpoint to a runner: chooses the device, the kernels and the size of the KV pool."""
+"""From a checkpoint to a runner: checks that the model can be served, then loads this rank's share."""
 
 import gc
+import hashlib
 import logging
-import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
-from transformers import PreTrainedModel
 
-from paceline_engine import gate, host, kernels
+from paceline_engine import footprint, gate, host, kernels
 from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.coded import Unstackable
+from paceline_engine.devices import choose_device, memory_left
 from paceline_engine.errors import ModelError
 from paceline_engine.fused import FusedForward, can_fuse
 from paceline_engine.general import GeneralForward
 from paceline_engine.kv import KVPool
 from paceline_engine.packing import Packer
+from paceline_engine.parallel.cutting import cut
+from paceline_engine.parallel.group import Group
+from paceline_engine.parallel.place import Place
+from paceline_engine.parallel.stepping import ParallelForward
+from paceline_engine.precision import Precision
+from paceline_engine.projections import round_on_load
 from paceline_engine.runner import Backend, Forward, Runner
 from paceline_engine.settings import EngineSettings
 from paceline_engine.sizing import context_length, size_pool
-from paceline_engine.weights import read_model
+from paceline_engine.weights import read_model, skeleton_of
 
 log = logging.getLogger(__name__)
 
 
-def load_runner(checkpoint: Checkpoint, settings: EngineSettings, *, draft: bool = False) -> Runner:
-    device = _device(settings.device)
+@dataclass(frozen=True)
+class _Share:
+    forward: Forward
+    pool: KVPool
+    context: int
+    backend: Backend
+
+
+def load_runner(
+    checkpoint: Checkpoint, settings: EngineSettings, *, draft: bool = False, group: Group | None = None
+) -> Runner:
+    """With a group, for its rank 0."""
+    group, vocabulary = group or Group(), checkpoint.vocabulary
+    share, rows = _load(checkpoint, settings, draft, group), checkpoint.config.get_text_config().vocab_size
+    forward = share.forward if group.place.ranks == 1 else ParallelForward(share.forward, group, rows)
+    return Runner(forward, share.pool, vocabulary, rows, share.context, share.backend)
+
+
+def follow_steps(name: str, settings: EngineSettings, group: Group) -> NoReturn:
+    """All that the other ranks do. They wait for rank 0 first, so that it alone reports what cannot work."""
+    group.join()
+    checkpoint = Checkpoint(name, settings)
+    share = _load(checkpoint, settings, False, group)
+    forward = ParallelForward(share.forward, group, checkpoint.config.get_text_config().vocab_size)
+    forward.attach(share.pool)
+    forward.follow()
+
+
+def _load(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, group: Group) -> _Share:
+    place, config = group.place, checkpoint.config
+    device = choose_device(settings.device, place)
     packed = device.type == "cpu" and not kernels.unavailable
-    int8 = settings.quantization == "int8" or (settings.quantization == "auto" and draft and packed)
-    if int8 and not packed:
-        raise ModelError(
-            f"--quantization int8 needs the native CPU kernels ({kernels.unavailable or 'not on a GPU'})"
-        )
-    config, vocabulary = checkpoint.config.get_text_config(), checkpoint.vocabulary
+    skeleton = skeleton_of(checkpoint, settings)
     with checkpoint.reading("config"):
-        context = context_length(config, settings.max_model_len)
-    threads = settings.threads or host.usable_cores()
+        context = context_length(config.get_text_config(), settings.max_model_len)
+        precision = Precision.of(checkpoint, settings, cheap=draft and packed)
+        experts = footprint.expert_share(skeleton)
+        cut(skeleton, place)
+        bits = precision.stored_bits if packed or device.type == "cuda" else 32
+        room = memory_left(device, settings, place)
+        footprint.check_fit(
+            skeleton, bits, precision.coded_bits, precision.rounding, room, device.type == "cuda"
+        )
+    group.join()
+    _check_agreement(checkpoint, settings, group)
+    group.use(device)
+    # A host's stages mostly take turns, and its shards work at once.
+    at_once = min(place.shards, place.local_ranks)
+    threads = settings.threads or max(1, host.usable_cores() // at_once)
     torch.set_num_threads(threads)
 
     log.info("loading %s", checkpoint.name)
-    model = read_model(checkpoint, settings)
+    model = read_model(checkpoint, settings, precision.scheme)
     dtype = model.dtype
-    kv_dtype = _kv_dtype(settings, dtype, device)
+    kv_dtype = precision.kv_dtype(dtype, device)
     with checkpoint.reading("weights"):
-        forward = _forward(model, device, Packer(int8) if packed else None)
+        if precision.rounding:
+            round_on_load(model, precision.rounding)
+        cut(model, place)
+        forward = _forward(model, device, packed, group)
         del model
         gc.collect()  # closes the checkpoint's mapping before memory is measured
-        free = host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
-        pages, context = size_pool(context, forward.kv_shape.page_bytes(kv_dtype), free, settings)
+        group.least(0)  # as have the host's other ranks
+        free, page_bytes = memory_left(device, settings, place), forward.kv_shape.page_bytes(kv_dtype)
+        pages, context = group.least(*size_pool(context, page_bytes, free, settings, device.type == "cuda"))
 
-    backend = _settle(forward, device, threads, "int8" if int8 else str(dtype).removeprefix("torch."))
-    pool = KVPool(forward.kv_shape, pages, kv_dtype, device)
-    log.info("loaded %s: %s; context %d; %d KV pages", checkpoint.name, backend.description, context, pages)
-    return Runner(forward, pool, vocabulary, config.vocab_size, context, backend)
+    description = _settle(forward, device, threads, precision.describe(dtype), place)
+    log.info("loaded %s: %s; context %d; %d KV pages", checkpoint.name, description, context, pages)
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    backend = Backend(description, 1 if gpu else threads * at_once, gpu, *experts)
+    return _Share(forward, KVPool(forward.kv_shape, pages, kv_dtype, device), context, backend)
 
 
-def _settle(forward: Forward, device: torch.device, threads: int, weights: str) -> Backend:
-    """Hands the threads to whatever will run the steps."""
-    if device.type == "cuda":
-        return Backend(
-            f"torch on {device}, {weights} weights", 1, str(torch.cuda.get_device_properties(device).uuid)
+def _check_agreement(checkpoint: Checkpoint, settings: EngineSettings, group: Group) -> None:
+    """Ranks on other hosts have command lines of their own."""
+    flags = (
+        settings.dtype,
+        settings.quantization,
+        settings.kv_cache_dtype,
+        group.place.shards,
+        not kernels.unavailable,
+    )
+    digest = hashlib.sha256((checkpoint.folder / "config.json").read_bytes() + repr(flags).encode()).digest()
+    mine = int.from_bytes(digest[:7])
+    if group.least(mine, -mine) != [mine, -mine]:
+        raise ModelError(
+            "the ranks differ in their model, --dtype, --quantization, --kv-cache-dtype, -tp or kernels"
         )
+
+
+def _forward(model: Any, device: torch.device, packed: bool, group: Group) -> Forward:
+    if packed and can_fuse(model):
+        fused = None
+        with suppress(Unstackable):  # a layer's projections are quantised in different ways
+            fused = FusedForward(model, Packer(), group)
+        if group.least(fused is not None)[0] and fused:
+            return fused
+    forward = GeneralForward(model, device, Packer() if packed else None, group)
+    if group.place.ranks == 1:  # only families that are known to pass can have more
+        forward.attach(KVPool(forward.kv_shape, gate.GATE_PAGES, forward.activations, device))
+        gate.check_forward(forward, tolerance=1e-3 if forward.activations == torch.float32 else 5e-2)
+    return forward
+
+
+def _settle(forward: Forward, device: torch.device, threads: int, weights: str, place: Place) -> str:
+    """Hands the threads to whatever will run the steps, and describes that."""
+    ranks = f", -tp {place.shards} -pp {place.stages}" if place.ranks > 1 else ""
+    if device.type == "cuda":
+        return f"torch on {device}, {weights} weights{ranks}"
     if kernels.unavailable:
-        return Backend(f"the slower torch path, because {kernels.unavailable}", threads)
+        return f"the slower torch path, because {kernels.unavailable}; {weights} weights{ranks}"
     # What is left to torch is too small to share out, and its idle threads would spin on our cores.
     torch.set_num_threads(1)
     threads = kernels.native.set_threads(threads)
     path = "fused" if isinstance(forward, FusedForward) else "packed"
-    return Backend(
-        f"{path} {kernels.native.variants()[0]} kernels, {weights} weights, {threads} threads", threads
-    )
-
-
-def _forward(model: PreTrainedModel, device: torch.device, packer: Packer | None) -> Forward:
-    if packer and can_fuse(model):
-        return FusedForward(model, packer)
-    activations = torch.float32 if device.type == "cpu" else model.dtype
-    forward = GeneralForward(model, device, packer)
-    forward.attach(KVPool(forward.kv_shape, gate.GATE_PAGES, activations, device))
-    gate.check_forward(forward, tolerance=1e-3 if activations == torch.float32 else 5e-2)
-    return forward
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.partition(":")
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]*))?", name):
-        raise ModelError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise ModelError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs; use --device cpu")
-    return torch.device(name)
-
-
-def _kv_dtype(settings: EngineSettings, weights: torch.dtype, device: torch.device) -> torch.dtype:
-    if settings.kv_cache_dtype != "auto":
-        return torch.float32 if settings.kv_cache_dtype == "float32" else torch.float16
-    # On the CPU, fp16 costs what bf16 does and errs a tenth as much in logprobs.
-    return torch.float16 if device.type == "cpu" and weights != torch.float32 else weights
+    return f"{path} {kernels.native.variants()[0]} kernels, {weights} weights, {threads} threads{ranks}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from paceline_engine.kv import KVPool, KVShape
@@ -13,12 +14,17 @@ from paceline_engine.vocabulary import Vocabulary
 
 
 class Forward(Protocol):
+    """A model, or one rank's share of it."""
+
     kv_shape: KVShape
     weight_bytes: int
+    width: int  # of the hidden state
+    activations: torch.dtype
 
     def attach(self, pool: KVPool) -> None: ...
 
-    def __call__(self, spans: Sequence[Span]) -> NDArray[np.float32]: ...
+    def __call__(self, spans: Sequence[Span], hidden: torch.Tensor | None = None) -> torch.Tensor:
+        """The logits. Between pipeline stages, every row's hidden state goes in or comes out."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class Backend:
     description: str  # for people
     threads: int
     gpu: str = ""  # its UUID, if the model runs on one
+    in_experts: float = 0.0  # the part of the weights
+    experts_used: float = 1.0  # the part of those that one token reads
 
 
 class Runner:
@@ -52,7 +60,7 @@ class Runner:
 
     def run(self, spans: Sequence[Span]) -> list[NDArray[np.float32]]:
         """Fills the spans' KV slots. Returns each span's logits, [outputs, vocabulary_size]."""
-        logits = self._forward(spans)[:, : self.vocabulary_size]
+        logits = self._forward(spans).float().cpu().numpy()[:, : self.vocabulary_size]
         if self._gaps:
             logits[:, self._gaps] = -np.inf
         parts, row = [], 0

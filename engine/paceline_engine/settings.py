@@ -10,11 +10,16 @@ class EngineSettings:
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     threads: int | None = None
     # "auto" leaves a target as it is, and makes a draft int8 where the native kernels run.
-    quantization: Literal["auto", "none", "int8"] = "auto"
-    kv_cache_dtype: Literal["auto", "float32", "float16"] = "auto"
+    # The last three only confirm what the checkpoint is.
+    quantization: Literal[
+        "auto", "none", "int8", "int4", "fp8", "fp4", "gptq", "awq", "compressed-tensors"
+    ] = "auto"
+    kv_cache_dtype: Literal["auto", "float32", "float16", "fp8"] = "auto"
     kv_cache_memory_bytes: int | None = None
     # The part of the host's default KV budget that this model may take, where several share a host.
     kv_cache_share: float = 1.0
+    # The part of a GPU's memory for this process's weights, activations and KV pages.
+    gpu_memory_utilization: float = 0.9
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 2048
 # The rest of the free memory is for activations, logits and the host's other programs.
-_KV_PART_OF_FREE_MEMORY = 0.5
+_KV_PART_OF_FREE_MEMORY, _KV_PART_ON_GPU = 0.5, 0.8
 
 
 def context_length(config: Any, requested: int | None) -> int:
@@ -27,10 +27,16 @@ def context_length(config: Any, requested: int | None) -> int:
     return requested or limit or _UNSTATED_CONTEXT
 
 
-def size_pool(context: int, page_bytes: int, free_bytes: int, settings: EngineSettings) -> tuple[int, int]:
+def size_pool(
+    context: int, page_bytes: int, free_bytes: int, settings: EngineSettings, on_gpu: bool = False
+) -> tuple[int, int]:
     """Returns the number of pages, and the context length, of which they hold at least one."""
-    budget = settings.kv_cache_memory_bytes or int(
-        free_bytes * _KV_PART_OF_FREE_MEMORY * settings.kv_cache_share
+    part = _KV_PART_ON_GPU if on_gpu else _KV_PART_OF_FREE_MEMORY * settings.kv_cache_share
+    budget = settings.kv_cache_memory_bytes or int(free_bytes * part)
+    flag = (
+        "--gpu-memory-utilization"
+        if on_gpu and not settings.kv_cache_memory_bytes
+        else "--kv-cache-memory-bytes"
     )
     pages = min(budget // page_bytes, settings.max_num_seqs * (pages_for(context) + 1))
     if pages >= pages_for(context):
@@ -40,6 +46,6 @@ def size_pool(context: int, page_bytes: int, free_bytes: int, settings: EngineSe
         f"and the budget is {budget:,}"
     )
     if settings.max_model_len or not pages:
-        raise ModelError(f"{shortfall}; lower --max-model-len or raise --kv-cache-memory-bytes")
-    log.warning("%s: serving %d tokens; raise --kv-cache-memory-bytes for more", shortfall, pages * PAGE_SIZE)
+        raise ModelError(f"{shortfall}; lower --max-model-len or raise {flag}")
+    log.warning("%s: serving %d tokens; raise %s for more", shortfall, pages * PAGE_SIZE, flag)
     return pages, pages * PAGE_SIZE

@@ -1,67 +1,204 @@
-"""Reads a checkpoint's weights into a transformers model, without rounding any unless told to."""
+"""Reads a checkpoint into a transformers model. The files are mapped, so only what is used gets read."""
 
+import copy
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
 from paceline_engine import gate
 from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.coded import Weight
 from paceline_engine.errors import ModelError
+from paceline_engine.prequantised import Scheme
+from paceline_engine.projections import Experts, Projection, adopt, modules_of
 from paceline_engine.settings import EngineSettings
 
-_STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float32}
+Tensors = dict[str, torch.Tensor]
+
 # Old checkpoints store these buffers, in a type of their own; the model computes them anew.
 _NOT_WEIGHTS = ("inv_freq", "masked_bias", ".attn.bias", ".attention.bias")
+# Scales of activations and of the KV cache, which are not quantised here as the checkpoint's tool planned.
+_UNUSED = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".input_scale")
+# How checkpoints name the modules that transformers has since renamed.
+_STORED_NAMES = (
+    (r"\.mlp\.(experts|gate)\b", r".block_sparse_moe.\1"),
+    (r"^model\.language_model\.", "language_model.model."),
+    (r"^transformer\.", ""),
+    (r"^model\.", ""),
+)
+_MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
-def read_model(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedModel:
-    config = checkpoint.config
+def skeleton_of(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedModel:
+    """The model's shapes, from its config alone. Refuses an architecture that cannot be served."""
+    config = _plain_config(checkpoint)
     with checkpoint.reading("config"):
         gate.check_config(config)
         if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
             gate.check_class(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
         elif not settings.trust_remote_code:
             raise ModelError(f"{config.model_type} is not a causal language model")
-    stored: set[torch.dtype] = set()
-    for path in checkpoint.weight_files():
-        with checkpoint.reading(f"file {path.name}"):
-            stored |= _stored_dtypes(path)
-    # The type that holds every stored weight exactly. A config's `dtype` can be wrong.
-    exact = stored.pop() if len(stored) == 1 else torch.float32
-    with checkpoint.reading("weights"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
-            dtype=exact if settings.dtype == "auto" else getattr(torch, settings.dtype),
-            attn_implementation="eager",
-            use_safetensors=settings.load_format != "pt",
-            trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # refused below, by name
-        )
-        model: PreTrainedModel = loaded[0]
-        # transformers would fill these with random numbers.
-        if missing := sorted(loaded[1]["missing_keys"]):
-            raise ModelError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
-        if mismatched := sorted(loaded[1]["mismatched_keys"]):
-            name, found, wanted = mismatched[0]
-            raise ModelError(f"{name} has shape {list(found)}, but config.json calls for {list(wanted)}")
-    model.requires_grad_(False)
+        with torch.device("meta"):
+            model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                config, attn_implementation="eager", trust_remote_code=settings.trust_remote_code
+            )
+    adopt(model)
     return model
 
 
-def _stored_dtypes(path: Path) -> set[torch.dtype]:
-    """The floating-point types of a file's weights."""
+def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme | None) -> PreTrainedModel:
+    """transformers reads what it can map. Quantised linears and separate experts it would copy whole."""
+    skeleton, tensors = skeleton_of(checkpoint, settings), Tensors()
+    for path in checkpoint.weight_files():
+        with checkpoint.reading(f"file {path.name}"):
+            tensors |= _map(path)
+    with checkpoint.reading("weights"):
+        sources, stand_ins, taken = _set_aside(skeleton, tensors, scheme)
+        rest = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if name not in taken and not name.endswith(_UNUSED)
+        }
+        dtype = _exact_dtype(tensors, taken) if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        rest |= {name: torch.zeros((), dtype=dtype).expand(shape) for name, shape in stand_ins.items()}
+        model = _assemble(type(skeleton), _plain_config(checkpoint), rest, dtype)
+    adopt(model)
+    for name, projection in modules_of(model, Projection):
+        if name in sources:
+            projection.source = partial(_in_dtype, sources[name], dtype)
+    return model
+
+
+def _plain_config(checkpoint: Checkpoint) -> Any:
+    config = copy.deepcopy(checkpoint.config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+def _map(path: Path) -> Tensors:
     if path.suffix == ".safetensors":
-        with safe_open(path, "pt") as stored:
-            found = {name: _STORED.get(stored.get_slice(name).get_dtype()) for name in stored.keys()}  # noqa: SIM118
-    else:
-        tensors = torch.load(path, map_location="meta", weights_only=True)
-        found = {name: tensor.dtype for name, tensor in tensors.items()}
-    return {
-        dtype
-        for name, dtype in found.items()
-        if dtype and dtype.is_floating_point and not name.endswith(_NOT_WEIGHTS)
+        return load_file(path)
+    return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+
+
+def _set_aside(
+    skeleton: PreTrainedModel, tensors: Tensors, scheme: Scheme | None
+) -> tuple[dict[str, Callable[[], Weight]], dict[str, tuple[int, ...]], set[str]]:
+    """The projections that are read here, the shapes of the parameters they replace, and their tensors."""
+    sources: dict[str, Callable[[], Weight]] = {}
+    stand_ins: dict[str, tuple[int, ...]] = {}
+    prefixes = set()
+
+    def claim(name: str, stored_as: Iterator[str], projection: Projection, *, dense_too: bool) -> bool:
+        shape = projection.outputs, projection.inputs
+        for prefix in stored_as:
+            if scheme and scheme.holds(tensors, prefix):
+                sources[name] = partial(scheme.read, tensors, prefix, *shape)
+            elif dense_too and f"{prefix}.weight" in tensors:
+                sources[name] = partial(_of_shape, tensors, f"{prefix}.weight", shape)
+            else:
+                continue
+            prefixes.add(prefix)
+            return True
+        return False
+
+    for name, experts in modules_of(skeleton, Experts):
+        parts = modules_of(experts.mlps, Projection)
+        claimed = [
+            claim(f"{name}.mlps.{part}", _stored_names(f"{name}.{part}"), projection, dense_too=True)
+            for part, projection in parts
+        ]
+        if all(claimed):
+            count, (size, width) = len(experts.mlps), (parts[0][1].outputs, parts[0][1].inputs)
+            stand_ins[f"{name}.gate_up_proj"] = count, 2 * size, width
+            stand_ins[f"{name}.down_proj"] = count, width, size
+        elif any(claimed):
+            raise ModelError(f"its files lack the expert weight {name}.{parts[claimed.index(False)][0]}")
+    for name, projection in modules_of(skeleton, Projection) if scheme else ():
+        if ".mlps." not in name and claim(name, _stored_names(name), projection, dense_too=False):
+            stand_ins[f"{name}.weight"] = projection.stored_shape
+    if scheme and not prefixes:
+        raise ModelError(f"its config says {scheme.name}, but no weight is stored in that format")
+    if scheme:
+        _widen_others(skeleton, tensors, scheme)
+    taken = {name for name in tensors if name.rpartition(".")[0] in prefixes and not name.endswith(".bias")}
+    return sources, stand_ins, taken
+
+
+def _widen_others(skeleton: PreTrainedModel, tensors: Tensors, scheme: Scheme) -> None:
+    """Some tools also quantise routers or embeddings, which have no quantised form here."""
+    for name, parameter in skeleton.named_parameters():
+        module, _, leaf = name.rpartition(".")
+        if leaf == "weight" and parameter.ndim == 2:
+            for prefix in (each for each in _stored_names(module) if scheme.holds(tensors, each)):
+                weight = scheme.read(tensors, prefix, *parameter.shape).dense(_exact_dtype(tensors, set()))
+                for stored in [each for each in tensors if each.rpartition(".")[0] == prefix]:
+                    del tensors[stored]
+                tensors[f"{prefix}.weight"] = weight
+
+
+def _stored_names(name: str) -> Iterator[str]:
+    yield name
+    for pattern, stored in _STORED_NAMES:
+        if (renamed := re.sub(pattern, stored, name)) != name:
+            yield renamed
+            start, _, leaf = renamed.rpartition(".")
+            if leaf in _MIXTRAL_NAMES:
+                yield f"{start}.{_MIXTRAL_NAMES[leaf]}"
+
+
+def _of_shape(tensors: Tensors, name: str, shape: tuple[int, int]) -> torch.Tensor:
+    if tensors[name].shape != shape:
+        raise _misshapen(name, tensors[name].shape, shape)
+    return tensors[name]
+
+
+def _in_dtype(source: Callable[[], Weight], dtype: torch.dtype) -> Weight:
+    weight = source()
+    return weight.to(dtype) if isinstance(weight, torch.Tensor) else weight
+
+
+def _exact_dtype(tensors: Tensors, taken: set[str]) -> torch.dtype:
+    """The type that holds every unquantised weight exactly. A config's `dtype` can be wrong."""
+    stored = {
+        torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
+        for name, tensor in tensors.items()
+        if tensor.is_floating_point()
+        and tensor.itemsize > 1
+        and not name.endswith(_NOT_WEIGHTS)
+        and not re.search(r"[._]scales?(_inv)?$", name)
     }
+    return stored.pop() if len(stored) == 1 else torch.float32
+
+
+def _assemble(model_class: Any, config: Any, tensors: Tensors, dtype: torch.dtype) -> PreTrainedModel:
+    if narrow := [name for name, each in tensors.items() if each.is_floating_point() and each.itemsize == 1]:
+        raise ModelError(f"{narrow[0]} has 8 bits, in a format that its config does not describe")
+    loaded = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=tensors,
+        dtype=dtype,
+        attn_implementation="eager",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # refused below, by name
+    )
+    model: PreTrainedModel = loaded[0]
+    # transformers would fill these with random numbers.
+    if missing := sorted(loaded[1]["missing_keys"]):
+        raise ModelError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
+    if mismatched := sorted(loaded[1]["mismatched_keys"]):
+        raise _misshapen(*mismatched[0])
+    return model.requires_grad_(False)
+
+
+def _misshapen(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> ModelError:
+    return ModelError(f"{name} has shape {list(found)}, but config.json calls for {list(wanted)}")

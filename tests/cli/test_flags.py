@@ -16,6 +16,8 @@ from paceline_services.settings import ServerSettings
 from paceline_verifier.settings import VerifierSettings
 
 FREE_PORTS = {"PACELINE_PORT": "0", "PACELINE_GRPC_PORT": "0", "PACELINE_METRICS_PORT": "0"}
+TARGET_SHARES = {"kv_cache_share": 0.8, "gpu_memory_utilization": 0.765}
+DRAFT_SHARES = {"kv_cache_share": 0.2, "gpu_memory_utilization": 0.135}
 
 
 def paceline(*arguments, **variables):
@@ -36,7 +38,7 @@ def started(monkeypatch):
     async def run_stack(plan, supervisor):
         calls.append(plan)
 
-    app = SimpleNamespace(run=lambda settings, server: calls.append((settings, server)))
+    app = SimpleNamespace(run=lambda settings, server, *place: calls.append((settings, server)))
     monkeypatch.setitem(sys.modules, "paceline_gateway.app", app)
     monkeypatch.setitem(sys.modules, "paceline_verifier.app", app)
     monkeypatch.setitem(sys.modules, "paceline_proposer.app", app)
@@ -171,8 +173,22 @@ def test_check_prints_warnings_and_exits_with_1_and_the_reason(started):
 
 def test_up_alone_serves_the_default_pair_from_one_kv_budget(started):
     verifier, proposer = settings_under_up(started, "up")
-    assert verifier == VerifierSettings(model=up.DEFAULT_TARGET, engine=EngineSettings(kv_cache_share=0.8))
-    assert proposer == ProposerSettings(models=(up.DEFAULT_DRAFT,), engine=EngineSettings(kv_cache_share=0.2))
+    assert verifier == VerifierSettings(model=up.DEFAULT_TARGET, engine=EngineSettings(**TARGET_SHARES))
+    assert proposer == ProposerSettings(models=(up.DEFAULT_DRAFT,), engine=EngineSettings(**DRAFT_SHARES))
+
+
+@pytest.mark.parametrize(
+    ("line", "shares"),
+    [
+        ("--gpu-memory-utilization 0.6", [0.51, 0.09]),
+        ("--device cuda --draft-gpu-memory-utilization 0.3", [0.6, 0.3]),
+        ("--device cuda:0 --draft-device cuda:1", [0.9, 0.9]),
+        ("--draft-device cpu", [0.9, 0.9]),
+    ],
+)
+def test_up_divides_a_gpu_that_both_models_share(started, line, shares):
+    services = settings_under_up(started, "up", *line.split())
+    assert [each.engine.gpu_memory_utilization for each in services] == shares
 
 
 def test_up_with_only_a_model_has_no_proposer(started):
@@ -187,10 +203,10 @@ def test_up_hands_each_service_its_own_flags(started):
         PACELINE_DRAFT_MAX_MODEL_LEN="64",
     )
     assert verifier.chat_template == "-- {{ x }}\n"
-    assert verifier.engine == EngineSettings(dtype="bfloat16", download_dir="some folder", kv_cache_share=0.8)
+    assert verifier.engine == EngineSettings(dtype="bfloat16", download_dir="some folder", **TARGET_SHARES)
     assert proposer.models == ("a", "b")
     assert proposer.engine == EngineSettings(
-        threads=1, max_model_len=64, download_dir="some folder", kv_cache_share=0.2
+        threads=1, max_model_len=64, download_dir="some folder", **DRAFT_SHARES
     )
 
 

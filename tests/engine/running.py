@@ -1,5 +1,7 @@
 """Loads a model on a chosen path, and compares what it gives with transformers."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -12,16 +14,26 @@ from paceline_engine.tree import ROOT
 PATHS = ["fused", "packed", "torch"]
 
 
-def load(name, path=None, *, draft=False, **options):
+def small_settings(**options):
+    return EngineSettings(**({"device": "cpu", "threads": 1, "max_num_seqs": 4} | options))
+
+
+@contextmanager
+def on_path(path):
     """Without a path, the loader chooses."""
     if path in ("fused", "packed") and kernels.unavailable:
         pytest.skip(kernels.unavailable)
-    settings = EngineSettings(**({"device": "cpu", "threads": 1, "max_num_seqs": 4} | options))
     with pytest.MonkeyPatch.context() as patch:
         if path == "torch":
             patch.setattr(kernels, "unavailable", "a test turned the kernels off")
         elif path == "packed":
             patch.setattr(loading, "can_fuse", lambda model: False)
+        yield
+
+
+def load(name, path=None, *, draft=False, **options):
+    settings = small_settings(**options)
+    with on_path(path):
         runner = loading.load_runner(Checkpoint(str(name), settings), settings, draft=draft)
     assert path is None or path in runner.backend.description
     return runner

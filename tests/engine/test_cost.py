@@ -2,7 +2,7 @@ import pytest
 
 from paceline_engine.cost import StepCost, measure_cost
 from tests.engine.running import load
-from tests.tiny import save_tiny
+from tests.tiny import byte_tokenizer, save_tiny
 
 
 def test_a_few_rows_are_free_and_many_cost_in_proportion():
@@ -29,3 +29,12 @@ def test_one_freak_step_changes_little(seconds):
 def test_a_model_with_a_very_short_context_can_be_measured(tmp_path):
     cost = measure_cost(load(save_tiny(tmp_path, "gpt2", max_position_embeddings=8)))
     assert 0 < cost.seconds(1) < cost.seconds(1000)
+
+
+def test_more_rows_read_more_experts_until_all_are_read(tmp_path):
+    cost = measure_cost(load(save_tiny(tmp_path, "mixtral", num_local_experts=8, num_experts_per_tok=2)))
+    experts = 2 * 8 * 3 * 64 * 100
+    others = 2 * 64 * (64 + 32 + 32 + 64) + 64 * len(byte_tokenizer())
+    assert (cost.in_experts, cost.experts_used) == pytest.approx((experts / (experts + others), 0.25))
+    sparse = StepCost(floor=1.0, per_row=1e-6, in_experts=1.0, experts_used=0.25)
+    assert [sparse.seconds(rows) for rows in (1, 2, 100)] == pytest.approx([1, 1.75, 4])

@@ -56,7 +56,7 @@ def random_steps(rng, requests):
 
 
 @pytest.mark.parametrize(
-    ("kv", "quantization"), [("float32", "none"), ("float16", "none"), ("float16", "int8")]
+    ("kv", "quantization"), [("float32", "none"), ("float16", "none"), ("float16", "int8"), ("fp8", "int4")]
 )
 @pytest.mark.parametrize("kind", MODELS)
 def test_logits_have_the_same_bits_in_any_batch_tree_chunking_thread_count_and_variant(

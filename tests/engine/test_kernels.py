@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from paceline_engine.packing import Packer
 from paceline_engine.step import Span, native_batch
@@ -78,7 +77,7 @@ BAD_BATCHES = [
     (np.array([2, 0, 0, 0]), "element type"),
 ]
 BAD_VALUES = [
-    ("matrix", "format", 4, "unknown weight format"),
+    ("matrix", "format", 7, "unknown weight format"),
     ("matrix", "format", -1, "unknown weight format"),
     ("matrix", "format", 3, "dimension 1 of data"),
     ("matrix", "outputs", 0, "cannot be empty"),
@@ -166,16 +165,10 @@ def test_matrices_that_do_not_make_a_block_are_refused(native, up, down, attends
         native.block(floats(8), 1.0, up, layer, down, True)
 
 
-def as_linear(weight):
-    linear = nn.Linear(*weight.T.shape, bias=False)
-    linear.weight.data = weight
-    return linear
-
-
 def mlp_block(native, weights, shard, shards, residual):
     gate, up, down = (weight.chunk(shards)[shard] for weight in weights[:3])
     packer = Packer()
-    gated = packer.pack_gated(as_linear(gate), as_linear(up))
+    gated = packer.pack_gated(gate, up)
     return native.block(np.ones(40, np.float32), 1e-5, gated, None, packer.pack(down.T), residual)
 
 

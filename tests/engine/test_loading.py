@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from paceline_engine import loading
 from paceline_engine.errors import ModelError
+from paceline_engine.projections import adopt
 from paceline_engine.step import Span
 from tests.engine.running import assert_close, assert_same_bits, load, random_tokens
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
@@ -64,9 +65,9 @@ def test_int8_is_smaller_and_stays_close_to_the_original(original, path):
     assert rounded.weight_bytes < 0.5 * exact.weight_bytes
 
 
-def test_without_the_kernels_a_draft_loads_and_int8_is_refused(original):
-    assert "a test turned the kernels off" in load(original, "torch", draft=True).backend.description
-    assert "int8 needs the native CPU kernels" in refusal(original, "torch", quantization="int8")
+def test_without_the_kernels_a_draft_loads_unrounded(original):
+    description = load(original, "torch", draft=True).backend.description
+    assert "a test turned the kernels off; float32 weights" in description
 
 
 @pytest.mark.parametrize(("dtype", "kv"), [("auto", torch.float32), ("bfloat16", torch.float16)])
@@ -163,7 +164,7 @@ def test_a_byte_order_mark_in_any_other_file_does_no_harm(original, folder):
     [
         ({"num_hidden_layers": 3}, "lack 9 of its weights, such as model.layers.2."),
         ({"intermediate_size": 96}, "model.layers.0.mlp.down_proj.weight has shape [64, 100]"),
-        ({"quantization_config": {"quant_method": "novel"}}, "quantised with novel"),
+        ({"quantization_config": {"quant_method": "novel"}}, "novel"),
         ({"model_type": "novel"}, "novel"),
     ],
 )
@@ -194,8 +195,9 @@ def test_attention_with_an_unknown_argument_is_refused(tmp_path):
 
 def test_a_model_that_mixes_tokens_outside_attention_is_refused(original, monkeypatch):
     model = reference_model(original).requires_grad_(False)
+    adopt(model)
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out.cumsum(dim=1))
-    monkeypatch.setattr(loading, "read_model", lambda checkpoint, settings: model)
+    monkeypatch.setattr(loading, "read_model", lambda *arguments: model)
     assert "mixes tokens outside attention" in refusal(original, "torch")
 
 
@@ -204,6 +206,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused(original, monkey
     [
         ({"max_model_len": 513}, "--max-model-len 513 is more than its context of 512"),
         ({"kv_cache_memory_bytes": 100}, "raise --kv-cache-memory-bytes"),
+        ({"quantization": "awq"}, "--quantization awq was given, but it is not quantised"),
         ({"device": "cuda:99"}, "--device cuda:99: torch sees"),
         *(
             ({"device": name}, "--device must be")
@@ -222,3 +225,14 @@ def test_an_id_without_a_token_can_never_be_sampled(folder):
     gap = saved["model"]["vocab"].pop("#")
     path.write_text(json.dumps(saved))
     assert np.flatnonzero(np.isinf(logits_of(load(folder))[0])).tolist() == [gap]
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_needed(tmp_path, monkeypatch):
+    AutoConfig.for_model("llama", dtype="bfloat16").save_pretrained(tmp_path)  # Llama 2 7B
+    byte_tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr("paceline_engine.host.free_memory", lambda: 5 * 10**9)
+    assert refusal(tmp_path, "fused").endswith(
+        "its weights need about 13.5 GB in this process, which can have 5.0 GB; "
+        "try --quantization int4 (4.0 GB), or -tp or -pp over at least 3 times as many hosts"
+    )
+    assert "has no model.safetensors" in refusal(tmp_path, "fused", quantization="int4")

@@ -4,7 +4,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from paceline_engine.packing import PackedLinear, Packer
+from paceline_engine.coded import Coded, quantise
+from paceline_engine.packed_modules import PackedLinear
+from paceline_engine.packing import Packer
+from paceline_engine.projections import adopt
 from tests.engine.running import assert_close, assert_same_bits
 
 FORMATS = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
@@ -32,6 +35,10 @@ def exact_input(rows, inputs, dtype):
     return levels * 2.0 ** torch.randint(-16, -12, (rows, 1))
 
 
+def pack(weight, dtype, bias=None):
+    return Packer().pack(quantise(weight, "int8") if dtype == torch.int8 else weight, bias)
+
+
 def product(native, matrix, x, outputs, *norm):
     out = np.full((len(x), outputs), np.nan, dtype=np.float32)
     native.linear(matrix, x.numpy(), out, *norm)
@@ -42,11 +49,10 @@ def product(native, matrix, x, outputs, *norm):
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 def test_a_product_of_any_shape_matches_float64(native, variant, dtype, biased):
     native.set_threads(3)
-    packer = Packer(dtype == torch.int8)
     for outputs, inputs in SHAPES:
         weight = exact_weight(outputs, inputs, dtype).clone()
         bias = torch.randn(outputs) if biased else None
-        matrix, x = packer.pack(weight, bias), exact_input(max(ROWS), inputs, dtype)
+        matrix, x = pack(weight, dtype, bias), exact_input(max(ROWS), inputs, dtype)
         expected = (x.double() @ weight.double().T + (bias if biased else 0)).numpy()
         for rows in ROWS:
             actual = product(native, matrix, x[:rows], outputs)
@@ -55,7 +61,7 @@ def test_a_product_of_any_shape_matches_float64(native, variant, dtype, biased):
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 def test_a_row_has_the_same_bits_in_any_company_on_any_variant(native, dtype):
-    matrix = Packer(dtype == torch.int8).pack(exact_weight(131, 300, dtype), torch.randn(131))
+    matrix = pack(exact_weight(131, 300, dtype), dtype, torch.randn(131))
     x, norm = torch.randn(200, 300), (torch.randn(300).numpy(), 1e-5)
     alone = np.concatenate([product(native, matrix, row[None], 131, *norm) for row in x])
     for threads, name in enumerate(native.variants(), start=2):
@@ -75,17 +81,17 @@ def test_int8_is_off_by_at_most_half_a_step_and_keeps_a_zero_row(native, variant
     weight = exact_weight(70, 256, torch.float32)
     weight[3] = 0
     weight[4, :128] *= 1000
-    stored = product(native, Packer(int8=True).pack(weight), torch.eye(256), 70).T
+    stored = product(native, pack(weight, torch.int8), torch.eye(256), 70).T
     steps = weight.view(70, 2, 128).abs().amax(dim=2).repeat_interleave(128, dim=1) / 127
     assert (np.abs(stored - weight.numpy()) <= steps.numpy() * 0.5001).all()
 
 
 def test_int8_rounds_an_input_to_16_bits_of_its_chunk_and_cannot_overflow(native, variant):
     x = torch.randn(3, 256) * torch.tensor([1e-3, 1e3]).repeat_interleave(128)
-    seen = product(native, Packer(int8=True).pack(torch.eye(256)), x, 256)
+    seen = product(native, pack(torch.eye(256), torch.int8), x, 256)
     steps = x.view(3, 2, 128).abs().amax(dim=2).repeat_interleave(128, dim=1) / 32767
     assert (np.abs(seen - x.numpy()) <= steps.numpy() * 0.51).all()
-    ones = Packer(int8=True).pack(torch.ones(1, 256))
+    ones = pack(torch.ones(1, 256), torch.int8)
     assert product(native, ones, -torch.ones(1, 256), 1) == pytest.approx(-256)
     assert not np.isfinite(product(native, ones, torch.full((1, 256), torch.nan), 1))
 
@@ -98,4 +104,54 @@ def test_a_packed_linear_stands_in_for_the_module(variant, make):
     torch.manual_seed(0)
     module, x = make(), torch.randn(2, 3, 37)
     module.bias.normal_()
-    assert_close(PackedLinear(module, Packer())(x).numpy(), module(x).numpy(), 2e-6)
+    adopt(holder := nn.Sequential(module))
+    assert_close(PackedLinear(holder[0], Packer())(x).numpy(), module(x).numpy(), 2e-6)
+
+
+def random_coded(kind, outputs, inputs, size, *, zeros, shuffled):
+    torch.manual_seed(inputs + size)
+    codes = torch.randint(16 if "4" in kind else 256, (outputs, inputs), dtype=torch.uint8)
+    if kind == "fp8":
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    groups = torch.arange(inputs) // size
+    shape = outputs, int(groups[-1]) + 1
+    low, high = (0, 16) if kind == "int4" else (-128, 128)
+    return Coded(
+        kind,
+        codes,
+        torch.randn(shape).half().float(),
+        groups[torch.randperm(inputs)] if shuffled else groups,
+        torch.randint(low, high, shape, dtype=torch.int8) if zeros else None,
+    )
+
+
+@pytest.mark.parametrize("shuffled", [False, True], ids=["in order", "act-order"])
+@pytest.mark.parametrize(
+    ("kind", "zeros"),
+    [("int8", False), ("int8", True), ("int4", False), ("int4", True), ("fp8", False), ("fp4", False)],
+)
+def test_every_code_in_groups_of_any_size_gives_the_product_of_its_values(native, kind, zeros, shuffled):
+    for (outputs, inputs), size in zip(
+        SHAPES * 2, [128, 32, 8, 5, 64, 16, 1000, 20, 1, 256, 96] * 2, strict=False
+    ):
+        weight = random_coded(kind, outputs, inputs, size, zeros=zeros, shuffled=shuffled)
+        matrix, x = Packer().pack(weight), torch.randn(15, inputs)
+        whole = product(native, matrix, x, outputs)
+        # The integer formats round their inputs to 16 bits.
+        assert_close(whole, (x.double() @ weight.dense().double().T).numpy(), 2e-6 if kind == "fp8" else 1e-4)
+        for name in native.variants():
+            native.use_variant(name)
+            for rows in range(1, 8):
+                assert_same_bits(product(native, matrix, x[:rows], outputs), whole[:rows])
+
+
+@pytest.mark.parametrize(
+    ("kind", "error", "bits"), [("int4", 0.1, 4.5), ("fp4", 0.12, 4.5), ("fp8", 0.03, 8.25)]
+)
+def test_rounding_on_load_has_its_formats_error_and_size(native, kind, error, bits):
+    torch.manual_seed(0)
+    weight, packer = torch.randn(128, 256), Packer()
+    coded = quantise(weight, kind)
+    packer.pack(coded)
+    assert error / 2 < (coded.dense() - weight).std() < error
+    assert packer.packed_bytes == weight.numel() * bits / 8

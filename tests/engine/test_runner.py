@@ -136,17 +136,6 @@ def test_logits_cover_only_ids_that_have_both_a_token_and_a_row(tmp_path, rows):
     assert runner.run([Span([1], 0, [0])])[0].shape == (1, min(tokens, tokens + rows))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_gives_the_logits_of_transformers(saved):
-    name, reference = saved("mistral")
-    runner, trunk = load(name, device="cuda"), random_tokens(27)
-    (logits,) = runner.run([Span(trunk + NODES, 0, [3, 1], PARENTS, outputs=len(NODES))])
-    assert_close(logits, tree_logits(reference, trunk))
-    runner.pool.compact([3, 1], 27, [1, 3])
-    (after,) = runner.run([Span([42], 29, [3, 1])])
-    assert_close(after, reference_logits(reference, [*trunk, NODES[1], NODES[3], 42])[-1:])
-
-
 @pytest.mark.slow
 def test_gpt2_gives_the_logits_of_transformers_to_the_end_of_its_context():
     name = "openai-community/gpt2"

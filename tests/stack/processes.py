@@ -33,7 +33,7 @@ class Process:
         port = available_port("127.0.0.1", 0, "--grpc-port")
         self.address, self._log = f"127.0.0.1:{port}", log
         flags = [f"--grpc-port={port}", "--metrics-port=0"]
-        if arguments[0] in ("up", "gateway"):
+        if arguments[0] in ("up", "serve", "gateway"):
             flags.append("--port=0")
         self.descendants = set()  # all that have been seen
         with log.open("w") as output:

@@ -76,3 +76,13 @@ def test_a_typical_tree_promises_at_most_its_depth(acceptance):
     values = typical_values(acceptance, 4)
     assert values == sorted(values, reverse=True)
     assert acceptance <= sum(values) <= 4
+
+
+def test_a_tree_must_pay_for_the_experts_that_it_touches():
+    sparse = StepCost(floor=0.1, per_row=0.001, in_experts=0.9, experts_used=0.25)
+    unsure, sure = [[0.4, 0.2]], [[0.5] * 20]
+    assert best_yield(unsure, StepCost(0.1, 0.001)).nodes == 2
+    assert best_yield(unsure, sparse).nodes == 0
+    # Its first nodes lose, and its later ones find their experts already read.
+    best = best_yield(sure, sparse)
+    assert share_rows(sure, sparse, best.rate, rows=1, spare=99) == [best.nodes] == [20]

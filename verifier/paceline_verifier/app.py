@@ -10,7 +10,9 @@ from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.cost import StepCost, measure_cost
 from paceline_engine.errors import ModelError
 from paceline_engine.host import usable_cores
-from paceline_engine.loading import load_runner
+from paceline_engine.loading import follow_steps, load_runner
+from paceline_engine.parallel.group import Group
+from paceline_engine.parallel.place import ALONE, Place
 from paceline_engine.runner import Runner
 from paceline_services.discovery import follow_addresses
 from paceline_services.draft_protocol import own_placement
@@ -31,8 +33,9 @@ _DISCOVERY_SECONDS = 2.0
 
 
 class Verifier:
-    def __init__(self, settings: VerifierSettings, server: Server) -> None:
+    def __init__(self, settings: VerifierSettings, server: Server, group: Group | None = None) -> None:
         self._settings = settings
+        self._group = group
         self._lifecycle = server.lifecycle
         name = settings.served_model_name or settings.model
         self._metrics = VerifierMetrics(server.registry, name)
@@ -64,7 +67,7 @@ class Verifier:
     def _load(self) -> tuple[Checkpoint, Prompter, Runner, StepCost]:
         checkpoint = Checkpoint(self._settings.model, self._settings.engine)
         prompter = Prompter(checkpoint, self._settings)
-        runner = load_runner(checkpoint, self._settings.engine)
+        runner = load_runner(checkpoint, self._settings.engine, group=self._group)
         return checkpoint, prompter, runner, measure_cost(runner)
 
     def _assemble(self, checkpoint: Checkpoint, prompter: Prompter, runner: Runner, cost: StepCost) -> Loaded:
@@ -97,5 +100,11 @@ class Verifier:
         await self._lifecycle.set_ready(True)
 
 
-def run(settings: VerifierSettings, server: ServerSettings) -> None:
-    run_service(partial(Verifier, settings), server)
+def run(settings: VerifierSettings, server: ServerSettings, place: Place = ALONE) -> None:
+    group = Group(place)
+    if place.rank:
+        follow_steps(settings.model, settings.engine, group)
+    try:
+        run_service(partial(Verifier, settings, group=group), server)
+    finally:
+        group.leave()

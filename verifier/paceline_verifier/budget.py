@@ -27,9 +27,10 @@ def best_yield(values: Values, cost: StepCost, wait: float = 0.0) -> Yield:
     gains = accumulate(sorted((value for nodes in values for value in nodes), reverse=True))
     for nodes, gain in enumerate(gains, 1):
         rate = (batch + gain / MARGIN) / (cost.seconds(batch + nodes) + wait)
-        if rate <= best.rate:
-            break  # values fall and rows never get cheaper, so the first peak is the only one
-        best = Yield(rate, nodes)
+        if rate > best.rate:
+            best = Yield(rate, nodes)
+        elif not cost.in_experts:
+            break  # values fall, and only rows that share experts get cheaper, so there is no other peak
     return best
 
 
@@ -40,9 +41,9 @@ def share_rows(values: Values, cost: StepCost, rate: float, rows: int, spare: in
     """
     counts = [0] * len(values)
     ranked = sorted(((value, owner) for owner, nodes in enumerate(values) for value in nodes), reverse=True)
-    for row, (value, owner) in enumerate(ranked[:spare], rows):
-        if value / MARGIN < rate * (cost.seconds(row + 1) - cost.seconds(row)):
-            break
+    gains = accumulate((value / MARGIN for value, _ in ranked[:spare]), initial=0.0)
+    _, best = max((gain - rate * cost.seconds(rows + nodes), nodes) for nodes, gain in enumerate(gains))
+    for _, owner in ranked[:best]:
         counts[owner] += 1
     return counts
 

@@ -10,6 +10,8 @@ from paceline_engine.settings import EngineSettings
 class VerifierSettings:
     model: str
     engine: EngineSettings = field(default_factory=EngineSettings)
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
     served_model_name: str | None = None
     # A Jinja template, or the path of a file that holds one.
     chat_template: str | None = None

@@ -113,12 +113,27 @@ static void normalise_and_rotate(const attending *job, size_t row, norm norm, fl
     }
 }
 
+/* The nearest E4M3, ties to even. `x` is at most 448 in size. */
+INLINE uint8_t to_fp8(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    uint32_t size = bits & 0x7fffffffu, normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - (120 << 3);
+    return (uint8_t)((bits >> 24 & 0x80) | (fabsf(x) < 0x1p-6f ? (uint32_t)rintf(fabsf(x) * 512) : normal));
+}
+
+INLINE vec load_cached(format f, const uint8_t *p) {
+    if (f == FP8) return load_fp8(p) * splat(256);
+    return f == FP16 ? load_fp16(p) : load(p);
+}
+
 /* Stored values are kept finite: a slot with weight 0 must add nothing. */
 INLINE void cache_head(const attention *a, const float *x, uint8_t *page, size_t first, const size_t stride) {
-    vec limit = splat(a->kv_format == FP16 ? 65504 : FLT_MAX);
+    vec limit = splat(a->kv_format == FP8 ? 448 : a->kv_format == FP16 ? 65504 : FLT_MAX);
     for (size_t d = 0; d < a->head_size; d += LANES) {
         vec finite = lesser(greater(load(x + d), -limit), limit);
-        if (a->kv_format == FP16) {
+        if (a->kv_format == FP8) {
+            for (size_t i = 0; i < LANES; i++) page[first + (d + i) * stride] = to_fp8(finite[i]);
+        } else if (a->kv_format == FP16) {
             uint16_t halves[LANES];
             store_fp16(halves, finite);
             for (size_t i = 0; i < LANES; i++) ((uint16_t *)page)[first + (d + i) * stride] = halves[i];
@@ -160,8 +175,7 @@ INLINE size_t page_tile(const format f, const size_t rows, const size_t vecs, co
         for (size_t k = 0, at = column * bytes; k < p->steps; k++, at += p->width * bytes) {
             UNROLLED for (size_t i = 0; i < vecs * LANES * bytes; i += 64) __builtin_prefetch(p->next + at + i);
             vec stored[4];
-            UNROLLED for (size_t v = 0; v < vecs; v++)
-                stored[v] = f == FP16 ? load_fp16(p->page + at + v * LANES * 2) : load(p->page + at + v * LANES * 4);
+            UNROLLED for (size_t v = 0; v < vecs; v++) stored[v] = load_cached(f, p->page + at + v * LANES * bytes);
             UNROLLED for (size_t r = 0; r < rows; r++) {
                 vec x = splat(p->x[r * p->x_stride + k]);
                 UNROLLED for (size_t v = 0; v < vecs; v++) sums[r][v] = multiply_add(x, stored[v], sums[r][v]);
@@ -184,7 +198,7 @@ static void multiply_page(format f, size_t rows, page_product p) {
         page_product part = p;
         part.x += r * p.x_stride, part.out += r * p.out_stride;
         switch (smaller(TILE_ROWS, rows - r)) {
-#define ROWS(n) case n: f == FP16 ? page_rows(FP16, n, &part) : page_rows(FP32, n, &part); break;
+#define ROWS(n) case n: f == FP16 ? page_rows(FP16, n, &part) : f == FP8 ? page_rows(FP8, n, &part) : page_rows(FP32, n, &part); break;
             ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
         }
     }

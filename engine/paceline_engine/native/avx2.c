@@ -17,6 +17,14 @@ INLINE vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec load_fp16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE void store_fp16(void *p, vec x) { _mm_storeu_si128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE vec load_fp8(const void *p) {
+    __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(p)), 7);
+    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
+}
+INLINE vec look_up(const uint8_t table[16], vec bytes) {
+    return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)bytes);
+}
+INLINE vec as_pairs(vec shorts) { return shorts; }
 INLINE vec load_pairs(const void *p) { return (vec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
 INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
     /* Given intrinsics, GCC copies each accumulator out and back, and the tile spills. */

@@ -17,6 +17,14 @@ INLINE vec splat(float x) { return _mm512_set1_ps(x); }
 INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec load_fp16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE void store_fp16(void *p, vec x) { _mm256_storeu_si256(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE vec load_fp8(const void *p) {
+    __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(p)), 7);
+    return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted));
+}
+INLINE vec look_up(const uint8_t table[16], vec bytes) {
+    return (vec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)bytes);
+}
+INLINE vec as_pairs(vec shorts) { return shorts; }
 INLINE vec load_pairs(const void *p) { return (vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
 INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
     /* Given the intrinsic, GCC copies each accumulator out and back, and the tile spills. */

@@ -8,8 +8,8 @@ static void grow(size_t *size, size_t needed) {
 }
 
 static void size_buffers(const block *b, const layout *l, size_t sizes[BUFFERS]) {
-    grow(&sizes[STAGED_INPUT], staged_floats(l->rows, b->up.inputs));
-    grow(&sizes[STAGED_INNER], staged_floats(l->rows, b->down.inputs));
+    grow(&sizes[STAGED_INPUT], input_floats(&b->up, l->rows));
+    grow(&sizes[STAGED_INNER], input_floats(&b->down, l->rows));
     if (!b->attention) return;
     grow(&sizes[QKV], l->rows * b->up.outputs);
     grow(&sizes[ATTENDED], l->rows * b->down.inputs);

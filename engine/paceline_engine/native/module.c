@@ -84,19 +84,33 @@ static PyObject *py_set_threads(PyObject *self, PyObject *args) {
     return PyLong_FromSize_t(started);
 }
 
+static bool read_order(borrowed *b, PyObject *object, matrix *m) {
+    Py_ssize_t length = ANY;
+    if (object == Py_None) return true;
+    if (!(m->order = array(b, object, "order", "i", 0, 1, &length))) return false;
+    m->stored_inputs = (size_t)length;
+    for (size_t i = 0; i < m->stored_inputs; i++)
+        if (!require(m->order[i] >= -1 && m->order[i] < (int64_t)m->inputs, "the order names no input")) return false;
+    return true;
+}
+
 static PyObject *py_matrix(PyObject *self, PyObject *args) {
-    PyObject *data, *bias;
-    int kind, outputs, inputs;
-    if (!PyArg_ParseTuple(args, "OiiiO", &data, &kind, &outputs, &inputs, &bias) ||
-        !require(kind >= FP32 && kind <= INT8, "unknown weight format") ||
-        !require(outputs > 0 && inputs > 0, "a matrix cannot be empty"))
+    PyObject *data, *bias, *order = Py_None;
+    int kind, outputs, inputs, group = CHUNK, zeros = false;
+    if (!PyArg_ParseTuple(args, "OiiiO|ipO", &data, &kind, &outputs, &inputs, &bias, &group, &zeros, &order) ||
+        !require(kind >= FP32 && kind <= FP4, "unknown weight format") ||
+        !require(outputs > 0 && inputs > 0, "a matrix cannot be empty") ||
+        !require(group == CHUNK || (is_scaled((format)kind) && group >= 8 && CHUNK % group == 0), "the group size is wrong") ||
+        !require(kind == INT8 || zeros == (kind >= INT4), "the format decides whether there are zeros"))
         return NULL;
     handle *h = calloc(1, sizeof *h);
     if (!h) return PyErr_NoMemory();
     matrix *m = &h->matrix;
-    *m = (matrix){.format = (format)kind, .outputs = (size_t)outputs, .inputs = (size_t)inputs};
+    *m = (matrix){.format = (format)kind, .outputs = (size_t)outputs, .inputs = (size_t)inputs,
+                  .group = (size_t)group, .zeros = zeros, .stored_inputs = (size_t)inputs};
+    if (!read_order(&h->borrowed, order, m)) return seal(h, "matrix", false);
     size_t panels = ceil_div(m->outputs, PANEL);
-    Py_ssize_t shape[] = {(Py_ssize_t)panels, (Py_ssize_t)panel_bytes(m->format, m->inputs)};
+    Py_ssize_t shape[] = {(Py_ssize_t)panels, (Py_ssize_t)panel_bytes(m, m->stored_inputs)};
     return seal(h, "matrix",
                 (m->data = array(&h->borrowed, data, "data", "B", 0, 2, shape)) &&
                     optional_floats(&h->borrowed, bias, "bias", panels * PANEL, &m->bias));
@@ -115,12 +129,13 @@ static PyObject *py_attention(PyObject *self, PyObject *args, PyObject *keywords
     if (!h) return PyErr_NoMemory();
     borrowed *b = &h->borrowed;
     Py_ssize_t shape[] = {ANY, ANY, ANY, PAGE};
-    uint8_t *key_pages = array(b, keys, "keys", "fe", PyBUF_WRITABLE, 4, shape);
+    uint8_t *key_pages = array(b, keys, "keys", "feB", PyBUF_WRITABLE, 4, shape);
     if (!key_pages) return seal(h, "attention", false);
     attention *a = &h->attention;
+    format kv_format = b->views[0].itemsize == 1 ? FP8 : b->views[0].itemsize == 2 ? FP16 : FP32;
     *a = (attention){.heads = (size_t)heads, .kv_heads = (size_t)shape[0], .pages = (size_t)shape[1],
                      .head_size = (size_t)shape[2], .window = (size_t)window, .scale = scale,
-                     .kv_format = b->views[0].itemsize == 2 ? FP16 : FP32, .keys = key_pages,
+                     .kv_format = kv_format, .keys = key_pages,
                      .query_norm.epsilon = epsilon, .key_norm.epsilon = epsilon, .rotary_scale = rotary_scale};
     return seal(h, "attention",
                 require(heads > 0 && a->kv_heads && a->heads % a->kv_heads == 0, "KV heads must divide the heads") &&

@@ -11,7 +11,20 @@ INLINE vec splat(float x) { return vdupq_n_f32(x); }
 INLINE vec multiply_add(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec load_fp16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
 INLINE void store_fp16(void *p, vec x) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
-/* Holds the pairs' first members in its low half and their second members in its high half. */
+INLINE vec load_fp8(const void *p) {
+    uint32_t four;
+    memcpy(&four, p, sizeof four);
+    uint16x4_t shifted = vshl_n_u16(vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vcreate_s8(four)))), 7);
+    return vcvt_f32_f16(vreinterpret_f16_u16(vbic_u16(shifted, vdup_n_u16(0x4000))));
+}
+INLINE vec look_up(const uint8_t table[16], vec bytes) {
+    return vreinterpretq_f32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_f32(bytes)));
+}
+/* A vector of pairs holds their first members in its low half and their second members in its high half. */
+INLINE vec as_pairs(vec shorts) {
+    uint8x16_t places = vcombine_u8(vcreate_u8(0x0d0c090805040100), vcreate_u8(0x0f0e0b0a07060302));
+    return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(shorts), places));
+}
 INLINE vec load_pairs(const void *p) {
     return vreinterpretq_f32_s16(vmovl_s8(vtbl1_s8(vld1_s8(p), vcreate_s8(0x0705030106040200))));
 }

@@ -13,32 +13,44 @@
 
 enum {
     PANEL = 64,  /* output columns that are stored together */
-    CHUNK = 128, /* inputs that are summed together, and that share an int8 scale */
+    CHUNK = 128, /* inputs that are staged together, and the most that share a scale */
     PAGE = 32,   /* tokens in a KV page */
     MAX_THREADS = 256,
 };
 
-typedef enum { FP32, FP16, BF16, INT8 } format;
+typedef enum { FP32, FP16, BF16, FP8, INT8, INT4, FP4 } format;
 
 static inline size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-static inline size_t value_bytes(format f) { return f == FP32 ? 4 : f == INT8 ? 1 : 2; }
-static inline size_t scale_bytes(format f) { return f == INT8 ? PANEL * sizeof(float) : 0; }
+static inline bool is_scaled(format f) { return f >= FP8; }
+/* These meet activations that are rounded to 16 bits, in integer arithmetic. */
+static inline bool is_integer(format f) { return f >= INT8; }
+static inline size_t value_bits(format f) { return f == FP32 ? 32 : f < FP8 ? 16 : f < INT4 ? 8 : 4; }
+static inline size_t value_bytes(format f) { return value_bits(f) / 8; }
+static inline size_t line_inputs(format f) { return f >= INT4 ? 8 : f == INT8 ? 2 : 1; }
+static inline size_t line_bytes(format f) { return PANEL * line_inputs(f) * value_bits(f) / 8; }
+static inline size_t scale_bytes(format f) { return is_scaled(f) ? PANEL * sizeof(float) : 0; }
 
-/* A weight, stored [panel][input][PANEL] so that a product reads it as one stream.
+/* A weight, stored [panel][line][PANEL][inputs of a line] so that a product reads it as one stream.
  * BF16 pairs column c with column c + 32 in a 32-bit word: a shift and a mask widen both.
- * INT8 is [panel][pair of inputs][PANEL][2], padded to whole pairs, with PANEL float scales before each CHUNK
- * of inputs. It meets activations rounded to 16 bits, in integer arithmetic. */
+ * FP8 is E4M3, read as 1/256 of its value. A 4-bit word holds inputs 0, 2, 4, 6, 1, 3, 5, 7, lowest first.
+ * FP4 is E2M1, coded by rank: 0 is -6, 7 is 0 and 14 is 6. It is read as twice its value plus 12.
+ * The scaled formats have PANEL float scales before each group of inputs. With `zeros`, a scale's lowest byte
+ * is an int8 to subtract from the group's values. */
 typedef struct {
     format format;
     size_t outputs, inputs;
     const uint8_t *data;
     const float *bias; /* padded to whole panels, or NULL */
+    size_t group;      /* divides CHUNK, and is a multiple of 8; CHUNK without scales */
+    bool zeros;
+    size_t stored_inputs; /* `inputs`, unless there is an order */
+    const int32_t *order; /* for each stored input, the input that it meets, or -1 for a 0; or NULL */
 } matrix;
 
-static inline size_t panel_bytes(format f, size_t inputs) {
-    size_t padded = f == INT8 ? inputs + inputs % 2 : inputs;
-    return padded * PANEL * value_bytes(f) + ceil_div(inputs, CHUNK) * scale_bytes(f);
+static inline size_t panel_bytes(const matrix *m, size_t inputs) {
+    return ceil_div(inputs, line_inputs(m->format)) * line_bytes(m->format) +
+           ceil_div(inputs, m->group) * scale_bytes(m->format);
 }
 
 /* RMS normalisation; a NULL weight means none. */
@@ -65,7 +77,7 @@ typedef struct {
     size_t heads, kv_heads, head_size; /* head_size is a multiple of 16 */
     size_t window;                     /* in positions; 0 for none */
     float scale;
-    format kv_format; /* FP32 or FP16 */
+    format kv_format; /* FP32, FP16 or FP8 */
     size_t pages;
     uint8_t *keys;   /* [kv_heads][pages][head_size][PAGE] */
     uint8_t *values; /* [kv_heads][pages][PAGE][head_size] */

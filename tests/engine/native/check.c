@@ -62,30 +62,58 @@ static double *widened(const float *x, size_t count) {
 
 typedef struct {
     matrix packed;
-    double *values; /* [outputs][inputs] */
+    double *values; /* [outputs][stored inputs] */
 } weight;
 
-/* Values are small integers times a power of two, which every format holds exactly. */
+/* Writes a random value for input `i` of a group, and returns it. `scale` is a power of two, so that every format
+ * holds the value exactly. */
+static float random_value(const matrix *m, uint8_t *group, size_t i, size_t column, float scale, int8_t zero) {
+    const format f = m->format;
+    const float fp4[] = {-6, -4, -3, -2, -1.5f, -1, -0.5f, 0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    uint8_t *line = group + scale_bytes(f) + i / line_inputs(f) * line_bytes(f);
+    int8_t level = (int8_t)((int)below(255) - 127);
+    float value = level * scale;
+    uint32_t bits, code = below(f == FP4 ? 15 : f == INT4 ? 16 : 127);
+    memcpy(&bits, &value, 4);
+    uint16_t brain = (uint16_t)(bits >> 16);
+    uint16_t half = level ? (uint16_t)((brain & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10))) : 0;
+    if (f == FP32) memcpy(line + column * 4, &value, 4);
+    if (f == FP16) memcpy(line + column * 2, &half, 2);
+    if (f == BF16) memcpy(line + column % 32 * 4 + column / 32 * 2, &brain, 2);
+    if (f == INT8) memcpy(line + column * 2 + i % 2, &level, 1), value = (float)(level - zero) * scale;
+    if (f == FP8) {
+        line[column] = (uint8_t)(code | (level < 0) << 7);
+        value = ldexpf((float)(code % 8 + (code < 8 ? 0 : 8)), (code < 8 ? 1 : (int)code / 8) - 10) * (level < 0 ? -scale : scale);
+    }
+    if (f >= INT4) {
+        line[column * 4 + i % 2 * 2 + i % 8 / 4] |= (uint8_t)(code << i / 2 % 2 * 4);
+        value = (f == FP4 ? 2 * fp4[code] : (float)((int)code - zero)) * scale;
+    }
+    scale *= f == FP8 ? 256 : 1;
+    memcpy(&bits, &scale, 4);
+    bits |= (uint8_t)zero;
+    if (is_scaled(f)) memcpy(group + column * 4, &bits, 4);
+    return value;
+}
+
+/* The shape picks the group size, and whether there are zeros and an order. */
 static weight random_weight(format f, size_t outputs, size_t inputs) {
-    size_t panels = ceil_div(outputs, PANEL);
-    uint8_t *data = take(panels, panel_bytes(f, inputs));
-    weight w = {{f, outputs, inputs, data, random_floats(panels * PANEL, 0.5f)}, take(outputs * inputs, sizeof(double))};
+    size_t panels = ceil_div(outputs, PANEL), group = is_scaled(f) ? CHUNK >> (outputs + inputs) % 5 : CHUNK;
+    bool ordered = is_scaled(f) && outputs % 3 == 1;
+    weight w = {{f, outputs, inputs, NULL, random_floats(panels * PANEL, 0.5f), group,
+                 f >= INT4 || (f == INT8 && outputs % 2), inputs + (ordered ? 37 : 0), NULL}, NULL};
+    const matrix *m = &w.packed;
+    size_t stored = m->stored_inputs;
+    uint8_t *data = take(panels, panel_bytes(m, stored));
+    int32_t *order = ordered ? take(stored, sizeof *order) : NULL;
+    for (size_t i = 0; order && i < stored; i++) order[i] = (int32_t)below((uint32_t)inputs + 1) - 1;
+    w.packed.data = data, w.packed.order = order, w.values = take(outputs * stored, sizeof(double));
     for (size_t o = 0; o < outputs; o++)
-        for (size_t i = 0; i < inputs; i++) {
-            size_t column = o % PANEL;
-            uint8_t *chunk = data + o / PANEL * panel_bytes(f, inputs) + i / CHUNK * panel_bytes(f, CHUNK);
-            uint8_t *line = chunk + scale_bytes(f) + i % CHUNK * PANEL * value_bytes(f);
-            int8_t level = (int8_t)((int)below(255) - 127);
-            float scale = 1.f / (float)(512 << (o + i / CHUNK) % 3), value = level * scale;
-            uint32_t bits;
-            memcpy(&bits, &value, 4);
-            uint16_t brain = (uint16_t)(bits >> 16);
-            uint16_t half = level ? (uint16_t)((brain & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10))) : 0;
-            if (f == FP32) memcpy(line + column * 4, &value, 4);
-            if (f == FP16) memcpy(line + column * 2, &half, 2);
-            if (f == BF16) memcpy(line + column % 32 * 4 + column / 32 * 2, &brain, 2);
-            if (f == INT8) memcpy(line - i % 2 * PANEL + column * 2 + i % 2, &level, 1), memcpy(chunk + column * 4, &scale, 4);
-            w.values[o * inputs + i] = value;
+        for (size_t i = 0; i < stored; i++) {
+            uint8_t *start = data + o / PANEL * panel_bytes(m, stored) + i / group * panel_bytes(m, group);
+            float scale = 1.f / (float)((f >= INT4 ? 32 : 512) << (o + i / group) % 3);
+            int8_t zero = (int8_t)(f == FP4 ? 12 : m->zeros ? (int)((o * 7 + i / group) % 17) - (f == INT8) * 8 : 0);
+            w.values[o * stored + i] = random_value(m, start, i % group, o % PANEL, scale, zero);
         }
     return w;
 }
@@ -97,24 +125,26 @@ static void normalise(norm n, double *x, size_t size) {
     for (size_t i = 0; i < size; i++) x[i] *= n.weight[i] / sqrt(squares / (double)size + n.epsilon);
 }
 
-/* What INT8 weights do to their input. */
+/* What integer weights do to their input. */
 static void round_to_16_bits(double *x, size_t size) {
     for (size_t first = 0; first < size; first += CHUNK) {
-        double step = 0;
+        double step = 1e-35;
         for (size_t i = first; i < smaller(size, first + CHUNK); i++) step = fmax(step, fabs(x[i]) / INT16_MAX);
         for (size_t i = first; i < smaller(size, first + CHUNK); i++) x[i] = rint(x[i] / step) * step;
     }
 }
 
 static double *naive_linear(const weight *w, norm n, const double *x, size_t rows) {
-    size_t outputs = w->packed.outputs, inputs = w->packed.inputs;
-    double *out = take(rows * outputs, sizeof *out), *row = take(inputs, sizeof *row);
+    size_t outputs = w->packed.outputs, inputs = w->packed.inputs, stored = w->packed.stored_inputs;
+    double *out = take(rows * outputs, sizeof *out), *row = take(inputs, sizeof *row), *met = take(stored, sizeof *met);
     for (size_t r = 0; r < rows; r++) {
         normalise(n, memcpy(row, x + r * inputs, inputs * sizeof *row), inputs);
-        if (w->packed.format == INT8) round_to_16_bits(row, inputs);
+        const int32_t *order = w->packed.order;
+        for (size_t i = 0; i < stored; i++) met[i] = !order ? row[i] : order[i] < 0 ? 0 : row[order[i]];
+        if (is_integer(w->packed.format)) round_to_16_bits(met, stored);
         for (size_t o = 0; o < outputs; o++) {
             double sum = w->packed.bias[o];
-            for (size_t i = 0; i < inputs; i++) sum += row[i] * w->values[o * inputs + i];
+            for (size_t i = 0; i < stored; i++) sum += met[i] * w->values[o * stored + i];
             out[r * outputs + o] = sum;
         }
     }
@@ -193,7 +223,7 @@ static void check_attend(format f, size_t heads, size_t kv_heads, size_t size, s
     float *qkv = random_floats(inputs, 1), *out = take(outputs, sizeof *out);
     double *expected = naive_attend(&a, widened(qkv, inputs));
     expect(tested->attend(&a, &BATCH, qkv, out), "attend's status");
-    compare("attend", out, expected, outputs, f == FP16 ? 2e-3 : 2e-5);
+    compare("attend", out, expected, outputs, f == FP8 ? 0.2 : f == FP16 ? 2e-3 : 2e-5);
     free_all();
 }
 
@@ -288,13 +318,13 @@ int main(int argc, char **argv) {
                                 {5, 200, 7}, {6, 33, 300},  {13, 31, 33}, {97, 70, 131}, {200, 5, 3}};
     const size_t vocabularies[] = {1, 15, 17, 1001};
     const sampling ways[] = {{0, 0, 1, 0, 0}, {0.7f, 0, 1, 1, 2}, {1, 3, 1, 3, 4}, {2, 0, 0.8f, 5, 6}, {1, 50, 0.9f, ~0ull, 8}};
-    for (format f = FP32; f <= INT8; f++) {
-        expect(set_threads(4 - f) == 4 - f, "the number of threads");
+    for (format f = FP32; f <= FP4; f++) {
+        expect(set_threads(4 - f % 4) == 4 - f % 4, "the number of threads");
         for (size_t i = 0; i < COUNT(shapes); i++) check_linear(f, shapes[i][0], shapes[i][1], shapes[i][2]);
         check_blocks(f, f % 2);
     }
-    for (format f = FP32; f <= FP16; f++) {
-        set_threads(2 + f);
+    for (format f = FP32; f <= FP8; f = f == FP16 ? FP8 : f + 1) {
+        set_threads(2 + f % 2);
         check_attend(f, 7, 1, 16, 0);
         check_attend(f, 4, 2, 48, 5);
         check_attend(f, 2, 2, 80, 40);

@@ -1,0 +1,58 @@
+"""Starts the other ranks of a verifier on this host."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from paceline_cli.local_stack import CHILD_COMMAND
+from paceline_engine.parallel.place import RENDEZVOUS_VARIABLE, Place
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def local_ranks(shards: int, stages: int) -> Iterator[Place]:
+    """Runs this command line again for each. They meet through a private file, and talk on loopback."""
+    count, ending = shards * stages, threading.Event()
+    with tempfile.TemporaryDirectory(prefix="paceline-ranks-", ignore_cleanup_errors=True) as folder:
+        rendezvous = f"file://{Path(folder, 'store')}"
+        shared = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), RENDEZVOUS_VARIABLE: rendezvous}
+        children = [
+            subprocess.Popen(
+                [*CHILD_COMMAND, *sys.argv[1:]],
+                stdin=subprocess.PIPE,  # see exit_with_parent
+                # Out of Ctrl-C's reach, and hung up by the system if it is frozen when this process ends.
+                process_group=0,
+                env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "TQDM_DISABLE": "1"},
+            )
+            for rank in range(1, count)
+        ]
+        for rank, child in enumerate(children, 1):
+            threading.Thread(target=_watch, args=[rank, child, ending], daemon=True).start()
+        try:
+            yield Place(shards, stages, 0, 0, count, rendezvous)
+        finally:
+            ending.set()
+            for child in children:
+                child.kill()
+                child.wait()
+
+
+def leave_signals_to_rank_0() -> None:
+    """A launcher signals every rank at once. Rank 0 needs the others while it drains, and then ends them."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _watch(rank: int, child: "subprocess.Popen[bytes]", ending: threading.Event) -> None:
+    """The ranks' heartbeat does not cover the time before they have met."""
+    if (status := child.wait()) and not ending.is_set():
+        log.error("rank %d ended with status %d, so the whole verifier stops", rank, status)
+        os._exit(1)

@@ -1,0 +1,42 @@
+/* Keeps memory busy while a tile works. */
+
+/* Each prefetch moves `at` on by `pace` bytes, so that several tiles can share a chunk's. */
+typedef struct {
+    uintptr_t at;
+    size_t pace;
+    bool interleaved;
+} lookahead;
+
+/* Reorders each 16 KiB, in pieces of 128 bytes, into a stream for each of its 4 KiB pages. */
+INLINE uintptr_t interleave(uintptr_t at) { return (at & ~(uintptr_t)0x3f80) | (at << 5 & 0x3000) | (at >> 2 & 0xf80); }
+
+INLINE void prefetch(lookahead *ahead, const size_t count, size_t pace) {
+    UNROLLED for (size_t i = 0; i < count; i += 2) {
+        const char *front = (const char *)(ahead->interleaved ? interleave(ahead->at) : ahead->at);
+        __builtin_prefetch(front);
+        if (count > 1) __builtin_prefetch(front + 64);
+        ahead->at += smaller(count, 2) * pace;
+    }
+}
+
+INLINE bool is_intel(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("intel");
+#else
+    return false;
+#endif
+}
+
+/* For `tiles` tiles that go over a chunk of `bytes`. The first of several passes needs all of a chunk at once,
+ * so then the lead is at least a chunk.
+ * Zen 4 does best if a single pass that waits on memory leaves most to the hardware. Ice Lake reads four pages
+ * side by side a fifth faster than one after the other. */
+INLINE lookahead plan_prefetch(const uint8_t *chunk, size_t bytes, size_t rows, size_t tiles, bool one_pass) {
+    bool interleaved = is_intel() && tiles <= 2;
+    size_t lead = bytes;
+    if (interleaved)
+        lead = one_pass ? 12288 : bytes + 8192;
+    else if (one_pass)
+        lead = rows <= 3 ? 256 : 3072;
+    return (lookahead){((uintptr_t)chunk + lead) / 128 * 128, ceil_div(64, tiles), interleaved};
+}

@@ -1,0 +1,1 @@
+"""One model over several processes: tensor parallelism within a stage, and a pipeline of stages."""

@@ -1,0 +1,113 @@
+"""A step on several ranks. Rank 0 sends one kind of message, with drafts or without, and all do the same."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+
+from paceline_engine.kv import KVPool
+from paceline_engine.pages import pages_for
+from paceline_engine.parallel.cutting import share_of
+from paceline_engine.parallel.group import Group
+from paceline_engine.runner import Forward
+from paceline_engine.step import Span
+
+# Each micro-batch reads a stage's weights again, so one pays only if its rows take longer than that.
+_LEAST_ROWS = {"cpu": 16, "cuda": 128}
+_BATCHES_A_STAGE = 2
+
+
+class ParallelForward:
+    """The whole model's forward pass, on rank 0. The other ranks `follow`."""
+
+    def __init__(self, share: Forward, group: Group, embedding_rows: int) -> None:
+        self._share = share
+        self._group = group
+        self._embedding_rows = embedding_rows
+        self.kv_shape, self.weight_bytes = share.kv_shape, share.weight_bytes
+        self.width, self.activations = share.width, share.activations
+        self._compactions: list[Any] = []  # on rank 0, since the last step
+
+    def attach(self, pool: KVPool) -> None:
+        self._share.attach(pool)
+        self._pool = pool
+        if not self._group.place.rank:
+            pool.compactions = self._compactions
+
+    def __call__(self, spans: Sequence[Span], hidden: torch.Tensor | None = None) -> torch.Tensor:
+        place = self._group.place
+        with self._group.in_step():
+            compactions = [self._compactions.pop(0) for _ in range(len(self._compactions))]
+            self._group.share({"compactions": compactions, "spans": [_plain(span) for span in spans]})
+            parts, rows = self._run(spans), sum(span.outputs for span in spans)
+            if not rows:
+                return torch.empty(0, self._embedding_rows)
+            for shard in range(len(parts), place.shards):
+                tokens = share_of(self._embedding_rows, shard, place.shards)
+                logits = torch.empty(rows, tokens.stop - tokens.start)
+                parts.append(self._group.from_rank(place.ranks - place.shards + shard, logits))
+        return torch.cat(parts, dim=1)
+
+    def follow(self) -> NoReturn:
+        with self._group.in_step():
+            while True:
+                message = self._group.share()
+                for compaction in message["compactions"]:
+                    self._pool.compact(*compaction)
+                for logits in self._run([Span(*span) for span in message["spans"]]):
+                    if len(logits):
+                        self._group.to_leader(logits)
+
+    def _run(self, spans: Sequence[Span]) -> list[torch.Tensor]:
+        """This rank's columns of the logits, if any. A stage moves on while the next takes its output."""
+        place, device = self._group.place, self._pool.keys.device
+        most = 1 if place.stages == 1 else _BATCHES_A_STAGE * place.stages
+        outputs, sending = [], []
+        for batch in micro_batches(spans, most, _LEAST_ROWS[device.type]):
+            hidden = None
+            if place.stage:
+                rows = sum(len(span.tokens) for span in batch)
+                hidden = torch.empty(rows, self.width, dtype=self.activations, device=device)
+                self._group.from_previous_stage(hidden)
+            outputs.append(self._share(batch, hidden))
+            if not place.last_stage:
+                sending.append(self._group.to_next_stage(outputs[-1]))
+        for send in sending:
+            send.wait()
+        return [torch.cat(outputs).float().cpu()] if place.last_stage else []
+
+
+def micro_batches(spans: Sequence[Span], most: int, least_rows: int) -> list[list[Span]]:
+    """About equal parts of a step, in its order. A span is cut only within its trunk."""
+    rows = sum(len(span.tokens) for span in spans)
+    size = -(-rows // max(1, min(most, rows // least_rows)))
+    batches: list[list[Span]] = []
+    room = 0
+    for span in spans:
+        while span.tokens:
+            if room <= 0:
+                batches.append([])
+                room = size
+            count = room if span.start + room < span.trunk else len(span.tokens)
+            later = len(span.tokens) - count
+            batches[-1].append(
+                Span(span.tokens[:count], span.start, span.pages, (), max(0, span.outputs - later))
+                if later
+                else span
+            )
+            span = replace(
+                span, tokens=span.tokens[count:], start=span.start + count, outputs=min(span.outputs, later)
+            )
+            room -= count
+    return batches
+
+
+def _plain(span: Span) -> list[object]:
+    return [
+        list(span.tokens),
+        span.start,
+        list(span.pages[: pages_for(span.end)]),
+        list(span.parents),
+        span.outputs,
+    ]

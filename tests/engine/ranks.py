@@ -1,0 +1,65 @@
+"""A verifier's ranks as threads, which talk over gloo as processes do and start in no time."""
+
+import tempfile
+import threading
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from paceline_engine import loading
+from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.parallel import group as group_module
+from paceline_engine.parallel.group import Group
+from paceline_engine.parallel.place import Place
+from tests.engine.running import on_path, small_settings
+
+
+class Stopped(Exception):
+    pass
+
+
+class ThreadGroup(Group):
+    def _exit(self, status):
+        if status:
+            raise Stopped
+
+
+def _one_at_a_time(function, lock):
+    def locked(*arguments):
+        with lock:  # transformers changes global state while it builds a model
+            return function(*arguments)
+
+    return locked
+
+
+@contextmanager
+def parallel(name, shards, stages, path=None, **options):
+    """Rank 0's runner, and every rank's share of the model."""
+    settings, count, shares = small_settings(**options), shards * stages, {}
+
+    def follow(group):
+        with suppress(Stopped):
+            loading.follow_steps(name, settings, group)
+
+    def record(checkpoint, settings, draft, group, load=loading._load):
+        shares[group.place.rank] = load(checkpoint, settings, draft, group)
+        return shares[group.place.rank]
+
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch, on_path(path):
+        lock = threading.Lock()
+        for function in ("skeleton_of", "read_model"):
+            patch.setattr(loading, function, _one_at_a_time(getattr(loading, function), lock))
+        patch.setattr(loading, "_load", record)
+        patch.setattr(group_module, "_BEAT_SECONDS", 0.05)
+        leader, *others = (
+            ThreadGroup(Place(shards, stages, rank, rank, count, f"file://{folder}/store"))
+            for rank in range(count)
+        )
+        threads = [threading.Thread(target=follow, args=[each], daemon=True) for each in others]
+        for thread in threads:
+            thread.start()
+        yield loading.load_runner(Checkpoint(name, settings), settings, group=leader), shares
+        leader.share("not a step")
+        leader.leave()
+        for thread in threads:
+            thread.join()

@@ -1,0 +1,64 @@
+"""Whole models in every weight and KV format, on the native kernels and in torch."""
+
+import pytest
+import torch
+
+from paceline_engine.coded import quantise
+from paceline_engine.errors import ModelError
+from tests.engine.checkpoints import NAMES, dequantised_model, quantised_checkpoint
+from tests.engine.ranks import parallel
+from tests.engine.running import assert_close, load
+from tests.engine.steps import expected_of_steps, run_steps
+from tests.families import FAMILIES
+from tests.tiny import reference_model, save_tiny
+
+TOLERANCE = 1e-3  # the integer kernels round activations to 16 bits
+
+
+@pytest.mark.parametrize("fixture", NAMES)
+def test_a_tools_checkpoint_gives_the_logits_of_the_tools_own_weights(tmp_path, fixture):
+    name = quantised_checkpoint(fixture, tmp_path)
+    runners = [load(name, path, kv_cache_dtype="float32") for path in (None, "torch")]
+    expected = expected_of_steps(dequantised_model(fixture), runners[0].vocabulary_size)
+    for runner in runners:
+        assert_close(run_steps(runner), expected, TOLERANCE)
+    with parallel(name, 2, 1, kv_cache_dtype="float32") as (runner, _):
+        assert_close(run_steps(runner), expected, TOLERANCE)
+
+
+def test_the_flag_must_agree_with_a_quantised_checkpoint(tmp_path):
+    name = quantised_checkpoint("mixtral-gptq", tmp_path)
+    assert "4-bit gptq weights" in load(name, quantization="gptq").backend.description
+    for other in ("awq", "int8"):
+        with pytest.raises(
+            ModelError, match=f"--quantization {other} was given, but it is quantised with gptq"
+        ):
+            load(name, quantization=other)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4", "fp8", "fp4"])
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+@torch.no_grad()
+def test_rounding_on_load_gives_the_logits_of_the_rounded_weights_at_their_size(tmp_path, family, kind):
+    name = save_tiny(tmp_path, **FAMILIES[family], hidden_size=128, intermediate_size=512)
+    reference = reference_model(name)
+    for key, weight in reference.named_parameters():
+        if ("proj" in key or "lm_head" in key) and weight.ndim > 1:
+            own = "int8" if "lm_head" in key and "4" in kind else kind
+            weight.copy_(quantise(weight.flatten(0, -2), own).dense().view_as(weight))
+    for path in (None, "torch"):
+        runner = load(name, path, quantization=kind)
+        assert_close(run_steps(runner), expected_of_steps(reference, runner.vocabulary_size), TOLERANCE)
+        assert runner.weight_bytes < (0.23 if "4" in kind else 0.33) * load(name, path).weight_bytes
+
+
+def test_an_fp8_cache_holds_what_torch_rounds_to_in_a_quarter_of_the_room(tmp_path):
+    name = save_tiny(tmp_path, num_hidden_layers=1)
+    exact, fused, plain = load(name), *(load(name, path, kv_cache_dtype="fp8") for path in ("fused", "torch"))
+    logits = [run_steps(runner) for runner in (exact, fused, plain)]
+    for part in ("keys", "values"):
+        rounded = getattr(exact.pool, part).to(torch.float8_e4m3fn)
+        assert torch.equal(getattr(fused.pool, part).float(), rounded.float())
+    assert_close(logits[1], logits[2], 1e-3)
+    assert 0 < (logits[1] - logits[0]).std() < 0.1 * logits[0].std()
+    assert fused.pool.page_bytes * 4 == exact.pool.page_bytes

@@ -1,0 +1,165 @@
+"""The ways to start a verifier's ranks, and how they end."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+
+import grpc
+import psutil
+import pytest
+
+from paceline_services.addresses import available_port
+from tests.stack.harness import failure
+from tests.stack.models import endless
+from tests.stack.processes import COMMAND, client_of, started
+from tests.stack.prompts import prompt_of, reference
+
+pytestmark = pytest.mark.slow
+
+GROUP_EXIT_SECONDS = 15
+CLIENT = """
+import json, sys, grpc
+from paceline.v1 import generation_pb2 as pb, generation_pb2_grpc as rpc
+sampling = {"temperature": 0, "max_tokens": 24}
+request = pb.GenerateRequest(tokens={"ids": json.loads(sys.argv[1])}, sampling=sampling)
+answer = rpc.GenerationServiceStub(grpc.insecure_channel("10.77.0.4:50051")).Generate(request)
+print(json.dumps([list(answer.choices[0].token_ids), answer.speculation.accepted_tokens]))
+"""
+
+
+def still_running(processes, seconds):
+    _, alive = psutil.wait_procs(processes, timeout=seconds)
+    with suppress(psutil.NoSuchProcess):
+        return [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+    return []
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+async def test_a_lost_rank_fails_requests_and_ends_the_group(tiny, tmp_path, fault):
+    model = tiny(tokenizer=endless(), max_position_embeddings=100_000)
+    with (
+        started(tmp_path, "verifier", model, "-pp", "2", "--max-num-seqs=1") as verifier,
+        started(tmp_path, "gateway", "--verifier", verifier.address) as gateway,
+    ):
+        gateway.wait_until(lambda: "is ready with" in gateway.output or verifier.popen.poll() is not None)
+        (rank,) = verifier.popen.children()
+        verifier.descendants.add(rank)
+        async with client_of(gateway) as client:
+            stream = client.stream(prompt_of(5), max_tokens=None)
+            await stream.read()
+            rank.send_signal(fault)
+            assert still_running([verifier.popen, rank], GROUP_EXIT_SECONDS) == []
+
+            async def rest():
+                while await stream.read():
+                    pass
+
+            assert (await failure(rest())).code() == grpc.StatusCode.UNAVAILABLE
+        assert "the whole verifier" in verifier.output
+
+
+@contextmanager
+def running(log, *command, **variables):
+    with log.open("w") as output:
+        process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | variables)
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for each in (*process.children(recursive=True), process):
+                each.kill()
+        process.wait()
+
+
+async def test_torchrun_starts_the_ranks(tiny, tmp_path):
+    port, meeting = (available_port("127.0.0.1", 0, "a test") for _ in range(2))
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    verifier = [
+        "-m",
+        "paceline_cli",
+        "verifier",
+        tiny(),
+        "-tp",
+        "2",
+        f"--grpc-port={port}",
+        "--metrics-port=0",
+    ]
+    with (
+        running(tmp_path / "torchrun.log", *torchrun, f"--master-port={meeting}", *verifier) as launcher,
+        started(tmp_path, "gateway", f"--verifier=127.0.0.1:{port}") as gateway,
+    ):
+        gateway.wait_until(lambda: "is ready with" in gateway.output or launcher.poll() is not None)
+        async with client_of(gateway) as client:
+            assert (await client.generate(prompt_of(13))).tokens == reference(tiny(), prompt_of(13))
+        ranks = launcher.children()
+        launcher.terminate()
+        assert still_running([launcher, *ranks], GROUP_EXIT_SECONDS) == []
+    assert "the whole verifier" not in (tmp_path / "torchrun.log").read_text()
+
+
+@contextmanager
+def network(hosts):
+    """A namespace for each host, with the addresses 10.77.0.1 and up. Yields how to run a command on each."""
+    switch, *names = (f"paceline-{os.getpid()}-{index}" for index in range(hosts + 1))
+
+    def ip(line):
+        subprocess.run(["ip", *line.split()], check=True, capture_output=True)
+
+    with ExitStack() as undo:
+        try:
+            for name in (switch, *names):
+                ip(f"netns add {name}")
+                undo.callback(ip, f"netns delete {name}")
+            ip(f"-n {switch} link add hub up type bridge")
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"cannot make network namespaces: {error.stderr.decode().strip()}")
+        for index, name in enumerate(names, 1):
+            ip(f"-n {switch} link add port{index} up master hub type veth peer name eth0 netns {name}")
+            for line in (f"address add 10.77.0.{index}/24 dev eth0", "link set eth0 up", "link set lo up"):
+                ip(f"-n {name} {line}")
+        yield [("ip", "netns", "exec", name, *COMMAND) for name in names]
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="network namespaces need root and ip")
+def test_ranks_proposer_and_gateway_each_on_a_host_of_their_own(tiny, tmp_path):
+    model = tiny(tokenizer=endless())
+    verifier = ["verifier", model, "-tp", "2", "--host=10.77.0.1", "--proposer=10.77.0.3:50053"]
+    verifier += ["--speculation-budget=fixed", "--num-speculative-tokens=4", "--max-draft-wait=20"]
+    meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500"}
+    with network(4) as (first, second, third, fourth), ExitStack() as stack:
+
+        def start(name, *command, **variables):
+            return stack.enter_context(running(tmp_path / name, *command, **variables))
+
+        def ask(*arguments):
+            command = [*third, *arguments, "--address=10.77.0.4:50051"]
+            return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+        ranks = [
+            start(f"rank{n}", *on, *verifier, RANK=str(n), **meeting) for n, on in enumerate((first, second))
+        ]
+        start("proposer", *third, "proposer", model, "--host=10.77.0.3")
+        start("gateway", *fourth, "gateway", "--host=10.77.0.4", "--verifier=10.77.0.1:50052")
+        while "10.77.0.3:50053: ready" not in (status := ask("status").stdout) or ask("health").returncode:
+            assert not psutil.wait_procs(ranks, timeout=2)[0], status + (tmp_path / "rank0").read_text()
+
+        prompt = prompt_of(13)
+        python = third[: -len(COMMAND) + 1]
+        tokens, accepted = json.loads(
+            subprocess.check_output([*python, "-c", CLIENT, json.dumps(prompt)], timeout=60)
+        )
+        assert tokens == reference(model, prompt)
+        assert accepted > 12
+
+        ranks[0].terminate()
+        assert [rank.wait(GROUP_EXIT_SECONDS) for rank in ranks] == [0, 0]
