@@ -5,13 +5,14 @@ from contextlib import contextmanager
 
 import openai
 import pytest
+from transformers import AutoTokenizer
 
 from paceline.v1 import generation_pb2 as pb
 from tests.engine.checkpoints import quantised_checkpoint
 from tests.stack.harness import engine, serve
 from tests.stack.models import endless, save_padded
 from tests.stack.processes import client_of, paceline, started
-from tests.stack.prompts import VOCABULARY, accepted, prompt_of, reference
+from tests.stack.prompts import accepted, prompt_of, reference
 from tests.tiny import CHAT_TEMPLATE, greedy_reference, reference_model
 
 pytestmark = pytest.mark.slow
@@ -46,7 +47,7 @@ async def test_a_padded_target_in_fp4_with_its_unpadded_sibling(tiny, tmp_path):
     assert "fp4 weights" in up.output
     expected = await on_one_rank(target, prompts, {"quantization": "fp4"}, temperature=1, seed=0)
     assert [answer.tokens for answer in answers] == expected
-    assert max(map(max, expected)) < VOCABULARY
+    assert max(map(max, expected)) < len(AutoTokenizer.from_pretrained(target))
     assert accepted(answers)
 
 

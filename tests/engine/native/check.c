@@ -134,6 +134,9 @@ static void round_to_16_bits(double *x, size_t size) {
     }
 }
 
+/* Floats and doubles can round an input to neighbouring 16-bit steps, which shows more beside 4-bit weights. */
+static double tolerance(format f, double usual) { return f >= INT4 ? 5 * usual : usual; }
+
 static double *naive_linear(const weight *w, norm n, const double *x, size_t rows) {
     size_t outputs = w->packed.outputs, inputs = w->packed.inputs, stored = w->packed.stored_inputs;
     double *out = take(rows * outputs, sizeof *out), *row = take(inputs, sizeof *row), *met = take(stored, sizeof *met);
@@ -156,7 +159,7 @@ static void check_linear(format f, size_t rows, size_t outputs, size_t inputs) {
     norm n = {rows % 2 ? random_floats(inputs, 2) : NULL, 1e-5f};
     float *x = random_floats(rows * inputs, 1), *out = take(rows * outputs, sizeof *out);
     expect(tested->linear(&w.packed, n, x, rows, out), "linear's status");
-    compare("linear", out, naive_linear(&w, n, widened(x, rows * inputs), rows), rows * outputs, 1e-5);
+    compare("linear", out, naive_linear(&w, n, widened(x, rows * inputs), rows), rows * outputs, tolerance(f, 1e-5));
     free_all();
 }
 
@@ -249,7 +252,7 @@ static void check_blocks(format f, bool residual) {
 
     block first = {n, qkv.packed, out.packed, &a, residual}, second = {n, up.packed, down.packed, NULL, residual};
     expect(tested->run_blocks((const block *[]){&first, &second}, 2, &BATCH, hidden), "run_blocks' status");
-    compare("run_blocks", hidden, x, rows * WIDTH, 2e-5);
+    compare("run_blocks", hidden, x, rows * WIDTH, tolerance(f, 2e-5));
     free_all();
 }
 
@@ -321,7 +324,7 @@ int main(int argc, char **argv) {
     for (format f = FP32; f <= FP4; f++) {
         expect(set_threads(4 - f % 4) == 4 - f % 4, "the number of threads");
         for (size_t i = 0; i < COUNT(shapes); i++) check_linear(f, shapes[i][0], shapes[i][1], shapes[i][2]);
-        check_blocks(f, f % 2);
+        check_blocks(f, f % 2 == 0);
     }
     for (format f = FP32; f <= FP8; f = f == FP16 ? FP8 : f + 1) {
         set_threads(2 + f % 2);
