@@ -9,7 +9,15 @@ import click
 import grpc
 
 from paceline import Client, Model, Options, PacelineError
-from paceline_cli.connection import QUERY_TIMEOUT, address_option, connect, explain, find_model, model_option
+from paceline_cli.connection import (
+    QUERY_TIMEOUT,
+    Endpoint,
+    connect,
+    endpoint_options,
+    explain,
+    find_model,
+    model_option,
+)
 from paceline_cli.display import Display
 from paceline_cli.request_flags import request_flags, request_options
 from paceline_services.logs import printable
@@ -72,16 +80,16 @@ class Conversation:
 
 
 @click.command()
-@address_option
+@endpoint_options
 @model_option
 @request_flags
-def chat(address: str, system: str | None, color: bool | None, **flags: Any) -> None:
+def chat(endpoint: Endpoint, system: str | None, color: bool | None, **flags: Any) -> None:
     """Talk with a model. Ctrl-C interrupts an answer, /clear starts over, and Ctrl-D or /exit ends.
 
     From a pipe, each line is a message, and the first error ends the conversation.
     """
     display = Display(color)
-    with connect(address) as client:
+    with connect(endpoint) as client:
         model = find_model(client, flags["model"])
         if not model.has_chat_template:
             raise click.ClickException(
@@ -100,7 +108,7 @@ def chat(address: str, system: str | None, color: bool | None, **flags: Any) -> 
                 conversation.clear()
                 display.note("a new conversation")
             elif text and interactive:
-                _ask_and_go_on(conversation, text, display, address)
+                _ask_and_go_on(conversation, text, display, endpoint.address)
             elif text:
                 conversation.ask(text)
 

@@ -1,7 +1,10 @@
 """How the client commands reach a gateway."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 import click
 import grpc
@@ -9,22 +12,61 @@ import grpc
 from paceline import Client, Model, PacelineError
 from paceline_cli import options
 from paceline_cli.flags import DEFAULT_PORTS
+from paceline_gateway.keys import read_key_file, secret
+from paceline_services.errors import SetupError
 from paceline_services.logs import printable
+from paceline_services.tls import read_authorities
 
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORTS['gateway']['grpc_port']}"
 # For the calls that generate nothing. Above the time that a gateway waits for a silent verifier.
 QUERY_TIMEOUT = 15.0
 
 
-def address_option(command: options.F) -> options.F:
-    return options.option(
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    credentials: grpc.ChannelCredentials | None = None
+    api_key: str | None = field(default=None, repr=False)
+
+
+def endpoint_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags that say whom to call and how. The command gets them as one `endpoint`."""
+
+    @options.option(
         "--address",
         type=options.address,
         metavar="HOST:PORT",
         default=DEFAULT_ADDRESS,
         show_default=True,
         help="The gRPC address to call.",
-    )(command)
+    )
+    @options.option("--api-key", type=_first_key, metavar="KEY", help="The key, if the gateway needs one.")
+    @options.option("--api-key-file", metavar="FILE", help="A gateway's key file; its first key is used.")
+    @options.option("--tls", is_flag=True, help="Use TLS, and trust the public authorities.")
+    @options.option("--ssl-ca-certs", metavar="FILE", help="Use TLS, and trust these certificates.")
+    @functools.wraps(command)
+    def with_endpoint(
+        address: str,
+        api_key: str | None,
+        api_key_file: str | None,
+        tls: bool,
+        ssl_ca_certs: str | None,
+        **others: Any,
+    ) -> None:
+        try:
+            key = api_key or (read_key_file(api_key_file)[0].secret if api_key_file else None)
+            trusted = read_authorities("--ssl-ca-certs", ssl_ca_certs) if ssl_ca_certs else None
+        except SetupError as error:
+            raise click.ClickException(printable(str(error))) from error
+        credentials = grpc.ssl_channel_credentials(trusted) if tls or trusted else None
+        command(endpoint=Endpoint(address, credentials, key), **others)
+
+    return with_endpoint
+
+
+def _first_key(text: str) -> str:
+    """Beside a gateway, PACELINE_API_KEY may list several."""
+    return secret(text.partition(",")[0])
 
 
 def model_option(command: options.F) -> options.F:
@@ -34,19 +76,24 @@ def model_option(command: options.F) -> options.F:
 
 
 @contextmanager
-def connect(address: str) -> Iterator[Client]:
+def connect(endpoint: Endpoint) -> Iterator[Client]:
     """Yield a client, and turn a failed call into a message for the user."""
     try:
-        with Client(address) as client:
+        with Client(endpoint.address, api_key=endpoint.api_key, credentials=endpoint.credentials) as client:
             yield client
     except PacelineError as error:
-        raise click.ClickException(explain(error, address)) from error
+        raise click.ClickException(explain(error, endpoint.address)) from error
 
 
 def explain(error: PacelineError, address: str) -> str:
     # The gateway's own UNAVAILABLE says when to retry; gRPC's transport errors do not.
     if error.code == grpc.StatusCode.UNAVAILABLE and error.retry_after is None:
-        text = f"nothing answers at {address}. Run `paceline up`, or give --address. ({error.message})"
+        text = (
+            f"nothing answers at {address}. Run `paceline up`, or give --address, and for a gateway with TLS "
+            f"--tls or --ssl-ca-certs. ({error.message})"
+        )
+    elif error.code == grpc.StatusCode.UNAUTHENTICATED:
+        text = f"the gateway at {address} needs a valid key: give --api-key, or set PACELINE_API_KEY"
     elif error.code == grpc.StatusCode.UNIMPLEMENTED:
         text = f"the server at {address} is not a Paceline gateway"
     else:

@@ -7,8 +7,9 @@ from typing import Any, get_args, get_type_hints
 
 import click
 
-from paceline_cli.options import F, address, dtype, option, seconds, share, size
+from paceline_cli.options import F, address, dtype, duration, option, seconds, share, size
 from paceline_engine.settings import EngineSettings
+from paceline_gateway.keys import secret
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.settings import ServerSettings
 from paceline_verifier.settings import VerifierSettings
@@ -111,12 +112,22 @@ SERVER = FlagGroup(
     Flag("host", str, "HOST", "The address to listen on."),
     Flag("grpc_port", _PORT, "PORT", "The gRPC port; 0 picks a free one."),
     Flag("metrics_port", _PORT, "PORT", "The port of /metrics; 0 picks a free one."),
+    Flag("health_port", _PORT, "PORT", "A port for gRPC health checks alone, never with TLS; else none."),
+    Flag("mtls_certfile", str, "FILE", "This service's certificate, for mutual TLS between the services."),
+    Flag("mtls_keyfile", str, "FILE", "The private key of --mtls-certfile."),
+    Flag("mtls_ca_certs", str, "FILE", "The authorities whose certificates other services must show."),
     Flag("drain_timeout", seconds, "SECONDS", "How long open requests get to finish at shutdown."),
 )
 
 GATEWAY = FlagGroup(
     GatewaySettings,
     Flag("port", _PORT, "PORT", "The HTTP port; 0 picks a free one."),
+    Flag("api_keys", secret, "KEY", "A key that clients may use. Repeatable.", each="api_key"),
+    Flag("api_key_file", str, "FILE", "Keys, one a line: KEY [team=NAME] [models=A,B] [concurrency=N]."),
+    Flag("ssl_certfile", str, "FILE", "A certificate chain, for TLS on the gRPC and HTTP ports."),
+    Flag("ssl_keyfile", str, "FILE", "The private key of --ssl-certfile."),
+    Flag("max_open_requests", _COUNT, "N", "Past this many, the gateway refuses with a hint to retry."),
+    Flag("send_timeout", duration, "SECONDS", "How long a client may leave its answer unread."),
 )
 
 ENGINE = FlagGroup(

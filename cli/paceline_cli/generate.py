@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from paceline_cli.connection import address_option, connect, find_model, model_option
+from paceline_cli.connection import Endpoint, connect, endpoint_options, find_model, model_option
 from paceline_cli.display import Display
 from paceline_cli.options import option
 from paceline_cli.request_flags import request_flags, request_options
@@ -12,13 +12,13 @@ from paceline_cli.request_flags import request_flags, request_options
 
 @click.command()
 @click.argument("prompt")
-@address_option
+@endpoint_options
 @model_option
 @option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
 @request_flags
 @option("--prediction", help="Text that much of the answer is expected to repeat.")
 def generate(
-    prompt: str, address: str, raw: bool, system: str | None, color: bool | None, **flags: Any
+    prompt: str, endpoint: Endpoint, raw: bool, system: str | None, color: bool | None, **flags: Any
 ) -> None:
     """Stream the answer to PROMPT, with statistics on stderr.
 
@@ -26,7 +26,7 @@ def generate(
     """
     display = Display(color)
     options = request_options(flags, spans=display.colours_tokens)
-    with connect(address) as client:
+    with connect(endpoint) as client:
         as_chat = find_model(client, flags["model"]).has_chat_template and not raw
         if not as_chat and (system is not None or flags["chat_template_kwargs"]):
             cause = "--raw skips it" if raw else "this model has none"

@@ -3,23 +3,29 @@
 import asyncio
 import shlex
 import shutil
+import ssl
 import sys
 import sysconfig
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 
 import click
 import grpc
 
+from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
-from paceline.v1.generation_pb2_grpc import GenerationServiceStub
 from paceline_cli.connection import DEFAULT_ADDRESS
+from paceline_cli.flags import GATEWAY, SERVER
+from paceline_cli.options import VARIABLE_PREFIX
 from paceline_cli.supervisor import Child, ChildError, Supervisor, while_alive
+from paceline_gateway.settings import GatewaySettings
 from paceline_services.addresses import join_address, listen, local_address
 from paceline_services.logs import printable
 from paceline_services.settings import ServerSettings
+from paceline_services.tls import mutual_identity
 from paceline_services.transport import open_channel
 
 # -P keeps the current folder off the children's import path.
@@ -31,7 +37,7 @@ _LOOPBACK = "127.0.0.1"
 @dataclass(frozen=True, kw_only=True)
 class StackPlan:
     gateway: ServerSettings
-    http_port: int
+    api: GatewaySettings
     # The arguments of `paceline verifier`, `proposer` and `check`, without addresses. The last two are
     # empty when there is no draft.
     verifier: Sequence[str]
@@ -48,50 +54,74 @@ async def run_stack(plan: StackPlan, supervisor: Supervisor, program: Sequence[s
         if await check.process.wait():
             raise ChildError(f"nothing was started: {await check.ending()}")
 
-    async def start(service: str, host: str, port: int, metrics_port: int, *arguments: str) -> Child:
-        flags = [f"--host={host}", f"--grpc-port={port}", f"--metrics-port={metrics_port}"]
-        flags.append(f"--drain-timeout={plan.gateway.drain_timeout}")
-        return await supervisor.start(service, [*program, service, *flags, *arguments])
+    async def start(service: str, server: ServerSettings, *arguments: str, **variables: str) -> Child:
+        command = [*program, service, *SERVER.arguments(vars(server)), *arguments]
+        return await supervisor.start(service, command, variables)
 
     click.echo("Starting the services. The first run downloads the models.", err=True)
     http_port, gateway_port, verifier_port, proposer_port = _choose_ports(plan)
+    inner = replace(plan.gateway, host=_LOOPBACK, metrics_port=0, health_port=None)
     proposers, peers = [], []
     if plan.proposer:
-        proposers.append(await start("proposer", _LOOPBACK, proposer_port, 0, *plan.proposer))
+        proposers.append(await start("proposer", replace(inner, grpc_port=proposer_port), *plan.proposer))
         peers.append(f"--proposer={join_address(_LOOPBACK, proposer_port)}")
-    verifier = await start("verifier", _LOOPBACK, verifier_port, 0, *peers, *plan.verifier)
-    own = [f"--port={http_port}", f"--verifier={join_address(_LOOPBACK, verifier_port)}"]
-    gateway = await start("gateway", plan.gateway.host, gateway_port, plan.gateway.metrics_port, *own)
+    verifier = await start("verifier", replace(inner, grpc_port=verifier_port), *peers, *plan.verifier)
+    behind = join_address(_LOOPBACK, verifier_port)
+    own = [*GATEWAY.arguments(vars(plan.api) | {"port": http_port, "api_keys": ()}), f"--verifier={behind}"]
+    # Not as flags, which every user of the machine can read.
+    keys = {f"{VARIABLE_PREFIX}API_KEY": ",".join(plan.api.api_keys)} if plan.api.api_keys else {}
+    gateway = await start("gateway", replace(plan.gateway, grpc_port=gateway_port), *own, **keys)
 
-    address = local_address(plan.gateway.host, gateway_port)
-    status = await while_alive([*proposers, verifier, gateway], _wait_ready(address, bool(proposers)))
-    url = f"http://{local_address(plan.gateway.host, http_port)}"
-    click.echo(printable(_ready_message(url, address, status)))
+    children, tls = [*proposers, verifier, gateway], bool(plan.api.ssl_certfile)
+    address, web = (local_address(plan.gateway.host, port) for port in (gateway_port, http_port))
+    status = await while_alive(children, _wait_for_verifier(behind, inner, bool(proposers)))
+    await while_alive(children, _wait_for_gateway(web, tls))
+    click.echo(printable(_ready_message(plan.api, f"{'https' if tls else 'http'}://{web}", address, status)))
     await while_alive([verifier, gateway], _outlive(proposers))
 
 
 def _choose_ports(plan: StackPlan) -> list[int]:
     """The HTTP port, and the gRPC ports of gateway, verifier and proposer. Held together, so they differ."""
     host, free = plan.gateway.host, (_LOOPBACK, 0, "--grpc-port")
-    wanted = [(host, plan.http_port, "--port"), (host, plan.gateway.grpc_port, "--grpc-port"), free, free]
+    wanted = [(host, plan.api.port, "--port"), (host, plan.gateway.grpc_port, "--grpc-port"), free, free]
     with ExitStack() as stack:
         return [stack.enter_context(listen(*each)).getsockname()[1] for each in wanted]
 
 
-async def _wait_ready(address: str, with_proposer: bool) -> pb.VerifierStatus:
-    async with open_channel(address) as channel:
-        stub = GenerationServiceStub(channel)
+async def _wait_for_verifier(address: str, server: ServerSettings, with_proposer: bool) -> pb.VerifierStatus:
+    identity = mutual_identity(server)
+    async with open_channel(address, identity.for_channel() if identity else None) as channel:
+        stub = verifier_pb2_grpc.VerifierServiceStub(channel)
         while True:
-            # A GetStatus that shows a ready verifier has also turned the gateway SERVING.
             with suppress(grpc.aio.AioRpcError):
-                for status in (await stub.GetStatus(pb.GetStatusRequest(), timeout=10)).verifiers:
-                    for proposer in status.proposers:
-                        if proposer.state == pb.PROPOSER_STATE_REFUSED:
-                            raise ChildError(f"the verifier refused the proposer: {proposer.detail}")
-                    drafting = any(each.state == pb.PROPOSER_STATE_READY for each in status.proposers)
-                    if status.ready and (drafting or not with_proposer):
-                        return status
+                status = (await stub.GetStatus(verifier_pb2.GetStatusRequest(), timeout=10)).status
+                for proposer in status.proposers:
+                    if proposer.state == pb.PROPOSER_STATE_REFUSED:
+                        raise ChildError(f"the verifier refused the proposer: {proposer.detail}")
+                drafting = any(each.state == pb.PROPOSER_STATE_READY for each in status.proposers)
+                if status.ready and (drafting or not with_proposer):
+                    return status
             await asyncio.sleep(0.25)
+
+
+async def _wait_for_gateway(address: str, tls: bool) -> None:
+    """/health needs no key. The certificate goes unchecked: it is our child's, and for a public name."""
+    unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
+
+    def is_ready() -> bool:
+        connection = (
+            HTTPSConnection(address, timeout=2, context=unchecked)
+            if tls
+            else HTTPConnection(address, timeout=2)
+        )
+        with closing(connection), suppress(OSError, HTTPException):
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        return False
+
+    while not await asyncio.to_thread(is_ready):  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
 
 
 async def _outlive(proposers: Sequence[Child]) -> None:
@@ -101,10 +131,12 @@ async def _outlive(proposers: Sequence[Child]) -> None:
     await asyncio.Future()
 
 
-def _ready_message(url: str, address: str, status: pb.VerifierStatus) -> str:
+def _ready_message(api: GatewaySettings, url: str, address: str, status: pb.VerifierStatus) -> str:
     drafts = ", ".join(draft for proposer in status.proposers for draft in proposer.drafts)
     command = _own_command()
     flags = "" if address == DEFAULT_ADDRESS else f" --address {shlex.quote(address)}"
+    flags += " --tls" if api.ssl_certfile else ""
+    flags += " --api-key KEY" if api.api_keys or api.api_key_file else ""
     return (
         "\nPaceline is ready.\n"
         f"  Playground:  {url}/\n"

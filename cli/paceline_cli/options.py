@@ -59,6 +59,12 @@ def seconds(text: str) -> float:
     return value
 
 
+def duration(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise ValueError(f"{text!r} is not a finite number of seconds above 0")
+    return value
+
+
 def share(text: str) -> float:
     if not 0 < (value := float(text)) <= 1:
         raise ValueError(f"{text!r} is not above 0 and at most 1")

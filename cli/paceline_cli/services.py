@@ -25,9 +25,10 @@ from paceline_engine.settings import EngineSettings
 from paceline_gateway.settings import GatewaySettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.addresses import available_port
-from paceline_services.errors import ListenError
+from paceline_services.errors import SetupError
 from paceline_services.logs import configure_logging, printable
 from paceline_services.settings import ServerSettings
+from paceline_services.tls import mutual_identity
 from paceline_verifier.settings import VerifierSettings
 
 
@@ -36,17 +37,20 @@ def startup_errors() -> Iterator[None]:
     """Show an expected failure as its message, without a traceback."""
     try:
         yield
-    except (ListenError, ModelError) as error:
+    except (SetupError, ModelError) as error:
         raise click.ClickException(printable(str(error))) from error
 
 
 def server_settings(parameters: dict[str, Any]) -> ServerSettings:
-    """Read the flags and try the ports, so that a taken one is reported before any slow import."""
+    """Read the flags and try the ports and certificates, so that a fault shows before any slow import."""
     settings = ServerSettings(**SERVER.given(parameters))
     if "port" in parameters:
         available_port(settings.host, parameters["port"], "--port")
     available_port(settings.host, settings.grpc_port, "--grpc-port")
     available_port(settings.host, settings.metrics_port, "--metrics-port")
+    if settings.health_port:
+        available_port(settings.host, settings.health_port, "--health-port")
+    mutual_identity(settings)
     return settings
 
 

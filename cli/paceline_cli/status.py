@@ -12,18 +12,19 @@ from rich.filesize import decimal
 
 from paceline import PacelineError
 from paceline.v1 import generation_pb2 as pb
-from paceline_cli.connection import QUERY_TIMEOUT, address_option, connect, explain
+from paceline_cli.connection import QUERY_TIMEOUT, Endpoint, connect, endpoint_options, explain
 from paceline_cli.options import option, seconds
+from paceline_services.lifecycle import LIVENESS
 from paceline_services.logs import printable
 from paceline_services.transport import open_channel
 
 
 @click.command()
-@address_option
+@endpoint_options
 @option("--json", "as_json", is_flag=True, help="Print the GetStatus response as JSON.")
-def status(address: str, as_json: bool) -> None:
+def status(endpoint: Endpoint, as_json: bool) -> None:
     """Show the verifiers and proposers as a gateway sees them."""
-    with connect(address) as client:
+    with connect(endpoint) as client:
         fleet = client.status(timeout=QUERY_TIMEOUT)
     if as_json:
         fields = MessageToDict(
@@ -32,30 +33,31 @@ def status(address: str, as_json: bool) -> None:
         click.echo(json.dumps(fields, indent=2))
         return
     ready = sum(verifier.ready for verifier in fleet.verifiers)
-    click.echo(f"gateway {address}: {ready} of {len(fleet.verifiers)} verifiers ready")
+    click.echo(f"gateway {endpoint.address}: {ready} of {len(fleet.verifiers)} verifiers ready")
     for verifier in fleet.verifiers:
         click.echo(printable("\n" + "\n".join(_describe(verifier))))
 
 
 @click.command()
-@address_option
+@endpoint_options
 @option("--timeout", type=seconds, default=5.0, show_default=True, help="How long to wait for an answer.")
-def health(address: str, timeout: float) -> None:
+@option("--liveness", is_flag=True, help="Ask whether it is alive, not whether it is ready.")
+def health(endpoint: Endpoint, timeout: float, liveness: bool) -> None:
     """Exit with 0 if a service is ready, else with 1. Works on all three services."""
-    serving = asyncio.run(_is_serving(address, timeout))
+    serving = asyncio.run(_is_serving(endpoint, LIVENESS if liveness else "", timeout))
     click.echo("SERVING" if serving else "NOT_SERVING")
     raise SystemExit(0 if serving else 1)
 
 
-async def _is_serving(address: str, wait: float) -> bool:
-    async with open_channel(address) as channel:
+async def _is_serving(endpoint: Endpoint, service: str, wait: float) -> bool:
+    async with open_channel(endpoint.address, endpoint.credentials) as channel:
         try:
             reply = await health_pb2_grpc.HealthStub(channel).Check(
-                health_pb2.HealthCheckRequest(), timeout=wait
+                health_pb2.HealthCheckRequest(service=service), timeout=wait
             )
         except grpc.aio.AioRpcError as error:
             failure = PacelineError(error.code(), error.details() or "")
-            raise click.ClickException(explain(failure, address)) from error
+            raise click.ClickException(explain(failure, endpoint.address)) from error
     return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
 
 

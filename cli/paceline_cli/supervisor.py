@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -42,15 +42,18 @@ class Supervisor:
         self._stop_timeout = stop_timeout
         self._children: list[Child] = []
 
-    async def start(self, name: str, command: Sequence[str]) -> Child:
+    async def start(
+        self, name: str, command: Sequence[str], variables: Mapping[str, str] | None = None
+    ) -> Child:
         """Start a child that writes straight to our stdout and stderr, so its progress bars work."""
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(VARIABLE_PREFIX)}
         process = await asyncio.create_subprocess_exec(
             *command,
             # Never written to: see exit_with_parent.
             stdin=asyncio.subprocess.PIPE,
             # Ctrl-C then reaches only us, and we stop the children in order.
             start_new_session=True,
-            env={key: value for key, value in os.environ.items() if not key.startswith(VARIABLE_PREFIX)},
+            env=inherited | dict(variables or {}),
         )
         self._children.append(child := Child(name, process))
         return child

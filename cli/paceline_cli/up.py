@@ -1,6 +1,7 @@
 """`paceline up`: from its flags to the command lines of its children."""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,10 @@ from paceline_cli.options import option
 from paceline_cli.services import server_settings, startup_errors
 from paceline_cli.supervisor import ChildError, supervise
 from paceline_engine.settings import EngineSettings
+from paceline_gateway.keys import read_keys
+from paceline_gateway.settings import GatewaySettings
 from paceline_services.logs import printable
+from paceline_services.tls import public_identity
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,6 +43,7 @@ _EXIT_SECONDS = 10.0
 @option(
     "--speculative-config", type=vllm.speculative_config, metavar="JSON", help="vLLM's way to name a draft."
 )
+@option("--api-keys", "listed_keys", type=vllm.api_keys, metavar="KEY,KEY", help="The same as --api-key.")
 @GATEWAY.options(defaults=DEFAULT_PORTS["gateway"])
 @SERVER.options(defaults=DEFAULT_PORTS["gateway"])
 @VERIFIER.options()
@@ -91,7 +96,7 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
         raise click.UsageError(f"{unused[0]} is for the proposer, and there is none without --draft MODEL")
     return StackPlan(
         gateway=server_settings(parameters),
-        http_port=parameters["port"],
+        api=_gateway_settings(parameters),
         verifier=[*VERIFIER.arguments(verifier), *ENGINE.arguments(engine), "--", target],
         proposer=proposer,
         check=check,
@@ -110,3 +115,12 @@ def _divide_gpu(engine: dict[str, Any], draft_engine: dict[str, Any]) -> None:
             f"--draft-gpu-memory-utilization {draft} leaves the target nothing of the {total} that they share"
         )
     engine["gpu_memory_utilization"] = round(total - draft, 6)
+
+
+def _gateway_settings(parameters: dict[str, Any]) -> GatewaySettings:
+    """Its files are tried here, so that a fault in one is reported before any model loads."""
+    keys = (*parameters["api_keys"], *(parameters["listed_keys"] or ()))
+    settings = replace(GatewaySettings(verifiers=(), **GATEWAY.given(parameters)), api_keys=keys)
+    read_keys(keys, settings.api_key_file)
+    public_identity(settings.ssl_certfile, settings.ssl_keyfile)
+    return settings

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from paceline_cli.options import F, option
+from paceline_gateway.keys import secret
 
 # Tuning flags that mean nothing here, and whether each takes a value.
 IGNORED_FLAGS = {
@@ -53,6 +54,10 @@ def named_target(argument: str | None) -> str | None:
     if len(models) > 1:
         raise click.UsageError(f"give one target model, not {' and '.join(models)}")
     return models[0] if models else None
+
+
+def api_keys(text: str) -> tuple[str, ...]:
+    return tuple(map(secret, text.split(",")))
 
 
 def speculative_config(text: str) -> dict[str, Any]:

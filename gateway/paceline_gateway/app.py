@@ -1,16 +1,19 @@
 """Puts the gateway together."""
 
 import logging
+import resource
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from paceline.v1 import generation_pb2, generation_pb2_grpc
 from paceline_gateway.core import Core
+from paceline_gateway.door import Door
 from paceline_gateway.fleet import Fleet
 from paceline_gateway.grpc_api import GenerationApi
 from paceline_gateway.http_api.edge import HttpApi
 from paceline_gateway.http_api.listener import serve_http
+from paceline_gateway.keys import read_keys
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.addresses import join_address, local_address
@@ -18,8 +21,11 @@ from paceline_services.discovery import follow_addresses
 from paceline_services.process import run_service
 from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
+from paceline_services.tls import public_identity
 
 logger = logging.getLogger(__name__)
+
+_OPEN_FILES = 65_536
 
 
 class Gateway:
@@ -29,21 +35,27 @@ class Gateway:
 
     def __init__(self, settings: GatewaySettings, server: Server) -> None:
         self._settings = settings
+        keys = read_keys(settings.api_keys, settings.api_key_file)
+        self._identity = public_identity(settings.ssl_certfile, settings.ssl_keyfile)
+        server.credentials = self._identity.for_server() if self._identity else None
+        server.unguarded_without = "" if keys else "--api-key or --api-key-file"
         metrics = GatewayMetrics(server.registry)
-        self.fleet = Fleet(server.lifecycle, metrics, settings.poll_interval)
+        self.fleet = Fleet(server.lifecycle, metrics, settings, server.peer_credentials)
         core = Core(self.fleet, server.lifecycle, metrics)
+        door = Door(keys, settings, server.lifecycle, metrics)
         server.add_servicer(
-            GenerationApi(core),
+            GenerationApi(core, door),
             generation_pb2_grpc.add_GenerationServiceServicer_to_server,
             generation_pb2.DESCRIPTOR.services_by_name["GenerationService"],
         )
-        server.add_listener(partial(self._listen, HttpApi(core, metrics)))
+        server.add_listener(partial(self._listen, HttpApi(core, door, metrics)))
 
     @asynccontextmanager
     async def _listen(self, api: HttpApi, host: str) -> AsyncIterator[None]:
-        async with serve_http(api, host, self._settings.port) as self.http_port:
-            self.http_url = f"http://{local_address(host, self.http_port)}"
-            logger.info("HTTP on http://%s", join_address(host, self.http_port))
+        scheme, tls = ("https", self._identity.context) if self._identity else ("http", None)
+        async with serve_http(api, host, self._settings.port, tls) as self.http_port:
+            self.http_url = f"{scheme}://{local_address(host, self.http_port)}"
+            logger.info("HTTP on %s://%s", scheme, join_address(host, self.http_port))
             yield
 
     async def run(self) -> None:
@@ -51,4 +63,9 @@ class Gateway:
 
 
 def run(settings: GatewaySettings, server: ServerSettings) -> None:
+    # Each HTTP client takes a file descriptor, and a shell's usual limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     run_service(partial(Gateway, settings), server)

@@ -14,6 +14,7 @@ from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.fleet import Fleet, is_verifier_loss
 from paceline_gateway.generation import generate_on, join_parts, prepare
+from paceline_gateway.keys import Key
 from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.routing import prefix_key
@@ -41,6 +42,7 @@ class Call:
     # The RPC's name or the HTTP route. It is a metric label, so it is never a client's text.
     method: str
     request_id: str
+    key: Key
     # Until the caller's deadline, if it has one.
     seconds_left: Callable[[], float | None] = lambda: None
 
@@ -58,16 +60,16 @@ class Core:
         return self._lifecycle.ready
 
     async def generate(self, call: Call, request: pb.GenerateStreamRequest) -> pb.GenerateResponse:
-        with self._admit(call, request.model) as model:
+        with self._counted(call, request.model) as model:
             validate_generate(request)
-            prepared = prepare(request, call.request_id, model)
+            prepared = prepare(request, call.request_id, model, call.key.team)
 
             # The client sees nothing until the end, so a verifier lost at any point can be replaced.
             async def attempt(link: VerifierLink) -> pb.GenerateResponse:
                 async with aclosing(generate_on(link, prepared, call.seconds_left())) as parts:
                     return join_parts([part async for part in parts])
 
-            return await self._fleet.call(model, attempt, prefix_key(request))
+            return await self._fleet.call(model, attempt, prefix_key(prepared.request))
 
     async def stream(
         self,
@@ -76,9 +78,9 @@ class Core:
         deliver: Callable[[pb.GenerateStreamResponse], Awaitable[None]],
     ) -> None:
         arrival = time.monotonic()
-        with self._admit(call, request.model) as model:
+        with self._counted(call, request.model) as model:
             validate_generate(request)
-            prepared = prepare(request, call.request_id, model)
+            prepared = prepare(request, call.request_id, model, call.key.team)
 
             async def attempt(link: VerifierLink) -> None:
                 delivered = False
@@ -95,10 +97,10 @@ class Core:
                         raise unavailable(f"the verifier was lost mid-answer: {error.details()}") from error
                     raise
 
-            await self._fleet.call(model, attempt, prefix_key(request))
+            await self._fleet.call(model, attempt, prefix_key(prepared.request))
 
     async def tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
-        with self._admit(call, request.model) as model:
+        with self._counted(call, request.model) as model:
             validate_tokenize(request)
             prepared = verifier_pb2.TokenizeRequest(request=request)
             prepared.request.model = model
@@ -108,8 +110,8 @@ class Core:
 
             return await self._fleet.call(model, attempt)
 
-    def models(self) -> list[pb.Model]:
-        ready = [status for status in self._fleet.statuses() if status.ready]
+    def models(self, key: Key) -> list[pb.Model]:
+        ready = [status for status in self._fleet.statuses() if status.ready and key.allows(status.model)]
         return [
             pb.Model(
                 id=model,
@@ -119,26 +121,25 @@ class Core:
             for model in sorted({status.model for status in ready})
         ]
 
-    def model(self, requested: str) -> pb.Model:
-        name = self._fleet.resolve_model(requested)
-        for model in self.models():
+    def model(self, requested: str, key: Key) -> pb.Model:
+        name = self._fleet.resolve_model(requested, key)
+        for model in self.models(key):
             if model.id == name:
                 return model
         raise unavailable(f"no verifier of {name} is ready; `paceline status` says why")
 
-    async def statuses(self) -> list[pb.VerifierStatus]:
+    async def statuses(self, key: Key) -> list[pb.VerifierStatus]:
         await self._fleet.refresh()
-        return self._fleet.statuses()
+        return [status for status in self._fleet.statuses() if key.allows(status.model)]
 
     @contextmanager
-    def _admit(self, call: Call, requested_model: str) -> Iterator[str]:
-        """Admit a request and yield its model; then count how it ended."""
+    def _counted(self, call: Call, requested_model: str) -> Iterator[str]:
+        """Yield the request's model; then count how it ended."""
         arrival = time.monotonic()
         model, code = "", grpc.StatusCode.UNKNOWN
         try:
-            with self._lifecycle.admit(), self._metrics.open_requests.track_inprogress():
-                model = self._fleet.resolve_model(requested_model)
-                yield model
+            model = self._fleet.resolve_model(requested_model, call.key)
+            yield model
             code = grpc.StatusCode.OK
             self._metrics.e2e_latency.labels(call.method, model).observe(time.monotonic() - arrival)
         except RequestError as error:
@@ -152,4 +153,4 @@ class Core:
             code = grpc.StatusCode.DEADLINE_EXCEEDED if expired else grpc.StatusCode.CANCELLED
             raise
         finally:
-            self._metrics.requests.labels(call.method, model, code.name).inc()
+            self._metrics.count_request(call.method, model, call.key.team, code)

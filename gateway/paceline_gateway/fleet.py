@@ -8,11 +8,14 @@ from typing import TypeVar
 import grpc
 
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.keys import Key
 from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.routing import Replica, choose_replica, resolve_model
+from paceline_gateway.settings import GatewaySettings
 from paceline_services.errors import unavailable
 from paceline_services.lifecycle import Lifecycle
+from paceline_services.transport import open_channel
 
 logger = logging.getLogger(__name__)
 
@@ -25,27 +28,34 @@ def is_verifier_loss(error: grpc.aio.AioRpcError) -> bool:
 
 
 class Fleet:
-    def __init__(self, lifecycle: Lifecycle, metrics: GatewayMetrics, poll_interval: float) -> None:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        metrics: GatewayMetrics,
+        settings: GatewaySettings,
+        credentials: grpc.ChannelCredentials | None,
+    ) -> None:
         self._lifecycle = lifecycle
         self._metrics = metrics
-        self._poll_interval = poll_interval
+        self._settings = settings
+        self._credentials = credentials
         self._links: dict[str, VerifierLink] = {}
 
-    async def follow(self, address: str) -> None:
+    async def follow(self, address: str, host: str = "") -> None:
         """Keep the verifier at this address in the fleet, until cancelled."""
-        link = self._links[address] = VerifierLink(address)
+        link = self._links[address] = VerifierLink(address, open_channel(address, self._credentials, host))
         try:
             while True:
                 await link.refresh()
                 await self._publish_readiness()
-                await asyncio.sleep(self._poll_interval)
+                await asyncio.sleep(self._settings.poll_interval)
         finally:
             del self._links[address]
             await self._publish_readiness()
             await link.close()
 
-    def resolve_model(self, requested: str) -> str:
-        return resolve_model(requested, self._replicas())
+    def resolve_model(self, requested: str, key: Key) -> str:
+        return resolve_model(requested, self._replicas(), key.models)
 
     def statuses(self) -> list[pb.VerifierStatus]:
         return [self._links[address].status for address in sorted(self._links)]

@@ -9,25 +9,30 @@ import grpc
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.core import REQUEST_ID_KEY, Call, Core, request_id
+from paceline_gateway.door import Door
 from paceline_services.errors import RequestError, abort, relay
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 
 
 class GenerationApi:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, door: Door) -> None:
         self._core = core
+        self._door = door
 
     async def Generate(self, unary: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        request = pb.GenerateStreamRequest.FromString(unary.SerializeToString())
-        async with _serve("Generate", context) as call:
+        async with self._serve("Generate", context) as call, self._door.admit(call.method, call.key):
+            request = pb.GenerateStreamRequest.FromString(unary.SerializeToString())
             response = await self._core.generate(call, request)
             with _client_present():
                 await context.send_initial_metadata([(REQUEST_ID_KEY, call.request_id)])
             return response
 
     async def GenerateStream(self, request: pb.GenerateStreamRequest, context: Context) -> None:
-        async with _serve("GenerateStream", context) as call:
+        async with (
+            self._serve("GenerateStream", context) as call,
+            self._door.admit(call.method, call.key) as attend,
+        ):
             begun = False
 
             async def deliver(part: pb.GenerateStreamResponse) -> None:
@@ -37,31 +42,37 @@ class GenerationApi:
                         begun = True
                         # Not sooner: gRPC clients stop retrying a call once they have its headers.
                         await context.send_initial_metadata([(REQUEST_ID_KEY, call.request_id)])
-                    await context.write(part)
+                    await attend(context.write(part))
 
             await self._core.stream(call, request, deliver)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with _serve("Tokenize", context) as call:
+        async with self._serve("Tokenize", context) as call, self._door.admit(call.method, call.key):
             return await self._core.tokenize(call, request)
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=self._core.models())
+        async with self._serve("ListModels", context) as call:
+            return pb.ListModelsResponse(models=self._core.models(call.key))
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
-        return pb.GetStatusResponse(verifiers=await self._core.statuses())
+        async with self._serve("GetStatus", context) as call:
+            return pb.GetStatusResponse(verifiers=await self._core.statuses(call.key))
 
-
-@asynccontextmanager
-async def _serve(method: str, context: Context) -> AsyncIterator[Call]:
-    """Describe the call to the core, and turn a failure into its status."""
-    given = next((value for key, value in context.invocation_metadata() or () if key == REQUEST_ID_KEY), None)
-    try:
-        yield Call(method=method, request_id=request_id(given), seconds_left=context.time_remaining)
-    except RequestError as error:
-        await abort(context, error)
-    except grpc.aio.AioRpcError as error:
-        await relay(context, error)
+    @asynccontextmanager
+    async def _serve(self, method: str, context: Context) -> AsyncIterator[Call]:
+        """Describe the call to the core, and turn a failure into its status."""
+        metadata = dict(tuple(context.invocation_metadata() or ())[::-1])  # the first of each name
+        try:
+            yield Call(
+                method=method,
+                key=self._door.identify(method, str(metadata.get("authorization", ""))),
+                request_id=request_id(metadata.get(REQUEST_ID_KEY)),
+                seconds_left=context.time_remaining,
+            )
+        except RequestError as error:
+            await abort(context, error)
+        except grpc.aio.AioRpcError as error:
+            await relay(context, error)
 
 
 @contextmanager

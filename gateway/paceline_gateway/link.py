@@ -11,7 +11,6 @@ import grpc
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.routing import Replica
-from paceline_services.transport import open_channel
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +19,10 @@ _STATUS_TIMEOUT = 5.0
 
 
 class VerifierLink:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, channel: grpc.aio.Channel) -> None:
         self.address = address
         self.status = pb.VerifierStatus(address=address, detail="connecting")
-        self._channel = open_channel(address)
+        self._channel = channel
         self.stub = verifier_pb2_grpc.VerifierServiceStub(self._channel)
         self._open_calls = 0
         self._idle = asyncio.Event()

@@ -1,5 +1,6 @@
-"""The gateway's metrics. `model_name` is always a name that a verifier reported, never a client's text."""
+"""The gateway's metrics. `model_name` comes from verifiers and `team` from the key file, never a client."""
 
+import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from paceline_services.metrics import LATENCY_BUCKETS
@@ -9,10 +10,10 @@ class GatewayMetrics:
     """Named apart from the verifier's, so that a sum over all services counts no request twice."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        self.requests = Counter(
+        self._requests = Counter(
             "paceline_gateway_requests_total",
             "Finished requests, by gRPC status. model_name is empty if the request matched no model.",
-            ["method", "model_name", "code"],
+            ["method", "model_name", "team", "code"],
             registry=registry,
         )
         self.http_responses = Counter(
@@ -23,6 +24,11 @@ class GatewayMetrics:
         )
         self.open_requests = Gauge(
             "paceline_gateway_open_requests", "Requests in progress.", registry=registry
+        )
+        self.slow_readers = Counter(
+            "paceline_gateway_slow_readers_total",
+            "Requests ended because their client stopped reading.",
+            registry=registry,
         )
         self.retries = Counter(
             "paceline_gateway_retries_total",
@@ -45,3 +51,6 @@ class GatewayMetrics:
             buckets=LATENCY_BUCKETS,
             registry=registry,
         )
+
+    def count_request(self, method: str, model: str, team: str, code: grpc.StatusCode) -> None:
+        self._requests.labels(method, model, team, code.name).inc()

@@ -26,9 +26,16 @@ class Replica:
     last_used: float
 
 
-def resolve_model(requested: str, replicas: Iterable[Replica]) -> str:
+def resolve_model(requested: str, replicas: Iterable[Replica], allowed: Collection[str] | None = None) -> str:
     """A model whose verifiers are all down still counts: its requests are UNAVAILABLE, not NOT_FOUND."""
     models = sorted({replica.model for replica in replicas if replica.model})
+    if allowed is not None:
+        models = [model for model in models if model in allowed]
+        if requested and requested not in allowed:  # served or not, so that a key learns of no other model
+            message = (
+                f"this API key may not use {requested[:200]!r}; it may use: {', '.join(sorted(allowed))}"
+            )
+            raise RequestError(grpc.StatusCode.PERMISSION_DENIED, "model", message)
     if requested in models:
         return requested
     if not models:

@@ -1,6 +1,6 @@
 """The gateway's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,5 +9,14 @@ class GatewaySettings:
     verifiers: tuple[str, ...]
     # The HTTP port; 0 picks a free one.
     port: int = 0
+    # With no key in either, anyone may call.
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    api_key_file: str | None = None
+    # PEM files for TLS on the gRPC and HTTP ports.
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    max_open_requests: int = 2048
+    # Seconds that a client may leave its answer unread.
+    send_timeout: float = 60.0
     # Seconds between two status polls of one verifier.
     poll_interval: float = 0.5

@@ -1,6 +1,7 @@
 """HOST:PORT strings and listening ports."""
 
 import errno
+import ipaddress
 import socket
 
 from paceline_services.errors import ListenError
@@ -26,6 +27,13 @@ def split_address(address: str) -> tuple[str, int]:
 def local_address(host: str, port: int) -> str:
     """Where a client on this machine reaches a server that listens on `host`."""
     return join_address(_LOOPBACK_OF_WILDCARD.get(host, host), port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

@@ -12,6 +12,8 @@ logger = logging.getLogger(__name__)
 
 # Maps a host name to its IP addresses, or raises OSError.
 Resolver = Callable[[str], Awaitable[Iterable[str]]]
+# Takes an address, and the host name that led to it.
+Follow = Callable[[str, str], Coroutine[Any, Any, None]]
 
 
 async def resolve_host(host: str) -> list[str]:
@@ -21,12 +23,12 @@ async def resolve_host(host: str) -> list[str]:
 
 async def follow_addresses(
     targets: Sequence[str],
-    follow: Callable[[str], Coroutine[Any, Any, None]],
+    follow: Follow,
     *,
     interval: float = 5.0,
     resolve: Resolver = resolve_host,
 ) -> NoReturn:
-    """Keep one `follow(address)` task running for each address of the HOST:PORT targets, until cancelled.
+    """Keep one `follow` task running for each address of the HOST:PORT targets, until cancelled.
 
     A task is cancelled when its address goes, and started again at the next look-up if it ends by itself.
     A name with no address is followed as it is, so that its failure shows where a dead server's would.
@@ -37,12 +39,12 @@ async def follow_addresses(
         while True:
             found = await asyncio.gather(*(_look_up(*entry, resolve) for entry in addresses.items()))
             addresses = dict(zip(addresses, found, strict=True))
-            wanted = {address for some in found for address in some}
-            for address in tasks.keys() - wanted:
+            wanted = {each: split_address(target)[0] for target, some in addresses.items() for each in some}
+            for address in tasks.keys() - wanted.keys():
                 tasks.pop(address).cancel()
             for address in sorted(wanted):
                 if address not in tasks or tasks[address].done():
-                    tasks[address] = group.create_task(_contain(follow, address))
+                    tasks[address] = group.create_task(_contain(follow, address, wanted[address]))
             await asyncio.sleep(interval)
 
 
@@ -59,8 +61,8 @@ async def _look_up(target: str, previous: set[str], resolve: Resolver) -> set[st
     return {join_address(ip, port) for ip in ipv4 or ips} or {target}
 
 
-async def _contain(follow: Callable[[str], Coroutine[Any, Any, None]], address: str) -> None:
+async def _contain(follow: Follow, address: str, host: str) -> None:
     try:
-        await follow(address)
+        await follow(address, host)
     except Exception:
         logger.exception("the link to %s failed and will start again", address)

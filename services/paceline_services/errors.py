@@ -13,8 +13,12 @@ _DETAILS_KEY = "grpc-status-details-bin"
 _MAX_MESSAGE_BYTES = 1000
 
 
-class ListenError(Exception):
-    """A service cannot open one of its ports. The message gives the cause and the remedy."""
+class SetupError(Exception):
+    """A service cannot start with its flags. The message gives the cause and the remedy."""
+
+
+class ListenError(SetupError):
+    """A service cannot open one of its ports."""
 
 
 class RequestError(Exception):
@@ -39,6 +43,10 @@ def unavailable(message: str) -> RequestError:
     return RequestError(grpc.StatusCode.UNAVAILABLE, None, message, retry_after=1.0)
 
 
+def overloaded(message: str) -> RequestError:
+    return RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, None, message, retry_after=1.0)
+
+
 async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError) -> NoReturn:
     """End the call with the error's status and its google.rpc details."""
     status = _to_status(error)
@@ -49,6 +57,19 @@ async def relay(context: grpc.aio.ServicerContext[Any, Any], error: grpc.aio.Aio
     """End the call as another service ended ours: same status, message and details."""
     details = tuple((key, value) for key, value in error.trailing_metadata() or () if key == _DETAILS_KEY)
     await context.abort(error.code(), error.details() or "", details)
+
+
+def read_error(error: grpc.aio.AioRpcError) -> RequestError:
+    """Undoes `abort`. A failure of the transport has no field and no `retry_after`."""
+    result = RequestError(error.code(), None, error.details() or error.code().name)
+    for key, value in error.trailing_metadata() or ():
+        if key == _DETAILS_KEY:
+            for detail in status_pb2.Status.FromString(value).details:
+                if detail.Unpack(bad := error_details_pb2.BadRequest()) and bad.field_violations:
+                    result.field = bad.field_violations[0].field
+                elif detail.Unpack(retry := error_details_pb2.RetryInfo()):
+                    result.retry_after = retry.retry_delay.ToTimedelta().total_seconds()
+    return result
 
 
 def _to_status(error: RequestError) -> status_pb2.Status:

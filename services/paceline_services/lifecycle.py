@@ -1,16 +1,20 @@
-"""Whether a service takes requests, and which ones it still has to finish."""
+"""Whether a service is alive, whether it takes requests, and which ones it still has to finish."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from grpc_health.v1 import health, health_pb2
 
 from paceline_services.errors import unavailable
 
+# The health service that says whether the process should be kept. The empty name says whether it is ready.
+LIVENESS = "liveness"
+
 
 class Lifecycle:
-    """Starts not ready. Readiness may change either way until the drain begins, which is final."""
+    """Starts alive and not ready. Readiness may change either way until the drain begins, which is final."""
 
     def __init__(self) -> None:
         self.health = health.aio.HealthServicer()
@@ -21,6 +25,9 @@ class Lifecycle:
         self._open_requests = 0
         self.draining = False
         self.was_ready = False
+        self.alive = True
+        # Called when the drain's time is up, to end what is still open with a status of the service's own.
+        self.at_drain_end: list[Callable[[], None]] = []
 
     @property
     def ready(self) -> bool:
@@ -39,6 +46,21 @@ class Lifecycle:
         statuses = health_pb2.HealthCheckResponse
         for name in self._health_names:
             await self.health.set(name, statuses.SERVING if self.ready else statuses.NOT_SERVING)
+        await self.health.set(LIVENESS, statuses.SERVING if self.alive else statuses.NOT_SERVING)
+
+    async def watch_step(
+        self, step: asyncio.Future[Any], seconds: float, stalled: Callable[[], None]
+    ) -> None:
+        """Wait for a step. A thread cannot be stopped, so past `seconds` all health fails until it ends."""
+        await asyncio.wait([step], timeout=seconds)
+        if step.done():
+            return
+        self.alive = False
+        await self.set_ready(False)
+        stalled()
+        await asyncio.wait([step])
+        self.alive = True
+        await self.set_ready(self.was_ready)
 
     async def wait_ready(self) -> None:
         await self._ready.wait()
@@ -63,3 +85,5 @@ class Lifecycle:
         await self.set_ready(False)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), seconds)
+        for hand_over in self.at_drain_end:
+            hand_over()

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -14,9 +15,12 @@ from paceline_services.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
+# After the drain, the time that threads get to end. A stalled step's never does.
+_EXIT_SECONDS = 5.0
+
 
 def run_service(build: Callable[[Server], Service], settings: ServerSettings) -> None:
-    """Serve until SIGTERM or SIGINT, drain, and return. Raises ListenError, or what the service raises.
+    """Serve until SIGTERM or SIGINT, drain, and return. Raises SetupError, or what the service raises.
 
     A second signal, or one that comes before the service was ever ready, ends the process at once with
     status 0: a thread that downloads or loads a model cannot be interrupted, and Python would wait for it.
@@ -42,8 +46,13 @@ async def _serve(build: Callable[[Server], Service], settings: ServerSettings) -
             join_address(settings.host, running.grpc_port),
             join_address(settings.host, running.metrics_port),
         )
+        if running.health_port:
+            logger.info("health checks on %s", join_address(settings.host, running.health_port))
         await running.watch(stop)
         logger.info("stopping; open requests have %g s to finish", settings.drain_timeout)
+    last_resort = threading.Timer(_EXIT_SECONDS, _exit_now)
+    last_resort.daemon = True
+    last_resort.start()
 
 
 def _exit_now() -> NoReturn:

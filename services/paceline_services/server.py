@@ -1,6 +1,7 @@
 """Runs a service behind gRPC, health, reflection and /metrics, inside the caller's event loop."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -12,12 +13,15 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
-from paceline_services.addresses import available_port, join_address, local_address
+from paceline_services.addresses import available_port, is_loopback, join_address, local_address
 from paceline_services.errors import ListenError
 from paceline_services.lifecycle import Lifecycle
 from paceline_services.metrics import new_registry, serve_metrics
 from paceline_services.settings import ServerSettings
+from paceline_services.tls import mutual_identity
 from paceline_services.transport import SERVER_OPTIONS
+
+logger = logging.getLogger(__name__)
 
 # After the drain, the time that finished calls get to send their status. Other open calls are then cut.
 _FLUSH_SECONDS = 0.25
@@ -37,7 +41,15 @@ S = TypeVar("S", bound=Service)
 class Server:
     """What a service is built with: its lifecycle, its metrics registry and a place for its servicers."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        identity = mutual_identity(settings)
+        # For channels to other services.
+        self.peer_credentials = identity.for_channel() if identity else None
+        # Of the gRPC port, and the flags that would guard it, if none do. The gateway sets both itself.
+        self.credentials = identity.for_server() if identity else None
+        self.unguarded_without = "" if identity else "--mtls-certfile, --mtls-keyfile and --mtls-ca-certs"
+        self._servers: list[grpc.aio.Server] = []
         self.lifecycle = Lifecycle()
         self.registry = new_registry()
         self.listeners: list[Callable[[str], AbstractAsyncContextManager[None]]] = []
@@ -56,22 +68,44 @@ class Server:
         """Serve on a further port. `listen(host)` is entered with the others, and left after the drain."""
         self.listeners.append(listen)
 
-    async def start(self, host: str, port: int) -> int:
+    async def start(self) -> int:
         """Open the gRPC port, not ready, and return its number."""
-        health_pb2_grpc.add_HealthServicer_to_server(self.lifecycle.health, self._grpc)
+        if self.unguarded_without and not is_loopback(self._settings.host):
+            logger.warning(
+                "anyone who can reach %s can use this service; to prevent that, give %s",
+                self._settings.host,
+                self.unguarded_without,
+            )
         reflection.enable_server_reflection(self._service_names, self._grpc)
         await self.lifecycle.set_ready(False)
-        # gRPC does not say why a bind failed, so a plain socket tries first.
-        available_port(host, port, "--grpc-port")
-        try:
-            port = self._grpc.add_insecure_port(join_address(host, port))
-        except RuntimeError as error:
-            raise ListenError(f"cannot listen on {join_address(host, port)}: {error}") from error
-        await self._grpc.start()
-        return port
+        return await self._open(self._grpc, self._settings.grpc_port, "--grpc-port", self.credentials)
+
+    async def start_health(self) -> int | None:
+        """Open the health port, if there is one. Its own server keeps probes out of the requests' queue."""
+        if (port := self._settings.health_port) is None:
+            return None
+        return await self._open(grpc.aio.server(options=SERVER_OPTIONS), port, "--health-port", None)
 
     async def stop(self) -> None:
-        await self._grpc.stop(_FLUSH_SECONDS)
+        await asyncio.gather(*(server.stop(_FLUSH_SECONDS) for server in self._servers))
+
+    async def _open(
+        self, server: grpc.aio.Server, port: int, flag: str, credentials: grpc.ServerCredentials | None
+    ) -> int:
+        health_pb2_grpc.add_HealthServicer_to_server(self.lifecycle.health, server)
+        # gRPC does not say why a bind failed, so a plain socket tries first.
+        available_port(self._settings.host, port, flag)
+        address = join_address(self._settings.host, port)
+        try:
+            if credentials is None:
+                port = server.add_insecure_port(address)
+            else:
+                port = server.add_secure_port(address, credentials)
+        except RuntimeError as error:
+            raise ListenError(f"cannot listen on {address}: {error}") from error
+        await server.start()
+        self._servers.append(server)
+        return port
 
 
 @dataclass(frozen=True)
@@ -81,6 +115,7 @@ class Running(Generic[S]):
     registry: CollectorRegistry
     grpc_port: int
     metrics_port: int
+    health_port: int | None
     # HOST:PORT of the gRPC port, for a client on this machine.
     address: str
     task: asyncio.Task[None]
@@ -106,20 +141,30 @@ async def serving(build: Callable[[Server], S], settings: ServerSettings) -> Asy
 
     Leaving the block drains the service, closes the ports and cancels its `run`.
     """
-    server = Server()
+    server = Server(settings)
     service = build(server)
     async with AsyncExitStack() as stack:
         metrics = serve_metrics(server.registry, settings.host, settings.metrics_port)
         metrics_port = stack.enter_context(metrics)
-        grpc_port = await server.start(settings.host, settings.grpc_port)
+        grpc_port = await server.start()
         task = asyncio.create_task(service.run())
         stack.push_async_callback(_cancel, task)
         stack.push_async_callback(server.stop)
+        health_port = await server.start_health()
         for listen in server.listeners:
             await stack.enter_async_context(listen(settings.host))
         address = local_address(settings.host, grpc_port)
         try:
-            yield Running(service, server.lifecycle, server.registry, grpc_port, metrics_port, address, task)
+            yield Running(
+                service,
+                server.lifecycle,
+                server.registry,
+                grpc_port,
+                metrics_port,
+                health_port,
+                address,
+                task,
+            )
         except BaseException:
             await server.lifecycle.drain(0)
             raise

@@ -2,6 +2,8 @@
 
 import grpc
 
+from paceline_services.addresses import join_address
+
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 
 _SHARED_OPTIONS = (
@@ -18,6 +20,9 @@ SERVER_OPTIONS = (
     *_SHARED_OPTIONS,
     # By default a second server would silently share the port.
     ("grpc.so_reuseport", 0),
+    # Past 1,000 calls in a burst gRPC would cancel some at random, health checks too, and give no cause.
+    ("grpc.server.max_pending_requests", 16_384),
+    ("grpc.server.max_pending_requests_hard_limit", 32_768),
     # Below the keepalive time, or the server closes streams with too_many_pings.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )
@@ -34,6 +39,14 @@ CHANNEL_OPTIONS = (
 )
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+def open_channel(
+    address: str, credentials: grpc.ChannelCredentials | None = None, host: str = ""
+) -> grpc.aio.Channel:
+    """If the address was looked up, `host` is its name, which the server's certificate must then have."""
     # The scheme keeps a host named like one ("unix", "dns") from being read as one.
-    return grpc.aio.insecure_channel(f"dns:///{address}", options=CHANNEL_OPTIONS)
+    target = f"dns:///{address}"
+    if credentials is None:
+        return grpc.aio.insecure_channel(target, options=CHANNEL_OPTIONS)
+    name = join_address(host, 0).removesuffix(":0")
+    named = [("grpc.ssl_target_name_override", name)] if host else []
+    return grpc.aio.secure_channel(target, credentials, options=[*CHANNEL_OPTIONS, *named])

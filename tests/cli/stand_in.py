@@ -23,7 +23,8 @@ FAULT = os.environ.get("FAULT")
 def child(command, *arguments):
     exit_with_parent()
     os.write(2, f"started {command} {os.getpid()}\n".encode())
-    assert not [name for name in os.environ if name.startswith("PACELINE_")]
+    handed_on = {"PACELINE_API_KEY"} if command == "gateway" else set()
+    assert {name for name in os.environ if name.startswith("PACELINE_")} <= handed_on
     if command == FAULT:
         sys.exit(f"the {command} cannot work")
     if command == "gateway":

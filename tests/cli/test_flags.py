@@ -126,6 +126,8 @@ def test_the_port_variables_that_kubernetes_injects_are_ignored(started, monkeyp
     [
         (["gateway"], "--verifier"),
         (["gateway", "--verifier", "nowhere"], "not HOST:PORT"),
+        (["gateway", "--verifier", "a:1", "--api-key", ""], "a key must be"),
+        (["up", "m", "--api-keys", "a,,b"], "a key must be"),
         (["verifier"], "MODEL"),
         (["verifier", "m", "--draft", "d"], "needs --proposer"),
         (["verifier", "m", "--dtype", "int3"], "not one of auto"),

@@ -12,6 +12,8 @@ from urllib.request import urlopen
 import psutil
 import pytest
 
+from tests.services.certificates import Authority
+
 
 class Up:
     def __init__(self, process):
@@ -39,11 +41,11 @@ class Up:
 
 
 @contextmanager
-def running_up(fault=""):
+def running_up(fault="", **variables):
     with subprocess.Popen(
         [sys.executable, "-m", "tests.cli.stand_in"],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"FAULT": fault, "PACELINE_THREADS": "1"},
+        env=os.environ | {"FAULT": fault, "PACELINE_THREADS": "1"} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -54,9 +56,9 @@ def running_up(fault=""):
             process.kill()
 
 
-def run_suggested_command(up):
+def run_suggested_command(up, *flags):
     (command,) = re.findall(r"^  (.* generate .*)$", up.output, re.MULTILINE)
-    return subprocess.run(shlex.split(command), capture_output=True, text=True, check=True).stdout
+    return subprocess.run([*shlex.split(command), *flags], capture_output=True, text=True, check=True).stdout
 
 
 def test_up_announces_itself_with_a_command_that_works():
@@ -67,6 +69,21 @@ def test_up_announces_itself_with_a_command_that_works():
         with urlopen(playground) as page:
             assert page.headers.get_content_type() == "text/html"
         assert run_suggested_command(up) == "one two three\n"
+
+
+@pytest.mark.slow
+def test_up_turns_ready_behind_keys_and_tls_and_shows_no_key(tmp_path):
+    authority = Authority(tmp_path)
+    certfile, keyfile = authority.issue("127.0.0.1")
+    tls = {"PACELINE_SSL_CERTFILE": certfile, "PACELINE_SSL_KEYFILE": keyfile}
+    with running_up(PACELINE_API_KEYS="sk-one,sk-two", **tls) as up:
+        up.read_until("Ctrl-C")
+        trust = f"--ssl-ca-certs={authority.file}"
+        assert run_suggested_command(up, trust, "--api-key=sk-two") == "one two three\n"
+        with pytest.raises(subprocess.CalledProcessError) as raised:
+            run_suggested_command(up, trust)
+        assert "needs a valid key" in raised.value.stderr
+        assert "sk-" not in up.output + " ".join(psutil.Process(up.children()["gateway"]).cmdline())
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ class FakeVerifier:
 
 
 @asynccontextmanager
-async def gateway_over(*fakes, poll_interval=0.02, drain_timeout=30):
+async def gateway_over(*fakes, poll_interval=0.02, drain_timeout=30, **settings):
     """Yields the running `gateway`, a `stub` to it, its `url` and `stop`, and the `addresses` and `stops` of
     the verifiers."""
     async with AsyncExitStack() as stack:
@@ -87,7 +87,7 @@ async def gateway_over(*fakes, poll_interval=0.02, drain_timeout=30):
             own = await stack.enter_async_context(AsyncExitStack())
             addresses.append((await own.enter_async_context(serving(fake.attach, ServerSettings()))).address)
             stops.append(own.aclose)
-        settings = GatewaySettings(verifiers=tuple(addresses), poll_interval=poll_interval)
+        settings = GatewaySettings(verifiers=tuple(addresses), poll_interval=poll_interval, **settings)
         front = await stack.enter_async_context(AsyncExitStack())
         server = ServerSettings(drain_timeout=drain_timeout)
         gateway = await front.enter_async_context(serving(partial(Gateway, settings), server))

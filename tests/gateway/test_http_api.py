@@ -138,7 +138,7 @@ async def test_a_client_that_leaves_frees_every_prompt_without_another_token(str
         await eventually(lambda: fake.open_calls == 2)
         call.cancel()
         await eventually(lambda: fake.open_calls == 0)
-        labels = {"method": COMPLETIONS, "model_name": "tiny", "code": "CANCELLED"}
+        labels = {"method": COMPLETIONS, "model_name": "tiny", "team": "", "code": "CANCELLED"}
         assert stack.gateway.registry.get_sample_value("paceline_gateway_requests_total", labels) == 2
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 

@@ -21,7 +21,7 @@ class Directory:
             raise self.records[host]
         return self.records[host]
 
-    async def follow(self, address):
+    async def follow(self, address, host):
         self.started.append(address)
         self.live.add(address)
         try:
@@ -69,7 +69,7 @@ async def test_a_dns_outage_keeps_the_addresses_and_an_unknown_name_shows_as_its
 
 async def test_a_follower_that_crashes_is_logged_and_started_again(caplog):
     class Crashing(Directory):
-        async def follow(self, address):
+        async def follow(self, address, host):
             self.started.append(address)
             raise RuntimeError("boom")
 

@@ -37,6 +37,7 @@ class Verifier:
         self._settings = settings
         self._group = group
         self._lifecycle = server.lifecycle
+        self._credentials = server.peer_credentials
         name = settings.served_model_name or settings.model
         self._metrics = VerifierMetrics(server.registry, name)
         self.api = VerifierApi(name, server.lifecycle)
@@ -74,7 +75,7 @@ class Verifier:
         settings, metrics, size = self._settings, self._metrics, runner.vocabulary_size
         placement = own_placement(runner.backend.threads, runner.backend.gpu, usable_cores())
         target = Target(settings.model, checkpoint.vocabulary, size, placement, settings.drafts)
-        proposers = Proposers(target, settings.max_draft_wait, metrics)
+        proposers = Proposers(target, settings.max_draft_wait, metrics, self._credentials)
         metrics.proposers.set_function(
             lambda: sum(status.state == pb.PROPOSER_STATE_READY for status in proposers.statuses())
         )

@@ -16,7 +16,6 @@ from paceline.internal.v1 import draft_pb2_grpc
 from paceline.v1 import generation_pb2 as public
 from paceline_engine.cost import StepCost
 from paceline_services.draft_protocol import compete
-from paceline_services.transport import open_channel
 from paceline_verifier.handshake import Call, Refused, Target, shake_hands
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.replies import plausible_seconds, read_cost
@@ -107,23 +106,22 @@ class ProposerLink:
         if self._misses == _MISSES_ALLOWED:
             log.warning("proposer %s is late or sends bad drafts; decoding goes on without it", self.address)
 
-    async def run(self) -> None:
-        async with open_channel(self.address) as channel:
-            stub = draft_pb2_grpc.ProposerServiceStub(channel)
-            for attempt in itertools.count(1):
-                state, detail = await self._attempt(stub.Draft())
-                refused = state == public.PROPOSER_STATE_REFUSED
-                if refused:
-                    self._metrics.handshakes.labels("refused").inc()
-                if refused and detail != self.status.detail:
-                    log.error("serving without proposer %s (FAILED_PRECONDITION): %s", self.address, detail)
-                elif self.status.state == public.PROPOSER_STATE_READY:
-                    log.warning("lost proposer %s: %s", self.address, detail)
-                elif attempt == _SILENT_ATTEMPTS and not self.heard:
-                    log.warning("proposer %s has not answered yet: %s", self.address, detail)
-                self.heard |= refused
-                self.status = public.ProposerStatus(address=self.address, state=state, detail=detail)
-                await asyncio.sleep(_RETRY_REFUSED_SECONDS if refused else _RETRY_SECONDS)
+    async def run(self, channel: grpc.aio.Channel) -> None:
+        stub = draft_pb2_grpc.ProposerServiceStub(channel)
+        for attempt in itertools.count(1):
+            state, detail = await self._attempt(stub.Draft())
+            refused = state == public.PROPOSER_STATE_REFUSED
+            if refused:
+                self._metrics.handshakes.labels("refused").inc()
+            if refused and detail != self.status.detail:
+                log.error("serving without proposer %s (FAILED_PRECONDITION): %s", self.address, detail)
+            elif self.status.state == public.PROPOSER_STATE_READY:
+                log.warning("lost proposer %s: %s", self.address, detail)
+            elif attempt == _SILENT_ATTEMPTS and not self.heard:
+                log.warning("proposer %s has not answered yet: %s", self.address, detail)
+            self.heard |= refused
+            self.status = public.ProposerStatus(address=self.address, state=state, detail=detail)
+            await asyncio.sleep(_RETRY_REFUSED_SECONDS if refused else _RETRY_SECONDS)
 
     async def _attempt(self, call: Call) -> tuple["public.ProposerState.ValueType", str]:
         try:

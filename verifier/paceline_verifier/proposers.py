@@ -3,25 +3,36 @@
 import time
 from collections.abc import Iterable
 
+import grpc
+
 from paceline.v1 import generation_pb2 as public
+from paceline_services.transport import open_channel
 from paceline_verifier.handshake import Target
 from paceline_verifier.link import ProposerLink
 from paceline_verifier.metrics import VerifierMetrics
 
 
 class Proposers:
-    def __init__(self, target: Target, max_wait: float, metrics: VerifierMetrics) -> None:
+    def __init__(
+        self,
+        target: Target,
+        max_wait: float,
+        metrics: VerifierMetrics,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
         self._target = target
         self._max_wait = max_wait
         self._metrics = metrics
+        self._credentials = credentials
         self._links: dict[str, ProposerLink] = {}
         self._seen = set(target.wanted_drafts)
 
-    async def follow(self, address: str) -> None:
+    async def follow(self, address: str, host: str) -> None:
         """Keeps a stream to the proposer at this address, until cancelled."""
         link = self._links[address] = ProposerLink(address, self._target, self._max_wait, self._metrics)
         try:
-            await link.run()
+            async with open_channel(address, self._credentials, host) as channel:
+                await link.run(channel)
         finally:
             if self._links[address] is link:
                 del self._links[address]

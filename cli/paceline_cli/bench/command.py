@@ -16,7 +16,14 @@ from paceline_cli.bench import plot, report
 from paceline_cli.bench.comparison import Batch, Comparison, Request, build_requests, compare
 from paceline_cli.bench.prompt_files import read_prompts
 from paceline_cli.bench.prompts import PROMPTS, Prompt, select
-from paceline_cli.connection import QUERY_TIMEOUT, address_option, connect, find_model, model_option
+from paceline_cli.connection import (
+    QUERY_TIMEOUT,
+    Endpoint,
+    connect,
+    endpoint_options,
+    find_model,
+    model_option,
+)
 from paceline_cli.options import option
 from paceline_cli.timing import summarize
 from paceline_services.logs import printable
@@ -42,7 +49,7 @@ class Workload:
 
 
 @click.command()
-@address_option
+@endpoint_options
 @model_option
 @option(
     "--prompts",
@@ -62,7 +69,7 @@ class Workload:
 @option("--output-json", "json_path", type=_FILE, help="Also write the JSON to this file.")
 @option("--plot", "plot_path", type=_FILE, help=f"Draw the result in this file: {', '.join(plot.SUFFIXES)}.")
 def bench(
-    address: str,
+    endpoint: Endpoint,
     model: str,
     source: Path | None,
     num_prompts: int | None,
@@ -81,14 +88,14 @@ def bench(
     prompts = read_prompts(source) if source else built_in
     prompts = select(prompts, num_prompts or math.ceil(len(prompts) / concurrency) * concurrency)
 
-    with connect(address) as client:
+    with connect(endpoint) as client:
         served = find_model(client, model)
         requests = build_requests(served, prompts, max_tokens=max_tokens, temperature=temperature)
         if source:
             for prompt, request in zip(prompts, requests, strict=True):
                 if cause := _refusal(client, served, request):
                     raise click.ClickException(printable(f"{source}, line {prompt.line}: {cause}"))
-        result = asyncio.run(_measure(address, requests, concurrency))
+        result = asyncio.run(_measure(endpoint, requests, concurrency))
 
     prompt_file = str(source) if source else None
     workload = Workload(served.id, prompt_file, len(prompts), concurrency, max_tokens, temperature)
@@ -142,7 +149,7 @@ def _refusal(client: Client, model: Model, request: Request) -> str | None:
     return None
 
 
-async def _measure(address: str, requests: Sequence[Request], concurrency: int) -> Comparison:
+async def _measure(endpoint: Endpoint, requests: Sequence[Request], concurrency: int) -> Comparison:
     done, seconds = 0, 0.0
 
     def progress(batch: Batch) -> None:
@@ -160,5 +167,7 @@ async def _measure(address: str, requests: Sequence[Request], concurrency: int) 
         )
 
     click.echo("Warming up...", err=True)
-    async with AsyncClient(address) as client:
+    async with AsyncClient(
+        endpoint.address, api_key=endpoint.api_key, credentials=endpoint.credentials
+    ) as client:
         return await compare(client, requests, concurrency=concurrency, on_batch=progress)

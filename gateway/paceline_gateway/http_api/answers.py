@@ -17,6 +17,9 @@ from paceline_gateway.http_api.translation import Generation
 
 T = TypeVar("T")
 
+# Of a list of prompts. The others wait here, so that a long list neither fills a queue nor is refused by one.
+_CHOICES_AT_ONCE = 64
+
 
 class Answering:
     """Choice `c` of prompt `p` has the index `p * n + c`. If one prompt fails, the others are cancelled."""
@@ -89,9 +92,13 @@ class Answering:
     async def _for_each_prompt(
         self, work: Callable[[int, pb.GenerateStreamRequest], Coroutine[Any, Any, T]]
     ) -> list[T]:
+        at_once = max(1, _CHOICES_AT_ONCE // max(1, self._n))
+        turns = asyncio.Semaphore(min(at_once, self._call.key.concurrency or at_once))
+
         async def run(index: int, prompt: Generation) -> T:
-            with in_openai_terms(prompt.parameters):
-                return await work(index, prompt.request)
+            async with turns:
+                with in_openai_terms(prompt.parameters):
+                    return await work(index, prompt.request)
 
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(run(*each)) for each in enumerate(self._prompts)]

@@ -1,11 +1,13 @@
-"""What every HTTP request passes through: its id, the headers of its response, and the count."""
+"""What every HTTP request passes through: its id, its key, the headers of its response, and the count."""
 
 import time
+from contextlib import suppress
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from paceline_gateway.core import REQUEST_ID_KEY, Core, request_id
+from paceline_gateway.door import ANYONE, Door, SlowReader
 from paceline_gateway.http_api import routes
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.parsing import BodyReader
@@ -20,26 +22,25 @@ _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"cache-control", b"no-cache"),
 ]
+# Everything else needs a key. The pages ask for one when the API refuses them.
+_PUBLIC = ("/health", "/", "/docs", "/openapi.json")
+_PUBLIC_FOLDER = "/static/"
+# These hold a place while they run, from before their body is read.
+_WORK = ("/v1/completions", "/v1/chat/completions", "/tokenize")
 
 
 class HttpApi:
     """An ASGI application."""
 
-    def __init__(self, core: Core, metrics: GatewayMetrics) -> None:
+    def __init__(self, core: Core, door: Door, metrics: GatewayMetrics) -> None:
         self._core = core
+        self._door = door
         self._metrics = metrics
         self._reader = BodyReader()
         self._started = int(time.time())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app: ASGIApp = routes.app
-        try:
-            with in_openai_terms():
-                name = request_id(Headers(scope=scope).get(REQUEST_ID_KEY))
-        except ApiError as error:
-            app, name = error.response(), request_id()
-        context = routes.Context(core=self._core, reader=self._reader, started=self._started, request_id=name)
-        scope["state"] = {"context": context}
+        name = request_id()
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -51,4 +52,25 @@ class HttpApi:
                 ]
             await send(message)
 
-        await app(scope, receive, send_with_headers)
+        try:
+            with in_openai_terms():
+                name = request_id(Headers(scope=scope).get(REQUEST_ID_KEY) or name)
+                with suppress(SlowReader):  # it would not read an error either
+                    await self._serve(name, scope, receive, send_with_headers)
+        except ApiError as error:
+            await error.response()(scope, receive, send_with_headers)
+
+    async def _serve(self, name: str, scope: Scope, receive: Receive, send: Send) -> None:
+        path, key = scope["path"], ANYONE
+        method = path if path in _WORK else "other"
+        if not (path in _PUBLIC or path.startswith(_PUBLIC_FOLDER)):
+            key = self._door.identify(method, Headers(scope=scope).get("authorization", ""))
+        context = routes.Context(
+            core=self._core, reader=self._reader, started=self._started, request_id=name, key=key
+        )
+        scope["state"] = {"context": context}
+        if path in _WORK:
+            async with self._door.admit(method, key) as attend:
+                await routes.app(scope, receive, lambda message: attend(send(message)))
+        else:
+            await routes.app(scope, receive, send)

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import grpc
-from google.rpc import error_details_pb2, status_pb2
 
 from paceline_gateway.http_api.shapes import ErrorResponse, JsonResponse
-from paceline_services.errors import RequestError
+from paceline_services.errors import RequestError, read_error
 
 logger = logging.getLogger(__name__)
 
@@ -92,19 +91,7 @@ def in_openai_terms(parameters: Mapping[str, str] | None = None) -> Iterator[Non
     except RequestError as error:
         raise _translate(error, parameters or {}) from error
     except grpc.aio.AioRpcError as error:
-        raise _translate(_read_details(error), parameters or {}) from error
-
-
-def _read_details(error: grpc.aio.AioRpcError) -> RequestError:
-    result = RequestError(error.code(), None, error.details() or error.code().name)
-    for key, value in error.trailing_metadata() or ():
-        if key == "grpc-status-details-bin":
-            for detail in status_pb2.Status.FromString(value).details:
-                if detail.Unpack(bad := error_details_pb2.BadRequest()) and bad.field_violations:
-                    result.field = bad.field_violations[0].field
-                elif detail.Unpack(retry := error_details_pb2.RetryInfo()):
-                    result.retry_after = retry.retry_delay.ToTimedelta().total_seconds()
-    return result
+        raise _translate(read_error(error), parameters or {}) from error
 
 
 def _translate(error: RequestError, parameters: Mapping[str, str]) -> ApiError:
@@ -121,6 +108,10 @@ def _translate(error: RequestError, parameters: Mapping[str, str]) -> ApiError:
     elif error.field in ("prompt", "tokens", "chat") and "the context" in error.message:
         code = "context_length_exceeded"  # clients shorten their history on this
     headers = {} if error.retry_after is None else {"retry-after": str(math.ceil(error.retry_after))}
+    if error.status is grpc.StatusCode.UNAUTHENTICATED:
+        code, headers = "invalid_api_key", {"www-authenticate": "Bearer"}
+    elif error.status is grpc.StatusCode.RESOURCE_EXHAUSTED:
+        code = "rate_limit_exceeded"
     return ApiError(_STATUSES.get(error.status, 500), message, param, code, headers)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import AsyncIterator, Generator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
@@ -49,7 +50,9 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serve_http(app: ASGIApp, host: str, port: int) -> AsyncIterator[int]:
+async def serve_http(
+    app: ASGIApp, host: str, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[int]:
     """Serve the app, and yield the bound port."""
     config = uvicorn.Config(
         app,
@@ -62,6 +65,8 @@ async def serve_http(app: ASGIApp, host: str, port: int) -> AsyncIterator[int]:
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
+    config.load()
+    config.ssl = tls
     server = _Server(config)
     with listen(host, port, "--port") as listener:
         # Connections inherit this. asyncio sets it only on sockets of its own making, and a chunk would wait.

@@ -1,5 +1,6 @@
 """From the bytes of a request to a checked body."""
 
+import asyncio
 import codecs
 import logging
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 B = TypeVar("B", bound=Body)
 
+_BODY_SECONDS = 120
 _MAX_LOGGED_NAMES = 100
 _MAX_NAME_CHARACTERS = 64
 
@@ -65,10 +67,14 @@ async def _receive(request: Request) -> bytes:
     if declared.isdecimal() and int(declared) > MAX_MESSAGE_BYTES:
         raise too_large("the body")
     content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > MAX_MESSAGE_BYTES:
-            raise too_large("the body")
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > MAX_MESSAGE_BYTES:
+                    raise too_large("the body")
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS:g} s") from None
     return bytes(content)
 
 

@@ -23,6 +23,7 @@ from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.parsing import BodyReader
 from paceline_gateway.http_api.responses import Events, Whole
 from paceline_gateway.http_api.translation import Generation, from_chat, from_completion, from_tokenize
+from paceline_gateway.keys import Key
 
 _STATIC = Path(__file__).with_name("static")
 _SCHEMAS = "#/components/schemas/{model}"
@@ -40,6 +41,10 @@ class Context:
     reader: BodyReader
     started: int
     request_id: str
+    key: Key
+
+    def call(self, route: str) -> Call:
+        return Call(method=route, request_id=self.request_id, key=self.key)
 
     @staticmethod
     def of(request: Request) -> "Context":
@@ -73,6 +78,8 @@ def _describe() -> dict[str, Any]:
     bodies: list[type[Body]] = [CompletionBody, ChatBody, TokenizeBody]
     _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_SCHEMAS)
     description["components"]["schemas"] |= schemas["$defs"]
+    description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    description["security"] = [{}, {"key": []}]  # a gateway may have no keys
     return description
 
 
@@ -103,7 +110,7 @@ async def create_completion(request: Request) -> Response:
 
 
 def _generate(context: Context, route: str, body: GenerationBody, prompts: list[Generation]) -> Response:
-    answering = Answering(context.core, Call(method=route, request_id=context.request_id), body, prompts)
+    answering = Answering(context.core, context.call(route), body, prompts)
     return Events(answering.stream) if body.stream else Whole(answering.whole)
 
 
@@ -111,7 +118,7 @@ def _generate(context: Context, route: str, body: GenerationBody, prompts: list[
 async def list_models(request: Request) -> shapes.ModelList:
     """Lists the models that have a ready verifier."""
     context = Context.of(request)
-    return {"object": "list", "data": [_card(model, context) for model in context.core.models()]}
+    return {"object": "list", "data": [_card(model, context) for model in context.core.models(context.key)]}
 
 
 @app.get("/v1/models/{model:path}")
@@ -119,7 +126,7 @@ async def retrieve_model(request: Request, model: str) -> shapes.Model:
     """Describes one model."""
     context = Context.of(request)
     with in_openai_terms():
-        return _card(context.core.model(model), context)
+        return _card(context.core.model(model, context.key), context)
 
 
 def _card(model: pb.Model, context: Context) -> shapes.Model:
@@ -141,9 +148,7 @@ async def tokenize(request: Request) -> Response:
 
     async def answer() -> shapes.Tokenized:
         with in_openai_terms():
-            reply = await context.core.tokenize(
-                Call(method="/tokenize", request_id=context.request_id), question
-            )
+            reply = await context.core.tokenize(context.call("/tokenize"), question)
         tokens = list(reply.token_ids)
         return {"count": len(tokens), "max_model_len": reply.max_model_len, "tokens": tokens}
 

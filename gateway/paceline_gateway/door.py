@@ -1,0 +1,107 @@
+"""Who may call the gateway, how many calls may be open, and how long one may go unread."""
+
+import asyncio
+import hashlib
+import hmac
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import TypeAlias
+
+import grpc
+
+from paceline_gateway.keys import Key
+from paceline_gateway.metrics import GatewayMetrics
+from paceline_gateway.settings import GatewaySettings
+from paceline_services.errors import RequestError, overloaded
+from paceline_services.lifecycle import Lifecycle
+
+# The key of every caller of a gateway that has none.
+ANYONE = Key("")
+
+# Awaits one write to the client. A call makes one at a time.
+Attend: TypeAlias = Callable[[Awaitable[None]], Awaitable[None]]
+
+
+class SlowReader(RequestError):
+    def __init__(self, seconds: float) -> None:
+        message = f"the client has read nothing of the answer for {seconds:g} s (--send-timeout)"
+        super().__init__(grpc.StatusCode.RESOURCE_EXHAUSTED, None, message)
+
+
+class Door:
+    """`method` is a metric label, so it is never a client's text."""
+
+    def __init__(
+        self, keys: Sequence[Key], settings: GatewaySettings, lifecycle: Lifecycle, metrics: GatewayMetrics
+    ) -> None:
+        self._keys = [(_digest(key.secret), key) for key in keys]
+        self._settings = settings
+        self._lifecycle = lifecycle
+        self._metrics = metrics
+        self._open: Counter[Key] = Counter()
+        self._total = 0
+        metrics.open_requests.set_function(lambda: self._total)
+
+    def identify(self, method: str, authorization: str) -> Key:
+        """The key in an Authorization header. Raises RequestError."""
+        if not self._keys:
+            return ANYONE
+        scheme, _, offered = authorization.strip().partition(" ")
+        # Digests have one length, and every key is compared, so the time tells nothing of any key.
+        digest = _digest(offered.strip())
+        matches = [key for known, key in self._keys if hmac.compare_digest(known, digest)]
+        if scheme.lower() == "bearer" and matches:
+            return matches[0]
+        self._metrics.count_request(method, "", "", grpc.StatusCode.UNAUTHENTICATED)
+        problem = "the API key is not valid" if scheme.lower() == "bearer" else "an API key is required"
+        raise RequestError(
+            grpc.StatusCode.UNAUTHENTICATED, None, f"{problem}: send one as `authorization: Bearer KEY`"
+        )
+
+    @asynccontextmanager
+    async def admit(self, method: str, key: Key) -> AsyncIterator[Attend]:
+        """Hold a place, and the drain, for one call. Raises RequestError."""
+        seconds, loop = self._settings.send_timeout, asyncio.get_running_loop()
+        patience = asyncio.timeout(None)
+
+        async def attend(write: Awaitable[None]) -> None:
+            if not patience.expired():
+                patience.reschedule(loop.time() + seconds)
+            await write
+            if not patience.expired():
+                patience.reschedule(None)
+
+        with ExitStack() as held:
+            try:
+                held.enter_context(self._lifecycle.admit())
+                held.enter_context(self._place(key))
+            except RequestError as error:
+                self._metrics.count_request(method, "", key.team, error.status)
+                raise
+            try:
+                async with patience:
+                    yield attend
+            except TimeoutError:
+                if not patience.expired():
+                    raise
+                self._metrics.slow_readers.inc()
+                raise SlowReader(seconds) from None
+
+    @contextmanager
+    def _place(self, key: Key) -> Iterator[None]:
+        if key.concurrency is not None and self._open[key] >= key.concurrency:
+            raise overloaded(f"this API key is at its limit of {key.concurrency} open requests")
+        if self._total >= (limit := self._settings.max_open_requests):
+            raise overloaded(f"the gateway is at its limit of {limit:,} open requests (--max-open-requests)")
+        self._open[key] += 1
+        self._total += 1
+        try:
+            yield
+        finally:
+            self._open[key] -= 1
+            self._total -= 1
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()
