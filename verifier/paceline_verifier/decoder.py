@@ -120,8 +120,7 @@ class Decoder:
         decoding = self.scheduler.decoding()
         seconds = _PREFILL_SECONDS_SHARED if decoding else _PREFILL_SECONDS_ALONE
         prefill = max(self._cost.rows_within(seconds), 4 * self._cost.free_rows)
-        unread = sum(each.uncached for each in self.scheduler.running) - len(decoding)
-        resting = await self._speculation.gather(decoding, min(prefill, unread, self.scheduler.max_tokens))
+        resting = await self._speculation.gather(decoding, min(prefill, self.scheduler.unread()))
         preemptions = self.scheduler.preemptions
         plan = self.scheduler.plan(prefill, resting)
         self._metrics.preemptions.inc(self.scheduler.preemptions - preemptions)

@@ -34,6 +34,14 @@ class Scheduler:
     def decoding(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.produced and sequence.uncached == 1]
 
+    def unread(self) -> int:
+        """About how many rows of prefill the next step could have."""
+        rows = sum(sequence.uncached for sequence in self.running if sequence.uncached > 1)
+        if self.waiting and len(self.running) < self._max_sequences:
+            first = self.waiting[0]
+            rows += first.uncached if first.table.reach >= len(first.tokens) else 0
+        return min(rows, self.max_tokens)
+
     def plan(self, prefill_tokens: int, resting: Collection[Sequence] = ()) -> dict[Sequence, int]:
         """Reserves pages for all known tokens. Decoding goes first; prefill gets at most `prefill_tokens`."""
         if not self._keep_running():
