@@ -46,9 +46,25 @@ def local_ranks(shards: int, stages: int) -> Iterator[Place]:
 
 
 def leave_signals_to_rank_0() -> None:
-    """A launcher signals every rank at once. Rank 0 needs the others while it drains, and then ends them."""
+    """A launcher signals every rank at once. Rank 0 needs the others while it drains, and then ends them.
+
+    A second signal ends this rank all the same, since rank 0 may never come. A thread sees to that: the main
+    one waits in native code, where Python's handlers do not run.
+    """
+    received, wake_up = os.pipe()
+    os.set_blocking(wake_up, False)
+    signal.set_wakeup_fd(wake_up)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+
+    def watch() -> None:
+        os.read(received, 1)
+        log.warning("this rank ends when rank 0 does; signal it again to end it now")
+        os.read(received, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="signal-watch", daemon=True).start()
 
 
 def _watch(rank: int, child: "subprocess.Popen[bytes]", ending: threading.Event) -> None:

@@ -107,6 +107,17 @@ async def test_torchrun_starts_the_ranks(tiny, tmp_path):
     assert "the whole verifier" not in (tmp_path / "torchrun.log").read_text()
 
 
+def test_a_rank_whose_rank_0_never_comes_ends_at_the_second_signal(tiny, tmp_path):
+    port, log = available_port("127.0.0.1", 0, "a test"), tmp_path / "rank.log"
+    meeting = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    with running(log, *COMMAND, "verifier", tiny(), "-tp", "2", **meeting) as rank:
+        for awaited in ("is waiting for the others", "signal it again"):
+            while awaited not in log.read_text():
+                assert still_running([rank], 0.1), log.read_text()
+            rank.send_signal(signal.SIGINT)
+        assert rank.wait(GROUP_EXIT_SECONDS) == 1
+
+
 @contextmanager
 def network(hosts):
     """A namespace for each host, with the addresses 10.77.0.1 and up. Yields how to run a command on each."""

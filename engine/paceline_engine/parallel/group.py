@@ -10,7 +10,7 @@ import os
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import reduce
 from typing import Any, NoReturn
@@ -35,6 +35,7 @@ class Group:
         self.place = place
         self._heart: threading.Thread | None = None
         self._leaving = threading.Event()
+        self._dismissed = False  # rank 0 has left, so a broken connection is no fault
         # Messages and logits go over gloo. Activations go over NCCL if they are on GPUs.
         self._control: Any = None
         self._shards: Any = None
@@ -83,6 +84,8 @@ class Group:
             self.fail(f"{type(error).__name__}: {error}")
 
     def fail(self, reason: str) -> NoReturn:
+        if self._dismissed:
+            self._exit(0)
         log.error("rank %d stops, and with it the whole verifier: %s", self.place.rank, reason)
         self._exit(1)
 
@@ -133,7 +136,7 @@ class Group:
     def _connect(self, name: str, rank: int, size: int, device: torch.device | None = None) -> Any:
         store = dist.PrefixStore(name, self._store)
         if device and device.type == "cuda":
-            return dist.ProcessGroupNCCL(store, rank, size)
+            return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
         options._timeout, options._threads = _JOINING, 1
@@ -164,6 +167,10 @@ class Group:
             except RuntimeError as error:
                 self.fail(f"another rank has ended, or has been silent for {_SILENCE.seconds} s ({error})")
             if leaving.item():
+                # A rank that exits breaks the others' wait for a step, so first all must know.
+                self._dismissed = bool(self.place.rank)
+                with suppress(RuntimeError):
+                    beats.allreduce([leaving]).wait(_SILENCE)
                 return self._exit(0) if self.place.rank else None
             self._leaving.wait(_BEAT_SECONDS)
 

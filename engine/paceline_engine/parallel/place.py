@@ -43,7 +43,8 @@ def given_place(shards: int, stages: int, environment: Mapping[str, str]) -> Pla
     """From the variables that torchrun sets. None if there are none, and the ranks are yet to be started."""
     if shards * stages == 1:
         return ALONE
-    if "RANK" not in environment:
+    # Clusters' job runners set these variables for a job of one process too.
+    if "RANK" not in environment or environment.get("WORLD_SIZE") == "1":
         return None
 
     def number(name: str, default: int | None = None) -> int:
