@@ -26,6 +26,16 @@ def choose_device(name: str, place: Place) -> torch.device:
     return torch.device("cuda", first + place.local_rank)
 
 
+def make_current(device: torch.device) -> None:
+    """For this thread. NCCL and the allocator otherwise open a context on GPU 0, from every rank."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def activations_on(device: torch.device, weights: torch.dtype) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else weights
+
+
 def memory_left(device: torch.device, settings: EngineSettings, place: Place) -> int:
     """What this rank can still take: its part of the host's free memory, or of its share of a GPU."""
     if device.type == "cpu":

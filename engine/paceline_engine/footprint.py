@@ -31,16 +31,21 @@ def check_fit(
     rounding: Kind | None,
     room: int,
     on_gpu: bool,
+    *,
+    narrowable: bool,
 ) -> None:
+    """`narrowable`: --dtype could halve the weights. It also corrects a config that overstates its files."""
     needed = weight_bytes(skeleton, stored_bits, coded_bits, rounding)
     if needed <= room:
         return
     remedies = []
+    if narrowable and (halved := weight_bytes(skeleton, 16, coded_bits, rounding)) <= room:
+        remedies.append(f"--dtype bfloat16 ({_gigabytes(halved)})")
     for kind in () if coded_bits else ("int8", "int4"):
         if (smaller := weight_bytes(skeleton, stored_bits, None, kind)) < min(needed, room):
             remedies.append(f"--quantization {kind} ({_gigabytes(smaller)})")
     if on_gpu:
-        remedies.append("a higher --gpu-memory-utilization")
+        remedies.append("a higher --gpu-memory-utilization (for the draft under `up`, its --draft- form)")
     times = -(-needed // max(room, 1))
     remedies.append(f"-tp or -pp over at least {times} times as many {'GPUs' if on_gpu else 'hosts'}")
     raise ModelError(

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from paceline_engine.attention import IMPLEMENTATION, Attender, PagedStep, ShapeProbe, attending
+from paceline_engine.devices import activations_on
 from paceline_engine.kv import KVPool
 from paceline_engine.packed_modules import PackedExperts, PackedLinear
 from paceline_engine.packing import Embedding, Packer
@@ -31,7 +32,7 @@ class GeneralForward:
         self._model: Any = model
         self._device = device
         self._native = packer is not None
-        self.activations = torch.float32 if device.type == "cpu" else model.dtype
+        self.activations = activations_on(device, model.dtype)
         self.width = model.config.get_text_config().hidden_size
         self._earlier_layers = [module for _, module in modules_of(model, Absent)]
         _inject(model, device, self.activations, packer, group)
@@ -60,7 +61,7 @@ class GeneralForward:
 
     @torch.inference_mode()
     def _call(self, spans: Sequence[Span], attender: Attender, hidden: torch.Tensor | None) -> torch.Tensor:
-        positions = [position for span in spans for position in span.positions()[span.start :]]
+        positions = [position for span in spans for position in span.positions(span.start)]
         self._use_attention(IMPLEMENTATION)
         for layer in self._earlier_layers:
             layer.output = None if hidden is None else hidden[None]
@@ -91,19 +92,23 @@ def _inject(
         if not name.startswith(tuple(f"{each}." for each in sets))
     ]
     _move(model, device, dtype)
+    head, table, rows = model.get_output_embeddings(), model.get_input_embeddings(), None
     for name in tqdm(names + sets, desc="Packing weights", leave=False):
         module: Any = model.get_submodule(name)
         if isinstance(module, Experts):
             partial = any(projection.partial for _, projection in modules_of(module, Projection))
             module = PackedExperts(module, packer) if packer else TorchExperts(module, device, dtype)
+        elif packer and module is head and isinstance(table, Table):
+            matrix, rows = packer.pack_tied(head.read(), head.bias, table.rows)
+            partial, module = False, PackedLinear(head, packer, matrix)
         else:
             partial = module.partial
             module = PackedLinear(module, packer) if packer else TorchLinear(module, device, dtype)
         if partial:
             module.register_forward_hook(lambda module, inputs, output: group.sum(output))
         model.set_submodule(name, module)
-    if isinstance(table := model.get_input_embeddings(), Table):
-        rows = packer.keep_table(table.rows) if packer else _torch_rows(model, table, device)
+    if isinstance(table, Table):
+        rows = rows or (packer.keep_table(table.rows) if packer else _torch_rows(model, table, device))
         table.fill(rows, group, dtype)
 
 
@@ -117,10 +122,14 @@ def _torch_rows(model: Any, table: Table, device: torch.device) -> Embedding:
 
 
 def _move(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Buffers, such as rotary frequencies, are never narrowed."""
-    for tensor in model.parameters():
-        tensor.data = tensor.data.to(device, dtype if device.type == "cpu" else None, copy=True)
+    """Nothing is narrowed: rotary frequencies, for one, stay in fp32."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        widened = dtype == torch.float32 and tensor.is_floating_point()
+        return tensor.to(device, dtype if widened else None, copy=True)
+
     for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(module, name, nn.Parameter(moved(parameter), requires_grad=False))
         for name, buffer in module.named_buffers(recurse=False):
-            widened = dtype if device.type == "cpu" and buffer.is_floating_point() else None
-            setattr(module, name, buffer.to(device, widened, copy=True))
+            setattr(module, name, moved(buffer))

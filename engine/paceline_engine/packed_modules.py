@@ -15,10 +15,10 @@ from paceline_engine.projections import Experts, Projection
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, projection: Projection, packer: Packer) -> None:
+    def __init__(self, projection: Projection, packer: Packer, packed: "native.Matrix | None" = None) -> None:
         super().__init__()
         self.out_features, self.in_features = projection.outputs, projection.inputs
-        self._matrix = packer.pack(projection.read(), projection.bias)
+        self._matrix = packer.pack(projection.read(), projection.bias) if packed is None else packed
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, self.in_features).float().contiguous()

@@ -26,7 +26,7 @@ class Projection(nn.Module):
         self.source = source
         self.outputs, self.inputs = outputs, inputs
         self.bias = None if bias is None else bias.detach()
-        self.stored_shape = outputs, inputs  # as transformers' own module has it
+        self.transposed = False  # transformers' own module has it as [inputs, outputs]
         self.rounding: Kind | None = None
         self.partial = False  # its outputs are one rank's terms of a sum
         self._rows: Sequence[slice] = ()
@@ -81,7 +81,7 @@ def adopt(model: nn.Module) -> None:
         if type(module) in (nn.Linear, Conv1D):
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
             model.set_submodule(name, projection := _of(weight, module.bias))
-            projection.stored_shape = module.weight.shape
+            projection.transposed = isinstance(module, Conv1D)
         elif has_plain_experts(module):
             model.set_submodule(name, Experts(module))
 

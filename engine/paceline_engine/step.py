@@ -32,9 +32,10 @@ class Span:
     def trunk(self) -> int:
         return self.end - len(self.parents)
 
-    def positions(self) -> list[int]:
-        """The position of every slot up to the end."""
-        return [*range(self.trunk), *(self.trunk - 1 + depth for depth in depths(self.parents))]
+    def positions(self, first: int = 0) -> list[int]:
+        """The position of every slot from `first` to the end."""
+        nodes = depths(self.parents)[max(0, first - self.trunk) :]
+        return [*range(first, self.trunk), *(self.trunk - 1 + depth for depth in nodes)]
 
 
 def token_ids(spans: Sequence[Span]) -> list[int]:

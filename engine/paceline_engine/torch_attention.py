@@ -75,7 +75,9 @@ class _Bucket:
             rows, slots = np.arange(height).clip(max=count - 1), np.arange(width).clip(max=span.end - 1)
             queries[index] = first + rows
             results[index] = np.where(np.arange(height) < count, first + rows, spare_row)
-            places[index], positions[index] = _places(span)[slots], np.array(span.positions())[slots]
+            own = np.arange(span.end)
+            own[span.trunk :] = span.positions(span.trunk)
+            places[index], positions[index] = _places(span)[slots], own[slots]
             row_positions[index] = positions[index, span.start + rows]
             allowed[index, :, : span.end] = _allowed(span)[rows]
         self.seen = _pages_and_slots(places, device)

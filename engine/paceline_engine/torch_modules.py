@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from paceline_engine.coded import FP4_VALUES, Coded, Unstackable, Weight, stacked
+from paceline_engine.coded import FP4_VALUES, Coded, Kind, Unstackable, Weight, stacked
 from paceline_engine.projections import Experts, Projection
+
+_DECODED_AT_ONCE = 1 << 25  # weights; decoding takes about ten bytes for each, and a layer can have billions
 
 
 class TorchLinear(nn.Module):
@@ -76,7 +78,7 @@ class _Kept(nn.Module):
         self._dtype = dtype
         self._kind = weight.kind if isinstance(weight, Coded) else None
         if not isinstance(weight, Coded):
-            self.register_buffer("codes", weight.to(device, dtype).contiguous())
+            self.register_buffer("codes", weight.contiguous().to(device, dtype, copy=True))
             return
         codes, scales = weight.codes, weight.scales
         if "4" in weight.kind:
@@ -91,9 +93,17 @@ class _Kept(nn.Module):
     def dense(self) -> torch.Tensor:
         if self._kind is None:
             return self.codes
-        codes = self.codes
-        if "4" in self._kind:
+        outputs, inputs = len(self.codes), len(self.groups)
+        step = max(1, _DECODED_AT_ONCE // inputs)
+        if outputs <= step:
+            return self._decode(self._kind, slice(None))
+        dense = self.codes.new_empty(outputs, inputs, dtype=self._dtype)
+        for rows in (slice(first, first + step) for first in range(0, outputs, step)):
+            dense[rows] = self._decode(self._kind, rows)
+        return dense
+
+    def _decode(self, kind: Kind, rows: slice) -> torch.Tensor:
+        codes, zeros = self.codes[rows], None if self.zeros is None else self.zeros[rows]
+        if "4" in kind:
             codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, : len(self.groups)]
-        return Coded(self._kind, codes, self.scales, self.groups, self.zeros).dense(
-            self._dtype, self.fp4_values
-        )
+        return Coded(kind, codes, self.scales[rows], self.groups, zeros).dense(self._dtype, self.fp4_values)

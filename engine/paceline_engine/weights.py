@@ -16,6 +16,7 @@ from paceline_engine import gate
 from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.coded import Weight
 from paceline_engine.errors import ModelError
+from paceline_engine.parallel.cutting import is_tested
 from paceline_engine.prequantised import Scheme
 from paceline_engine.projections import Experts, Projection, adopt, modules_of
 from paceline_engine.settings import EngineSettings
@@ -30,10 +31,15 @@ _UNUSED = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".input_scale")
 _STORED_NAMES = (
     (r"\.mlp\.(experts|gate)\b", r".block_sparse_moe.\1"),
     (r"^model\.language_model\.", "language_model.model."),
+    (r"^lm_head$", "embed_out"),
+    (r"\.router$", ".router.layer"),
     (r"^transformer\.", ""),
     (r"^model\.", ""),
 )
 _MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+# From 4B up, Gemma 3 comes with a vision tower. Only its language model is read.
+_WITH_VISION = ("gemma3",)
+_LANGUAGE_PART = re.compile(r"(model\.)?language_model\.(model\.)?(?P<name>.+)|lm_head\..+")
 
 
 def skeleton_of(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedModel:
@@ -54,19 +60,21 @@ def skeleton_of(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedM
 
 
 def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme | None) -> PreTrainedModel:
-    """transformers reads what it can map. Quantised linears and separate experts it would copy whole."""
+    """transformers reads what it can map. What needs decoding, converting or joining it would copy whole."""
     skeleton, tensors = skeleton_of(checkpoint, settings), Tensors()
     for path in checkpoint.weight_files():
         with checkpoint.reading(f"file {path.name}"):
             tensors |= _map(path)
+    if checkpoint.config.model_type in _WITH_VISION:
+        tensors = _language_model(tensors)
     with checkpoint.reading("weights"):
-        sources, stand_ins, taken = _set_aside(skeleton, tensors, scheme)
+        dtype = _exact_dtype(tensors) if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        sources, stand_ins, taken = _set_aside(skeleton, tensors, scheme, dtype)
         rest = {
             name: tensor
             for name, tensor in tensors.items()
             if name not in taken and not name.endswith(_UNUSED)
         }
-        dtype = _exact_dtype(tensors, taken) if settings.dtype == "auto" else getattr(torch, settings.dtype)
         rest |= {name: torch.zeros((), dtype=dtype).expand(shape) for name, shape in stand_ins.items()}
         model = _assemble(type(skeleton), _plain_config(checkpoint), rest, dtype)
     adopt(model)
@@ -80,7 +88,21 @@ def _plain_config(checkpoint: Checkpoint) -> Any:
     config = copy.deepcopy(checkpoint.config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
-    return config
+    if config.model_type not in _WITH_VISION:
+        return config
+    text = config.get_text_config()
+    text.tie_word_embeddings = config.tie_word_embeddings is not False
+    return text
+
+
+def _language_model(tensors: Tensors) -> Tensors:
+    """Its tensors, named as they would be if it stood alone."""
+    own = Tensors()
+    for stored, tensor in tensors.items():
+        if match := _LANGUAGE_PART.fullmatch(stored):
+            name = match["name"] or stored
+            own[name if name.startswith("lm_head.") else f"model.{name}"] = tensor
+    return own
 
 
 def _map(path: Path) -> Tensors:
@@ -90,19 +112,20 @@ def _map(path: Path) -> Tensors:
 
 
 def _set_aside(
-    skeleton: PreTrainedModel, tensors: Tensors, scheme: Scheme | None
+    skeleton: Any, tensors: Tensors, scheme: Scheme | None, dtype: torch.dtype
 ) -> tuple[dict[str, Callable[[], Weight]], dict[str, tuple[int, ...]], set[str]]:
     """The projections that are read here, the shapes of the parameters they replace, and their tensors."""
     sources: dict[str, Callable[[], Weight]] = {}
     stand_ins: dict[str, tuple[int, ...]] = {}
-    prefixes = set()
+    prefixes, coded = set(), set()
 
     def claim(name: str, stored_as: Iterator[str], projection: Projection, *, dense_too: bool) -> bool:
         shape = projection.outputs, projection.inputs
         for prefix in stored_as:
             if scheme and scheme.holds(tensors, prefix):
                 sources[name] = partial(scheme.read, tensors, prefix, *shape)
-            elif dense_too and f"{prefix}.weight" in tensors:
+                coded.add(prefix)
+            elif dense_too and _is_wide(tensors.get(f"{prefix}.weight")):
                 sources[name] = partial(_of_shape, tensors, f"{prefix}.weight", shape)
             else:
                 continue
@@ -122,10 +145,14 @@ def _set_aside(
             stand_ins[f"{name}.down_proj"] = count, width, size
         elif any(claimed):
             raise ModelError(f"its files lack the expert weight {name}.{parts[claimed.index(False)][0]}")
-    for name, projection in modules_of(skeleton, Projection) if scheme else ():
-        if ".mlps." not in name and claim(name, _stored_names(name), projection, dense_too=False):
-            stand_ins[f"{name}.weight"] = projection.stored_shape
-    if scheme and not prefixes:
+    head = skeleton.get_output_embeddings()  # may be tied, which only transformers can see to
+    for name, projection in modules_of(skeleton, Projection):
+        plain = is_tested(skeleton) and projection is not head and not projection.transposed
+        converted = plain and getattr(tensors.get(f"{name}.weight"), "dtype", dtype) != dtype
+        if ".mlps." not in name and claim(name, _stored_names(name), projection, dense_too=converted):
+            shape = projection.outputs, projection.inputs
+            stand_ins[f"{name}.weight"] = shape[::-1] if projection.transposed else shape
+    if scheme and not coded:
         raise ModelError(f"its config says {scheme.name}, but no weight is stored in that format")
     if scheme:
         _widen_others(skeleton, tensors, scheme)
@@ -139,7 +166,7 @@ def _widen_others(skeleton: PreTrainedModel, tensors: Tensors, scheme: Scheme) -
         module, _, leaf = name.rpartition(".")
         if leaf == "weight" and parameter.ndim == 2:
             for prefix in (each for each in _stored_names(module) if scheme.holds(tensors, each)):
-                weight = scheme.read(tensors, prefix, *parameter.shape).dense(_exact_dtype(tensors, set()))
+                weight = scheme.read(tensors, prefix, *parameter.shape).dense(_exact_dtype(tensors))
                 for stored in [each for each in tensors if each.rpartition(".")[0] == prefix]:
                     del tensors[stored]
                 tensors[f"{prefix}.weight"] = weight
@@ -155,6 +182,14 @@ def _stored_names(name: str) -> Iterator[str]:
                 yield f"{start}.{_MIXTRAL_NAMES[leaf]}"
 
 
+def _is_wide(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _is_code(name: str, tensor: torch.Tensor) -> bool:
+    return tensor.itemsize == 1 and (tensor.is_floating_point() or name.endswith(".weight"))
+
+
 def _of_shape(tensors: Tensors, name: str, shape: tuple[int, int]) -> torch.Tensor:
     if tensors[name].shape != shape:
         raise _misshapen(name, tensors[name].shape, shape)
@@ -166,13 +201,12 @@ def _in_dtype(source: Callable[[], Weight], dtype: torch.dtype) -> Weight:
     return weight.to(dtype) if isinstance(weight, torch.Tensor) else weight
 
 
-def _exact_dtype(tensors: Tensors, taken: set[str]) -> torch.dtype:
+def _exact_dtype(tensors: Tensors) -> torch.dtype:
     """The type that holds every unquantised weight exactly. A config's `dtype` can be wrong."""
     stored = {
         torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
         for name, tensor in tensors.items()
-        if tensor.is_floating_point()
-        and tensor.itemsize > 1
+        if _is_wide(tensor)
         and not name.endswith(_NOT_WEIGHTS)
         and not re.search(r"[._]scales?(_inv)?$", name)
     }
@@ -180,7 +214,7 @@ def _exact_dtype(tensors: Tensors, taken: set[str]) -> torch.dtype:
 
 
 def _assemble(model_class: Any, config: Any, tensors: Tensors, dtype: torch.dtype) -> PreTrainedModel:
-    if narrow := [name for name, each in tensors.items() if each.is_floating_point() and each.itemsize == 1]:
+    if narrow := [name for name, each in tensors.items() if _is_code(name, each)]:
         raise ModelError(f"{narrow[0]} has 8 bits, in a format that its config does not describe")
     loaded = model_class.from_pretrained(
         None,

@@ -1,12 +1,23 @@
 """The code that GPUs run. The tests without the gpu mark run it on the CPU."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from paceline_engine import devices
+from paceline_engine import devices, general, torch_modules
+from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.general import GeneralForward
+from paceline_engine.kv import KVPool
+from paceline_engine.parallel.cutting import cut
+from paceline_engine.parallel.group import Group
 from paceline_engine.parallel.place import ALONE, Place
+from paceline_engine.projections import round_on_load
 from paceline_engine.step import Span
+from paceline_engine.tree import ROOT
+from paceline_engine.weights import read_model
+from tests.engine.ranks import parallel
 from tests.engine.running import assert_close, assert_same_bits, load, random_tokens, small_settings
 from tests.engine.steps import expected_of_steps, run_steps
 from tests.families import FAMILIES
@@ -39,6 +50,64 @@ def test_a_step_reads_no_value_back_and_its_operations_do_not_grow_with_the_batc
     assert not {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "equal"} & set(many)
 
 
+class OnOneDevice(TorchDispatchMode):
+    """What CUDA demands and the meta device does not: only numbers and copies come from the host."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        tensors = [each for each in tree_leaves((arguments, options)) if torch.is_tensor(each) and each.ndim]
+        assert len({each.device for each in tensors}) <= 1, operation
+        return operation(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_bf16_step_runs_on_a_device_whose_values_cannot_be_read(tmp_path, monkeypatch, family):
+    name, settings = (
+        save_tiny(tmp_path, **FAMILIES[family], dtype=torch.bfloat16, **aligned(family)),
+        small_settings(),
+    )
+    model, meta = read_model(Checkpoint(name, settings), settings, None), torch.device("meta")
+    round_on_load(model, "int4")
+    cut(model, ALONE)
+    equal = torch.equal  # the loader compares a tied head with the embedding
+    monkeypatch.setattr(torch, "equal", lambda one, other: not one.is_meta and equal(one, other))
+    forward = GeneralForward(model, meta, None, Group())
+    forward.attach(KVPool(forward.kv_shape, 4, torch.float8_e4m3fn, meta))
+    with OnOneDevice():
+        logits = forward([Span([1, 2, 3], 40, [0, 1], (ROOT, ROOT), 3), Span([4], 0, [2])])
+    assert (logits.device, logits.dtype, len(logits)) == (meta, torch.bfloat16, 4)
+
+
+def aligned(family):
+    """With rows that the grouped product takes, as real experts have."""
+    return {"intermediate_size": 96} if "num_local_experts" in FAMILIES[family] else {}
+
+
+@pytest.mark.parametrize("family", ["llama3", "gemma2", "gpt2"])
+def test_fp16_activations_stay_close_to_transformers(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(general, "activations_on", lambda device, weights: weights)
+    name = save_tiny(tmp_path, **FAMILIES[family], dtype=torch.float16)
+    runner = load(name, "torch")
+    assert_close(run_steps(runner), expected_of_steps(reference_model(name), runner.vocabulary_size), 2e-2)
+
+
+def test_a_tested_family_is_served_where_its_plain_fp16_attention_overflows(tmp_path, monkeypatch):
+    """Qwen2.5's key biases are that large."""
+    name = save_tiny(tmp_path, "qwen2")
+    model = reference_model(name)
+    for projection in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
+        projection.bias.data.fill_(100)
+    model.half().save_pretrained(name)
+    monkeypatch.setattr(general, "activations_on", lambda device, weights: weights)
+    assert np.isfinite(run_steps(load(name, "torch"))).all()
+
+
+def test_a_large_matrix_is_decoded_in_parts_with_the_same_result(tmp_path, monkeypatch):
+    runner = load(save_tiny(tmp_path, **FAMILIES["mixtral"]), "torch", quantization="int4")
+    whole = run_steps(runner)
+    monkeypatch.setattr(torch_modules, "_DECODED_AT_ONCE", 7 * 64)
+    assert_same_bits(run_steps(runner), whole)
+
+
 def test_what_a_page_held_before_does_not_matter(tmp_path):
     runner = load(save_tiny(tmp_path), "torch")
     fresh = run_steps(runner)
@@ -65,6 +134,17 @@ def test_a_gpu_gives_the_logits_of_transformers(tmp_path, family):
     name = save_tiny(tmp_path, **FAMILIES[family])
     runner = load(name, device="cuda")
     assert_close(run_steps(runner), expected_of_steps(reference_model(name), runner.vocabulary_size), 1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize(("shards", "stages"), [(2, 1), (1, 2)])
+def test_two_gpus_give_the_logits_of_transformers(tmp_path, shards, stages):
+    name = save_tiny(tmp_path, **FAMILIES["mixtral"])
+    with parallel(name, shards, stages, device="cuda") as (runner, _):
+        assert_close(
+            run_steps(runner), expected_of_steps(reference_model(name), runner.vocabulary_size), 1e-3
+        )
 
 
 @pytest.mark.gpu

@@ -1,8 +1,15 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig
+from safetensors import torch as safetensors
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from paceline_engine import loading, weights
 from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.errors import ModelError
 from paceline_engine.loading import load_runner
@@ -12,8 +19,8 @@ from paceline_engine.parallel.place import Place, given_place
 from paceline_engine.parallel.stepping import micro_batches
 from paceline_engine.step import Span, output_rows, token_ids
 from paceline_engine.tree import ROOT
-from tests.engine.ranks import parallel
-from tests.engine.running import assert_close, assert_same_bits, load, random_tokens, small_settings
+from tests.engine.ranks import Stopped, ThreadGroup, parallel
+from tests.engine.running import PATHS, assert_close, assert_same_bits, load, random_tokens, small_settings
 from tests.engine.steps import expected_of_steps, run_steps
 from tests.families import FAMILIES
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
@@ -40,6 +47,79 @@ def test_the_torch_path_runs_on_several_ranks(tmp_path, family, shards, stages):
     name = save_tiny(tmp_path, **FAMILIES[family], num_hidden_layers=3)
     with parallel(name, shards, stages, "torch") as (runner, _):
         assert_close(run_steps(runner), expected_of_steps(reference_model(name), runner.vocabulary_size))
+
+
+def assert_right_on_one_rank_and_on_four(name):
+    expected = expected_of_steps(reference_model(name), len(byte_tokenizer()))
+    assert_close(run_steps(load(name)), expected)
+    with parallel(name, 2, 2) as (runner, _):
+        assert_close(run_steps(runner), expected)
+
+
+def test_gemma_3_with_a_vision_tower_is_served_as_its_language_model(tmp_path):
+    text = AutoConfig.from_pretrained(name := save_tiny(tmp_path, **FAMILIES["gemma3"]))
+    text_only = load(name).weight_bytes
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=text.to_dict(), vision_config=vision)
+    model = AutoModelForCausalLM.from_config(config)
+    model.model.language_model.load_state_dict(reference_model(name).model.state_dict())
+    model.save_pretrained(name)
+    assert_right_on_one_rank_and_on_four(name)
+    assert load(name).weight_bytes == text_only
+
+
+def test_an_embedding_narrower_than_the_layers_is_cut_too(tmp_path):
+    """As in OPT-350m."""
+    assert_right_on_one_rank_and_on_four(
+        save_tiny(tmp_path, "opt", word_embed_proj_dim=32, do_layer_norm_before=False)
+    )
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("stored_twice", [False, True])
+def test_a_tied_head_is_kept_once_and_the_files_are_let_go(tmp_path, path, stored_twice):
+    name, untied = (save_tiny(tmp_path / str(tie), tie_word_embeddings=tie) for tie in (True, False))
+    file = Path(name, "model.safetensors")
+    tensors = safetensors.load(file.read_bytes())
+    table = tensors["model.embed_tokens.weight"]
+    if stored_twice:  # as in Qwen3-0.6B
+        safetensors.save_file(tensors | {"lm_head.weight": table.clone()}, file)
+    runner = load(name, path)
+    assert load(untied, path).weight_bytes - runner.weight_bytes == table.nbytes
+    assert not (maps := Path("/proc/self/maps")).exists() or str(file) not in maps.read_text()
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_another_dtype_does_not_make_every_rank_convert_every_layer(tmp_path, monkeypatch, family):
+    name = save_tiny(tmp_path, **FAMILIES[family], dtype=torch.bfloat16)
+    converted, assemble = [], weights._assemble
+
+    def record(model_class, config, tensors, dtype):
+        converted.extend(key for key, each in tensors.items() if each.dtype != dtype)
+        return assemble(model_class, config, tensors, dtype)
+
+    monkeypatch.setattr(weights, "_assemble", record)
+    with parallel(name, 2, 1, dtype="float32") as (runner, _):
+        assert_close(run_steps(runner), expected_of_steps(reference_model(name), runner.vocabulary_size))
+    assert converted
+    assert [key for key in converted if key.endswith("proj.weight")] == []
+
+
+def test_stages_work_on_different_micro_batches_at_once(tmp_path):
+    with parallel(save_tiny(tmp_path), 1, 2, "torch") as (runner, shares):
+        runner.run([Span([1], 0, [0])])
+        both, calls = threading.Barrier(2, timeout=30), [0, 0]
+
+        def meet(stage):
+            calls[stage] += 1
+            if calls[stage] == 2 - stage:  # the first stage's second batch, and the second stage's first
+                both.wait()
+
+        for stage, share in shares.items():
+            layer = share.forward._model.model.layers[stage]
+            layer.register_forward_pre_hook(lambda *_, stage=stage: meet(stage))
+        runner.run([Span(random_tokens(32), 0, [0])])
+    assert calls == [2, 2]
 
 
 def test_a_pipeline_gives_the_very_bits_of_one_rank(tmp_path):
@@ -107,6 +187,41 @@ def test_a_shape_that_does_not_divide_is_refused_before_weights_or_ranks_are_nee
         )
 
 
+def test_ranks_whose_flags_differ_all_say_so(tmp_path):
+    name = save_tiny(tmp_path)
+
+    def start(rank):
+        settings = small_settings(quantization=("int8", "none")[rank])
+        checkpoint, group = Checkpoint(name, settings), groups[rank]
+        group.join()
+        with pytest.raises(ModelError, match="the ranks differ in their model, --device, --dtype"):
+            loading._check_agreement(checkpoint, settings, torch.device("cpu"), group)
+
+    groups = [ThreadGroup(Place(2, 1, rank, rendezvous=f"file://{tmp_path}/store")) for rank in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(start, range(2)))
+        list(threads.map(Group.leave, groups))
+
+
+def test_a_connection_that_breaks_as_the_ranks_exit_is_no_fault(tmp_path):
+    statuses = []
+
+    class Exiting(Group):
+        def _exit(self, status):
+            statuses.append(status)
+            if self is groups[1]:  # rank 3 gets its steps through rank 1
+                with suppress(Stopped):
+                    groups[3].fail("connection closed")
+            elif threading.current_thread() is not self._heart:
+                raise Stopped
+
+    groups = [Exiting(Place(4, 1, rank, rendezvous=f"file://{tmp_path}/store")) for rank in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(Group.join, groups))
+        list(threads.map(Group.leave, groups))
+    assert statuses == [0] * 4
+
+
 def test_micro_batches_keep_every_row_and_output_in_order_and_trees_whole():
     rng = np.random.default_rng(0)
     for _ in range(200):
@@ -127,6 +242,10 @@ def test_micro_batches_keep_every_row_and_output_in_order_and_trees_whole():
     assert [len(batch[0].tokens) for batch in micro_batches([Span([1] * 100, 0, range(4))], 4, 16)] == [
         25
     ] * 4
+
+
+def test_the_variables_of_a_job_of_one_process_leave_the_verifier_to_start_its_ranks():
+    assert given_place(2, 1, {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost"}) is None
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,12 @@
 """Whole models in every weight and KV format, on the native kernels and in torch."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors import torch as safetensors
+from transformers import AutoConfig
 
 from paceline_engine.coded import quantise
 from paceline_engine.errors import ModelError
@@ -10,7 +15,7 @@ from tests.engine.ranks import parallel
 from tests.engine.running import assert_close, load
 from tests.engine.steps import expected_of_steps, run_steps
 from tests.families import FAMILIES
-from tests.tiny import reference_model, save_tiny
+from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
 TOLERANCE = 1e-3  # the integer kernels round activations to 16 bits
 
@@ -24,6 +29,33 @@ def test_a_tools_checkpoint_gives_the_logits_of_the_tools_own_weights(tmp_path, 
         assert_close(run_steps(runner), expected, TOLERANCE)
     with parallel(name, 2, 1, kv_cache_dtype="float32") as (runner, _):
         assert_close(run_steps(runner), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize(("family", "ending"), [("gpt-neox", "embed_out"), ("granitemoe", ".router.layer")])
+def test_a_quantised_module_is_found_under_the_name_that_published_checkpoints_use(tmp_path, family, ending):
+    name = save_tiny(tmp_path, **FAMILIES[family])
+    file = Path(name, "model.safetensors")
+    tensors = safetensors.load(file.read_bytes())
+    keys = [key for key in tensors if key.endswith((f"{ending}.weight", "o_proj.weight"))]
+    assert any(ending in key for key in keys)
+    codes = {key: (tensors[key] * 4).to(torch.float8_e4m3fn) for key in keys}
+    safetensors.save_file(tensors | {key: each.float() / 4 for key, each in codes.items()}, file)
+    expected = run_steps(load(name))
+    safetensors.save_file(tensors | codes | {f"{key}_scale": torch.tensor(0.25) for key in keys}, file)
+    config = Path(name, "config.json")
+    config.write_text(
+        json.dumps(json.loads(config.read_bytes()) | {"quantization_config": {"quant_method": "fp8"}})
+    )
+    assert_close(run_steps(load(name)), expected, TOLERANCE)
+
+
+def test_integer_weights_without_their_format_are_refused(tmp_path):
+    name, key = save_tiny(tmp_path), "model.layers.0.mlp.up_proj.weight"
+    file = Path(name, "model.safetensors")
+    tensors = safetensors.load(file.read_bytes())
+    safetensors.save_file(tensors | {key: (tensors[key] * 100).to(torch.int8)}, file)
+    with pytest.raises(ModelError, match=f"{key} has 8 bits, in a format that its config does not describe"):
+        load(name)
 
 
 def test_the_flag_must_agree_with_a_quantised_checkpoint(tmp_path):
@@ -62,3 +94,13 @@ def test_an_fp8_cache_holds_what_torch_rounds_to_in_a_quarter_of_the_room(tmp_pa
     assert_close(logits[1], logits[2], 1e-3)
     assert 0 < (logits[1] - logits[0]).std() < 0.1 * logits[0].std()
     assert fused.pool.page_bytes * 4 == exact.pool.page_bytes
+
+
+@pytest.mark.parametrize(("path", "advised"), [("fused", True), ("torch", False)])
+def test_a_16_bit_dtype_is_advised_where_it_would_fit(tmp_path, monkeypatch, path, advised):
+    AutoConfig.for_model("llama", dtype="float32").save_pretrained(tmp_path)  # Llama 2 7B
+    byte_tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr("paceline_engine.host.free_memory", lambda: 15 * 10**9)
+    with pytest.raises(ModelError, match=r"need about 27\.0 GB") as caught:
+        load(tmp_path, path)
+    assert ("--dtype bfloat16 (13.5 GB)" in str(caught.value)) == advised

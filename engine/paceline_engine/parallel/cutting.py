@@ -96,10 +96,14 @@ class Table(nn.Module):
         return found if self._scale == 1 else found * torch.tensor(self._scale, dtype=self._dtype)
 
 
+def is_tested(model: Any) -> bool:
+    return model.config.model_type in FAMILIES and type(model).__module__.startswith("transformers.models.")
+
+
 def cut(model: Any, place: Place) -> None:
     """Raises ModelError if the model does not divide."""
     config = model.config
-    if config.model_type not in FAMILIES or not type(model).__module__.startswith("transformers.models."):
+    if not is_tested(model):
         if place.ranks > 1:
             raise ModelError(f"-tp and -pp work with {', '.join(FAMILIES)}, and it is a {config.model_type}")
         return

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from paceline_engine.devices import make_current
 from paceline_engine.kv import KVPool
 from paceline_engine.pages import pages_for
 from paceline_engine.parallel.cutting import share_of
@@ -62,6 +63,7 @@ class ParallelForward:
     def _run(self, spans: Sequence[Span]) -> list[torch.Tensor]:
         """This rank's columns of the logits, if any. A stage moves on while the next takes its output."""
         place, device = self._group.place, self._pool.keys.device
+        make_current(device)
         most = 1 if place.stages == 1 else _BATCHES_A_STAGE * place.stages
         outputs, sending = [], []
         for batch in micro_batches(spans, most, _LEAST_ROWS[device.type]):
