@@ -96,12 +96,12 @@ def _choices(field: str) -> tuple[str, ...]:
     return get_args((get_type_hints(EngineSettings) | get_type_hints(VerifierSettings))[field])
 
 
-def _choice_flag(field: str, help: str, short: str | None = None) -> Flag:
-    return Flag(field, click.Choice(_choices(field)), None, help, short=short)
+def _choice_flag(field: str, help: str) -> Flag:
+    return Flag(field, click.Choice(_choices(field)), None, help)
 
 
-def _dtype_flag(field: str, help: str) -> Flag:
-    return Flag(field, dtype(*_choices(field)), f"[{'|'.join(_choices(field))}]", help)
+def _dtype_flag(field: str, help: str, short: str | None = None) -> Flag:
+    return Flag(field, dtype(*_choices(field)), f"[{'|'.join(_choices(field))}]", help, short=short)
 
 
 _PORT = click.IntRange(0, 65535)
@@ -135,7 +135,7 @@ ENGINE = FlagGroup(
     Flag("device", str, "DEVICE", "Where the model runs, such as cpu or cuda:0."),
     _dtype_flag("dtype", "The weights' type; auto keeps the checkpoint's."),
     Flag("threads", _COUNT, "N", "CPU threads for the model."),
-    _choice_flag("quantization", "Round the weights on load; auto makes only CPU drafts int8.", short="-q"),
+    _dtype_flag("quantization", "Round the weights on load; auto makes only CPU drafts int8.", short="-q"),
     _dtype_flag("kv_cache_dtype", "The KV cache's type."),
     Flag("kv_cache_memory_bytes", size, "SIZE", "The KV cache's budget, such as 2G; else from free memory."),
     Flag("kv_cache_share", share, "SHARE", "This service's part of the host's default KV budget."),

@@ -78,6 +78,8 @@ _DTYPE_SPELLINGS = {
     "fp32": "float32",
     "bf16": "bfloat16",
     "fp8_e4m3": "fp8",
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
 }
 
 

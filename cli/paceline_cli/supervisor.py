@@ -47,6 +47,7 @@ class Supervisor:
     ) -> Child:
         """Start a child that writes straight to our stdout and stderr, so its progress bars work."""
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(VARIABLE_PREFIX)}
+        inherited.pop("RANK", None)  # a job runner's would make the verifier wait for ranks that never come
         process = await asyncio.create_subprocess_exec(
             *command,
             # Never written to: see exit_with_parent.

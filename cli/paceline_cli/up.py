@@ -1,6 +1,7 @@
 """`paceline up`: from its flags to the command lines of its children."""
 
 import asyncio
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -87,7 +88,8 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
     if drafts:
         engine.setdefault("kv_cache_share", _VERIFIER_KV_SHARE)
         draft_engine = {"kv_cache_share": _PROPOSER_KV_SHARE} | ENGINE_FILES.given(parameters) | draft_engine
-        _divide_gpu(engine, draft_engine)
+        ranks = verifier.get("tensor_parallel_size", 1) * verifier.get("pipeline_parallel_size", 1)
+        _divide_gpu(engine, draft_engine, ranks)
         proposer = [*ENGINE.arguments(draft_engine), "--", *drafts]
         # The check reads both models with one setting, so it runs their code only if both are trusted.
         trusted = engine.get("trust_remote_code") and draft_engine.get("trust_remote_code")
@@ -103,10 +105,10 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
     )
 
 
-def _divide_gpu(engine: dict[str, Any], draft_engine: dict[str, Any]) -> None:
+def _divide_gpu(engine: dict[str, Any], draft_engine: dict[str, Any], ranks: int) -> None:
     """If both models may land on one card, --gpu-memory-utilization is for the two together."""
-    devices = {each.get("device", "auto") for each in (engine, draft_engine)}
-    if devices == {"cpu"} or (len(devices) > 1 and not devices <= {"auto", "cuda", "cuda:0"}):
+    first, drafts = (_gpu_index(each.get("device", "auto")) for each in (engine, draft_engine))
+    if first is None or drafts not in range(first, first + ranks):
         return
     total = engine.get("gpu_memory_utilization", EngineSettings.gpu_memory_utilization)
     draft = draft_engine.setdefault("gpu_memory_utilization", round(total * _PROPOSER_GPU_SHARE, 6))
@@ -115,6 +117,11 @@ def _divide_gpu(engine: dict[str, Any], draft_engine: dict[str, Any]) -> None:
             f"--draft-gpu-memory-utilization {draft} leaves the target nothing of the {total} that they share"
         )
     engine["gpu_memory_utilization"] = round(total - draft, 6)
+
+
+def _gpu_index(device: str) -> int | None:
+    found = re.fullmatch(r"auto|cuda(?::(\d+))?", device)
+    return int(found[1] or 0) if found else None
 
 
 def _gateway_settings(parameters: dict[str, Any]) -> GatewaySettings:

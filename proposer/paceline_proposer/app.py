@@ -42,6 +42,8 @@ class Proposer:
         engine = replace(
             engine,
             kv_cache_share=engine.kv_cache_share / count,
+            # A GPU's share counts all that the process holds, the drafts loaded so far included.
+            gpu_memory_utilization=engine.gpu_memory_utilization * (len(self.worker.drafters) + 1) / count,
             kv_cache_memory_bytes=engine.kv_cache_memory_bytes and engine.kv_cache_memory_bytes // count,
         )
         checkpoint = Checkpoint(name, engine)

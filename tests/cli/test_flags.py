@@ -2,6 +2,7 @@ import dataclasses
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -45,6 +46,7 @@ def started(monkeypatch):
     monkeypatch.setitem(sys.modules, "paceline_engine.pairing", SimpleNamespace(check_pair=check_pair))
     monkeypatch.setattr("paceline_cli.services.configure_logging", lambda service: None)
     monkeypatch.setattr(up, "run_stack", run_stack)
+    monkeypatch.setattr("paceline_cli.services.local_ranks", lambda shards, stages: nullcontext())
     return calls
 
 
@@ -185,6 +187,7 @@ def test_up_alone_serves_the_default_pair_from_one_kv_budget(started):
         ("--gpu-memory-utilization 0.6", [0.51, 0.09]),
         ("--device cuda --draft-gpu-memory-utilization 0.3", [0.6, 0.3]),
         ("--device cuda:0 --draft-device cuda:1", [0.9, 0.9]),
+        ("--device cuda:1 -pp 2 --draft-device cuda:2", [0.765, 0.135]),
         ("--draft-device cpu", [0.9, 0.9]),
     ],
 )
