@@ -1,4 +1,4 @@
-"""Two-layer models as the quantisation tools wrote them; scripts/generate_checkpoints.py makes them anew.
+"""Two-layer models as the quantisation tools wrote them; generate.py makes them anew.
 
 To stay small, they share one copy of their embeddings, and each has a digest of every matrix that its tool
 dequantised instead of the matrix.

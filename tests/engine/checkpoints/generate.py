@@ -3,7 +3,7 @@
 The tools are no dependency of the project. In an environment of their own, from the repository's root:
 
     pip install gptqmodel==7.7.0 auto-round==0.16.1 compressed-tensors==0.21.0
-    python -m scripts.generate_checkpoints [NAME ...]
+    python -m tests.engine.checkpoints.generate [NAME ...]
 
 compressed-tensors has since dropped act-order, so llama-compressed-act-order is made only when it is named,
 and needs compressed-tensors==0.14.0.1.
