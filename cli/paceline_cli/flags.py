@@ -11,6 +11,7 @@ from paceline_cli.options import F, address, dtype, duration, option, seconds, s
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.keys import secret
 from paceline_gateway.settings import GatewaySettings
+from paceline_proposer.settings import ProposerSettings
 from paceline_services.settings import ServerSettings
 from paceline_verifier.settings import VerifierSettings
 
@@ -128,6 +129,10 @@ GATEWAY = FlagGroup(
     Flag("ssl_keyfile", str, "FILE", "The private key of --ssl-certfile."),
     Flag("max_open_requests", _COUNT, "N", "Past this many, the gateway refuses with a hint to retry."),
     Flag("send_timeout", duration, "SECONDS", "How long a client may leave its answer unread."),
+    Flag("verifier_timeout", duration, "SECONDS", "A verifier that is silent this long loses its requests."),
+    Flag(
+        "resume_wait", seconds, "SECONDS", "How long a request that lost its verifier may wait for a place."
+    ),
 )
 
 ENGINE = FlagGroup(
@@ -166,7 +171,13 @@ VERIFIER = FlagGroup(
     Flag("prompt_lookup", bool, None, "Draft from repeated text in the request; on by default."),
     _choice_flag("acceptance", "rejection trusts the proposers, and applies to requests without a seed."),
     Flag("max_draft_wait", seconds, "SECONDS", "The longest that a token waits for a draft."),
-    Flag("step_timeout", seconds, "SECONDS", "After this a step has stalled: requests and health fail."),
+    Flag("step_timeout", duration, "SECONDS", "After this a step has stalled: requests and health fail."),
+    Flag("max_waiting_requests", click.IntRange(min=0), "N", "The queue's length, beyond --max-num-seqs."),
+)
+
+PROPOSER = FlagGroup(
+    ProposerSettings,
+    Flag("step_timeout", duration, "SECONDS", "After this a step has stalled, and health checks fail."),
 )
 
 # Whom a service talks to. `up` sets these itself.

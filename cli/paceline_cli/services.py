@@ -14,6 +14,7 @@ from paceline_cli.flags import (
     ENGINE_FILES,
     GATEWAY,
     GATEWAY_PEERS,
+    PROPOSER,
     SERVER,
     VERIFIER,
     VERIFIER_PEERS,
@@ -113,6 +114,7 @@ def verifier(model: str | None, **parameters: Any) -> None:
 @click.command()
 @click.argument("models", metavar="MODEL...", nargs=-1)
 @vllm.model_option
+@PROPOSER.options()
 @ENGINE.options()
 @SERVER.options(defaults=DEFAULT_PORTS["proposer"])
 @startup_errors()
@@ -120,7 +122,9 @@ def proposer(models: tuple[str, ...], **parameters: Any) -> None:
     """Run a proposer: draft models that guess ahead for verifiers."""
     if not (drafts := vllm.named_models(models)):
         raise click.UsageError("give at least one draft MODEL")
-    settings = ProposerSettings(models=drafts, engine=EngineSettings(**ENGINE.given(parameters)))
+    settings = ProposerSettings(
+        models=drafts, engine=EngineSettings(**ENGINE.given(parameters)), **PROPOSER.given(parameters)
+    )
     server = server_settings(parameters)
     configure_logging("proposer")
     from paceline_proposer.app import run

@@ -68,6 +68,8 @@ def _describe(verifier: pb.VerifierStatus) -> Iterator[str]:
         yield f"  model     {verifier.model}{context}"
     if verifier.backend:
         yield f"  backend   {verifier.backend}"
+        if verifier.fingerprint:
+            yield f"  computes  fingerprint {verifier.fingerprint}"
         yield f"  requests  {verifier.running_requests} running, {verifier.waiting_requests} waiting"
         yield (
             f"  KV cache  {verifier.kv_pages_used} of {verifier.kv_pages_total} pages in use, "

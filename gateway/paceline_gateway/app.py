@@ -9,6 +9,7 @@ from functools import partial
 from paceline.v1 import generation_pb2, generation_pb2_grpc
 from paceline_gateway.core import Core
 from paceline_gateway.door import Door
+from paceline_gateway.failover import Failover
 from paceline_gateway.fleet import Fleet
 from paceline_gateway.grpc_api import GenerationApi
 from paceline_gateway.http_api.edge import HttpApi
@@ -41,7 +42,9 @@ class Gateway:
         server.unguarded_without = "" if keys else "--api-key or --api-key-file"
         metrics = GatewayMetrics(server.registry)
         self.fleet = Fleet(server.lifecycle, metrics, settings, server.peer_credentials)
-        core = Core(self.fleet, server.lifecycle, metrics)
+        core = Core(
+            self.fleet, Failover(self.fleet, metrics, settings.resume_wait), server.lifecycle, metrics
+        )
         door = Door(keys, settings, server.lifecycle, metrics)
         server.add_servicer(
             GenerationApi(core, door),

@@ -7,16 +7,19 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import grpc
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.fleet import Fleet, is_verifier_loss
-from paceline_gateway.generation import generate_on, join_parts, prepare
+from paceline_gateway.failover import Failover, Journey
+from paceline_gateway.fleet import Fleet
+from paceline_gateway.generation import join_parts, prepare
 from paceline_gateway.keys import Key
 from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
+from paceline_gateway.progress import Progress
 from paceline_gateway.routing import prefix_key
 from paceline_services.errors import RequestError, invalid_argument, unavailable
 from paceline_services.lifecycle import Lifecycle
@@ -24,6 +27,8 @@ from paceline_services.validation import validate_generate, validate_tokenize
 
 REQUEST_ID_KEY = "x-request-id"
 _REQUEST_ID = re.compile("[ -~]{1,128}")
+
+Deliver: TypeAlias = Callable[[pb.GenerateStreamResponse], Awaitable[None]]
 
 
 def request_id(given: str | bytes | None = None) -> str:
@@ -50,8 +55,11 @@ class Call:
 class Core:
     """A request fails with RequestError, or with a verifier's AioRpcError. Cancelling it frees it."""
 
-    def __init__(self, fleet: Fleet, lifecycle: Lifecycle, metrics: GatewayMetrics) -> None:
+    def __init__(
+        self, fleet: Fleet, failover: Failover, lifecycle: Lifecycle, metrics: GatewayMetrics
+    ) -> None:
         self._fleet = fleet
+        self._failover = failover
         self._lifecycle = lifecycle
         self._metrics = metrics
 
@@ -60,55 +68,57 @@ class Core:
         return self._lifecycle.ready
 
     async def generate(self, call: Call, request: pb.GenerateStreamRequest) -> pb.GenerateResponse:
-        with self._counted(call, request.model) as model:
-            validate_generate(request)
-            prepared = prepare(request, call.request_id, model, call.key.team)
+        return join_parts((await self._generate(call, request, None)).parts)
 
-            # The client sees nothing until the end, so a verifier lost at any point can be replaced.
-            async def attempt(link: VerifierLink) -> pb.GenerateResponse:
-                async with aclosing(generate_on(link, prepared, call.seconds_left())) as parts:
-                    return join_parts([part async for part in parts])
-
-            return await self._fleet.call(model, attempt, prefix_key(prepared.request))
-
-    async def stream(
-        self,
-        call: Call,
-        request: pb.GenerateStreamRequest,
-        deliver: Callable[[pb.GenerateStreamResponse], Awaitable[None]],
-    ) -> None:
-        arrival = time.monotonic()
-        with self._counted(call, request.model) as model:
-            validate_generate(request)
-            prepared = prepare(request, call.request_id, model, call.key.team)
-
-            async def attempt(link: VerifierLink) -> None:
-                delivered = False
-                try:
-                    async with aclosing(generate_on(link, prepared, call.seconds_left())) as parts:
-                        async for part in parts:
-                            if not delivered:
-                                delivered = True
-                                waited = time.monotonic() - arrival
-                                self._metrics.time_to_first_token.labels(model).observe(waited)
-                            await deliver(part)
-                except grpc.aio.AioRpcError as error:
-                    if delivered and is_verifier_loss(error):
-                        raise unavailable(f"the verifier was lost mid-answer: {error.details()}") from error
-                    raise
-
-            await self._fleet.call(model, attempt, prefix_key(prepared.request))
+    async def stream(self, call: Call, request: pb.GenerateStreamRequest, deliver: Deliver) -> None:
+        await self._generate(call, request, deliver)
 
     async def tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._counted(call, request.model) as model:
             validate_tokenize(request)
             prepared = verifier_pb2.TokenizeRequest(request=request)
             prepared.request.model = model
+            journey = Journey(request_id=call.request_id, model=model)
+            return await self._failover.run(
+                journey, lambda link: link.tokenize(prepared, call.seconds_left())
+            )
 
-            async def attempt(link: VerifierLink) -> pb.TokenizeResponse:
-                return (await link.stub.Tokenize(prepared, timeout=call.seconds_left())).response
+    async def _generate(
+        self, call: Call, request: pb.GenerateStreamRequest, deliver: Deliver | None
+    ) -> Progress:
+        arrival: float | None = time.monotonic()
+        with self._counted(call, request.model) as model:
+            validate_generate(request)
+            prepared = prepare(request, call.request_id, model, call.key.team)
+            progress = Progress(prepared, whole=deliver is None)
 
-            return await self._fleet.call(model, attempt)
+            async def attempt(link: VerifierLink) -> None:
+                nonlocal arrival
+                asked = progress.request_for(link.status.fingerprint)
+                try:
+                    async with aclosing(link.generate(asked, call.seconds_left())) as replies:
+                        async for reply in replies:
+                            if reply.HasField("admitted") and asked.HasField("resume"):
+                                self._metrics.resumes.labels(model).inc()
+                            if (part := progress.take(reply)) is None or deliver is None:
+                                continue
+                            if arrival is not None:
+                                waited, arrival = time.monotonic() - arrival, None
+                                self._metrics.time_to_first_token.labels(model).observe(waited)
+                            await deliver(part)
+                except grpc.aio.AioRpcError:
+                    if not progress.complete:
+                        raise
+
+            journey = Journey(
+                request_id=call.request_id,
+                model=model,
+                prefix=prefix_key(prepared.request),
+                request=request,
+                progress=progress,
+            )
+            await self._failover.run(journey, attempt)
+            return progress
 
     def models(self, key: Key) -> list[pb.Model]:
         ready = [status for status in self._fleet.statuses() if status.ready and key.allows(status.model)]

@@ -1,11 +1,10 @@
-"""One generation on one verifier: the request that it gets, and the answer that comes back."""
+"""The request that verifiers get for a generation, and a whole answer from its parts."""
 
 import secrets
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import Iterable
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.link import VerifierLink
 from paceline_services.errors import invalid_argument
 
 # Starts the salt of a team, and so no salt that a client gives: none can look into another team's cache.
@@ -26,20 +25,6 @@ def prepare(
         prepared.request.sampling.seed = secrets.randbits(63)
         prepared.seed_is_random = True
     return prepared
-
-
-async def generate_on(
-    link: VerifierLink, request: verifier_pb2.GenerateRequest, seconds_left: float | None
-) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
-    """Yield the parts of the answer. Closing the generator cancels the call, which frees the request."""
-    call = link.stub.Generate(request, timeout=seconds_left)
-    try:
-        async for reply in call:
-            reply.response.id = request.request_id
-            reply.response.model = request.request.model
-            yield reply.response
-    finally:
-        call.cancel()
 
 
 def join_parts(parts: Iterable[pb.GenerateStreamResponse]) -> pb.GenerateResponse:

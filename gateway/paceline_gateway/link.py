@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import grpc
 
@@ -14,17 +15,27 @@ from paceline_gateway.routing import Replica
 
 logger = logging.getLogger(__name__)
 
-# Generous: a verifier that is merely busy must not be taken out of service.
-_STATUS_TIMEOUT = 5.0
+C = TypeVar("C", bound=grpc.aio.Call)
+
+_HEARTBEAT_SHARE = 0.4  # of the timeout
 
 
 class VerifierLink:
-    def __init__(self, address: str, channel: grpc.aio.Channel) -> None:
+    """Its calls fail with AioRpcError: UNAVAILABLE, if the verifier is silent for `timeout` seconds."""
+
+    def __init__(self, address: str, channel: grpc.aio.Channel, timeout: float) -> None:
         self.address = address
         self.status = pb.VerifierStatus(address=address, detail="connecting")
+        self.instance = ""
+        # While this runs, the verifier is in doubt and gets no request.
+        self.check: asyncio.Task[None] | None = None
         self._channel = channel
-        self.stub = verifier_pb2_grpc.VerifierServiceStub(self._channel)
-        self._open_calls = 0
+        self._stub = verifier_pb2_grpc.VerifierServiceStub(channel)
+        self._timeout = timeout
+        self._silence = f"no answer within {timeout:g} s (--verifier-timeout)"
+        self._heartbeats = 0
+        self._closing = False
+        self._calls: set[grpc.aio.Call] = set()
         self._idle = asyncio.Event()
         self._idle.set()
         # Other gateways' requests are known only from polls; our own are counted as they happen.
@@ -35,51 +46,95 @@ class VerifierLink:
         return Replica(
             address=self.address,
             model=self.status.model,
-            ready=self.status.ready,
-            load=self._foreign_load + self._open_calls,
+            ready=self.status.ready and not self.check,
+            load=self._foreign_load + len(self._calls),
             last_used=self._last_used,
+            fingerprint=self.status.fingerprint,
+            instance=self.instance,
         )
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        self._open_calls += 1
-        self._last_used = time.monotonic()
-        self._idle.clear()
-        try:
-            yield
-        finally:
-            self._open_calls -= 1
-            if not self._open_calls:
-                self._idle.set()
+    async def generate(
+        self, request: verifier_pb2.GenerateRequest, seconds_left: float | None
+    ) -> AsyncGenerator[verifier_pb2.GenerateResponse, None]:
+        """Closing the generator cancels the call, which frees the request."""
+        request.heartbeat_seconds = self._timeout * _HEARTBEAT_SHARE
+        with self._open(self._stub.Generate(request, timeout=seconds_left)) as call:
+            async for reply in call:
+                # Not tokens: a slow client may still be reading them long after the verifier has frozen.
+                self._heartbeats += not reply.HasField("response")
+                yield reply
+
+    async def tokenize(
+        self, request: verifier_pb2.TokenizeRequest, seconds_left: float | None
+    ) -> pb.TokenizeResponse:
+        with self._open(self._stub.Tokenize(request, timeout=seconds_left)) as call:
+            return (await call).response
 
     async def refresh(self) -> None:
         """Ask the verifier for its status. One that does not answer is not ready."""
+        heartbeats = self._heartbeats
         try:
-            reply = await self.stub.GetStatus(verifier_pb2.GetStatusRequest(), timeout=_STATUS_TIMEOUT)
-            status = reply.status
+            reply = await self._stub.GetStatus(verifier_pb2.GetStatusRequest(), timeout=self._timeout)
+            status, self.instance = reply.status, reply.instance
         except grpc.aio.AioRpcError as error:
-            status = pb.VerifierStatus(model=self.status.model, detail=_why_silent(error))
+            status = pb.VerifierStatus(model=self.status.model, detail=f"unreachable: {error.details()}")
+            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                status.detail = "the server at this address is not a Paceline verifier"
+            elif error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                if self._heartbeats > heartbeats:  # it is busy, and the poll is queued behind requests
+                    return
+                status.detail = self._silence
+                for call in list(self._calls):
+                    call.cancel()
         status.address = self.address
         if status.ready and not self.status.ready:
             logger.info("verifier %s is ready with %s", self.address, status.model)
         elif self.status.ready and not status.ready:
             logger.warning("verifier %s is not ready: %s", self.address, status.detail)
         self.status = status
-        self._foreign_load = max(0, status.running_requests + status.waiting_requests - self._open_calls)
+        self._foreign_load = max(0, status.running_requests + status.waiting_requests - len(self._calls))
+
+    def doubt(self, cause: str) -> None:
+        """A call has broken off, so ask at once whether the verifier is still there."""
+
+        async def check() -> None:
+            try:
+                await self.refresh()
+            finally:
+                self.check = None
+
+        if not (self.check or self._closing):
+            if self.status.ready:
+                logger.warning("lost a call to verifier %s: %s", self.address, cause)
+            self.check = asyncio.create_task(check())
 
     async def close(self) -> None:
         """Let open calls finish first: a draining verifier leaves DNS before its streams end."""
+        self._closing = True
         try:
-            await self._idle.wait()
+            while self._calls:
+                await self.refresh()  # it may yet freeze
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._idle.wait(), self._timeout * _HEARTBEAT_SHARE)
         finally:
-            await self._channel.close(grace=_STATUS_TIMEOUT)
+            await self._channel.close(grace=self._timeout)
 
-
-def _why_silent(error: grpc.aio.AioRpcError) -> str:
-    match error.code():
-        case grpc.StatusCode.UNIMPLEMENTED:
-            return "the server at this address is not a Paceline verifier"
-        case grpc.StatusCode.DEADLINE_EXCEEDED:
-            return f"no answer within {_STATUS_TIMEOUT:g} s"
-        case _:
-            return f"unreachable: {error.details()}"
+    @contextmanager
+    def _open(self, call: C) -> Iterator[C]:
+        self._calls.add(call)
+        self._last_used = time.monotonic()
+        self._idle.clear()
+        try:
+            yield call
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task is None or task.cancelling():
+                raise
+            # Not the task but only the call was cancelled, which is how `refresh` ends it.
+            none = grpc.aio.Metadata()
+            raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, none, none, self._silence) from None
+        finally:
+            call.cancel()
+            self._calls.remove(call)
+            if not self._calls:
+                self._idle.set()

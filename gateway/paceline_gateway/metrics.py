@@ -36,6 +36,18 @@ class GatewayMetrics:
             ["model_name"],
             registry=registry,
         )
+        self.resumes = Counter(
+            "paceline_gateway_resumes_total",
+            "Begun answers that a verifier took over.",
+            ["model_name"],
+            registry=registry,
+        )
+        self.suspects = Counter(
+            "paceline_gateway_suspected_requests_total",
+            "Times that a verifier was lost while it worked on a request, before giving it a token.",
+            ["model_name"],
+            registry=registry,
+        )
         self.verifiers = Gauge("paceline_gateway_verifiers", "Known verifiers.", ["state"], registry=registry)
         self.time_to_first_token = Histogram(
             "paceline_gateway_time_to_first_token_seconds",

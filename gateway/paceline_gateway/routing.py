@@ -24,6 +24,9 @@ class Replica:
     load: int
     # When this gateway last sent it a request. Only the order matters.
     last_used: float
+    # What it computes, and which start of its process this is. Both are empty until it has said.
+    fingerprint: str = ""
+    instance: str = ""
 
 
 def resolve_model(requested: str, replicas: Iterable[Replica], allowed: Collection[str] | None = None) -> str:

@@ -18,5 +18,9 @@ class GatewaySettings:
     max_open_requests: int = 2048
     # Seconds that a client may leave its answer unread.
     send_timeout: float = 60.0
+    # Seconds of silence after which a verifier counts as lost.
+    verifier_timeout: float = 5.0
+    # Seconds that a request which has lost its verifier waits for one that is full, or is the last.
+    resume_wait: float = 30.0
     # Seconds between two status polls of one verifier.
     poll_interval: float = 0.5

@@ -14,7 +14,7 @@ from paceline_proposer.grpc_api import ProposerApi
 from paceline_proposer.metrics import DraftMetrics, ProposerMetrics
 from paceline_proposer.settings import ProposerSettings
 from paceline_proposer.worker import Worker
-from paceline_services.process import run_service
+from paceline_services.process import run_service, volunteer_for_oom_kill
 from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
 
@@ -24,7 +24,7 @@ class Proposer:
         self._settings = settings
         self._lifecycle = server.lifecycle
         self._metrics = ProposerMetrics(server.registry)
-        self.worker = Worker()
+        self.worker = Worker(server.lifecycle, settings.step_timeout)
         server.add_servicer(
             ProposerApi(self.worker, server.lifecycle, self._metrics),
             draft_pb2_grpc.add_ProposerServiceServicer_to_server,
@@ -54,4 +54,5 @@ class Proposer:
 
 
 def run(settings: ProposerSettings, server: ServerSettings) -> None:
+    volunteer_for_oom_kill()  # losing a proposer costs only speed
     run_service(partial(Proposer, settings), server)

@@ -9,3 +9,5 @@ from paceline_engine.settings import EngineSettings
 class ProposerSettings:
     models: tuple[str, ...]
     engine: EngineSettings = field(default_factory=EngineSettings)
+    # After this many seconds a step counts as stalled.
+    step_timeout: float = 120.0

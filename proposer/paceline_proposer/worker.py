@@ -1,15 +1,21 @@
 """The proposer's loop: apply what the verifiers have sent, then run a step of each draft that has work."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
 
 from paceline_proposer.drafter import Drafter
+from paceline_services.lifecycle import Lifecycle
+
+log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, lifecycle: Lifecycle, step_timeout: float) -> None:
+        self._lifecycle = lifecycle
+        self._step_timeout = step_timeout
         self.drafters: dict[str, Drafter] = {}
         self._changes: deque[Callable[[], None]] = deque()
         self._changed = asyncio.Event()
@@ -27,6 +33,12 @@ class Worker:
                 while self._changes:
                     self._changes.popleft()()
                 if planned := drafter.plan():
-                    await drafter.step(planned)
+                    async with self._lifecycle.watching(self._step_timeout, self._stalled):
+                        await drafter.step(planned)
             if any(drafter.busy for drafter in self.drafters.values()):
                 self._changed.set()
+
+    def _stalled(self) -> None:
+        log.error(
+            "a step has taken more than %g s (--step-timeout); failing health checks", self._step_timeout
+        )

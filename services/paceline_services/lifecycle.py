@@ -1,9 +1,8 @@
 """Whether a service is alive, whether it takes requests, and which ones it still has to finish."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from grpc_health.v1 import health, health_pb2
 
@@ -48,19 +47,27 @@ class Lifecycle:
             await self.health.set(name, statuses.SERVING if self.ready else statuses.NOT_SERVING)
         await self.health.set(LIVENESS, statuses.SERVING if self.alive else statuses.NOT_SERVING)
 
-    async def watch_step(
-        self, step: asyncio.Future[Any], seconds: float, stalled: Callable[[], None]
-    ) -> None:
-        """Wait for a step. A thread cannot be stopped, so past `seconds` all health fails until it ends."""
-        await asyncio.wait([step], timeout=seconds)
-        if step.done():
-            return
-        self.alive = False
-        await self.set_ready(False)
-        stalled()
-        await asyncio.wait([step])
-        self.alive = True
-        await self.set_ready(self.was_ready)
+    @asynccontextmanager
+    async def watching(self, seconds: float, stalled: Callable[[], None]) -> AsyncIterator[None]:
+        """Watch a step. A thread cannot be stopped, so past `seconds` all health fails until it ends."""
+        alarms: list[asyncio.Task[None]] = []
+
+        async def alarm() -> None:
+            self.alive = False
+            await self.set_ready(False)
+            stalled()
+
+        timer = asyncio.get_running_loop().call_later(
+            seconds, lambda: alarms.append(asyncio.create_task(alarm()))
+        )
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if alarms:
+                await alarms[0]
+                self.alive = True
+                await self.set_ready(self.was_ready)
 
     async def wait_ready(self) -> None:
         await self._ready.wait()

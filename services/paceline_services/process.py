@@ -7,6 +7,8 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from paceline_services.addresses import join_address
@@ -61,3 +63,9 @@ def _exit_now() -> NoReturn:
         sys.stderr.flush()
     finally:
         os._exit(0)
+
+
+def volunteer_for_oom_kill() -> None:
+    """When memory runs out, Linux then kills this process before a larger one. It needs no privilege."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")

@@ -67,6 +67,7 @@ def settings_under_up(started, *arguments, **variables):
     [
         ([flags.SERVER], set()),
         ([flags.ENGINE], set()),
+        ([flags.PROPOSER], {"models", "engine"}),
         ([flags.GATEWAY, flags.GATEWAY_PEERS], {"poll_interval"}),
         ([flags.VERIFIER, flags.VERIFIER_PEERS], {"model", "engine"}),
     ],

@@ -1,6 +1,7 @@
 """A verifier without a model, and a real gateway in front of some."""
 
 import asyncio
+import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -19,7 +20,10 @@ from tests.services.eventually import eventually
 
 class FakeVerifier:
     """Answers with `words`, texts or choices, one a message. After `pause_after` of them it waits for
-    `resume`, and after `fail_after` of them it ends the call with `error`, if there is one."""
+    `resume`, and after `fail_after` of them it ends the call with `error`, if there is one.
+
+    With a `fingerprint` it sends heartbeats and can resume. Without, it is of a release that does neither.
+    """
 
     def __init__(self, model="tiny", *, words=("one", " two", " three"), error=None, fail_after=0, **status):
         self.status = pb.VerifierStatus(**{"model": model, "ready": True, "max_model_len": 128, **status})
@@ -31,6 +35,9 @@ class FakeVerifier:
         self.requests = []
         self.deadlines = []
         self.open_calls = 0
+        self.instance = uuid.uuid4().hex
+        self.queued = False
+        self.frozen = False
 
     def attach(self, server):
         server.add_servicer(
@@ -48,11 +55,15 @@ class FakeVerifier:
         self.deadlines.append(context.time_remaining())
         self.open_calls += 1
         try:
-            for index, word in enumerate(self.words):
+            if self.status.fingerprint:
+                admitted = verifier_pb2.Admitted(fingerprint=self.status.fingerprint)
+                await context.write(verifier_pb2.GenerateResponse(admitted=admitted, queued=self.queued))
+            delivered = sum(len(each.token_ids) for each in request.resume.choices)
+            for index, word in list(enumerate(self.words))[delivered:]:
                 if index == self.pause_after:
                     await self.resume.wait()
                 if self.error and index == self.fail_after:
-                    await abort(context, self.error)
+                    await self.fail(context)
                 choice = pb.Choice(text=word, token_ids=[index]) if isinstance(word, str) else word
                 part = pb.GenerateStreamResponse(choices=[choice])
                 if index == len(self.words) - 1:
@@ -61,6 +72,9 @@ class FakeVerifier:
         finally:
             self.open_calls -= 1
 
+    async def fail(self, context):
+        await abort(context, self.error)
+
     def _finish(self, part, speculation):
         part.choices[0].finish_reason = part.choices[0].finish_reason or pb.FINISH_REASON_LENGTH
         part.usage.CopyFrom(pb.Usage(prompt_tokens=5, completion_tokens=len(self.words)))
@@ -68,13 +82,17 @@ class FakeVerifier:
             part.speculation.CopyFrom(pb.SpeculationStats(rounds=1, drafted_tokens=2, accepted_tokens=1))
 
     async def Tokenize(self, request, context):
+        if self.frozen:
+            await self.resume.wait()
         if self.error:
             await abort(context, self.error)
         ids = request.request.prompt.encode()
         return verifier_pb2.TokenizeResponse(response=pb.TokenizeResponse(token_ids=list(ids)))
 
     async def GetStatus(self, request, context):
-        return verifier_pb2.GetStatusResponse(status=self.status)
+        if self.frozen:
+            await self.resume.wait()
+        return verifier_pb2.GetStatusResponse(status=self.status, instance=self.instance)
 
 
 @asynccontextmanager

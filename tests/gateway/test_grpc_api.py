@@ -150,13 +150,14 @@ async def test_a_verifier_that_died_unnoticed_costs_no_request():
         await stack.stops[0]()
         assert len(await read_all(stack.stub.GenerateStream(STREAM_HELLO))) == 3
         assert (await stack.stub.Tokenize(pb.TokenizeRequest(prompt="ab"))).token_ids == [97, 98]
+        # Only the first found it out.
         assert (
             stack.gateway.registry.get_sample_value("paceline_gateway_retries_total", {"model_name": "tiny"})
-            == 2
+            == 1
         )
 
 
-async def test_a_loss_mid_answer_restarts_a_unary_call_with_its_seed_and_ends_a_stream():
+async def test_losing_a_verifier_that_cannot_resume_restarts_a_unary_call_and_ends_a_stream():
     failing = FakeVerifier(error=unavailable("going"), fail_after=1)
     spare = FakeVerifier(running_requests=1)
     async with gateway_over(failing, spare) as stack:

@@ -162,8 +162,10 @@ class Stack(Client):
 
 
 @asynccontextmanager
-async def gateway(*verifiers):
-    settings = GatewaySettings(verifiers=tuple(each.address for each in verifiers), poll_interval=0.1)
+async def gateway(*verifiers, **settings):
+    settings = GatewaySettings(
+        verifiers=tuple(each.address for each in verifiers), poll_interval=0.1, **settings
+    )
     async with _started(Gateway, settings) as running, open_channel(running.address) as channel:
         await eventually(
             lambda: sum(each.ready for each in running.service.fleet.statuses()) == len(verifiers)

@@ -6,9 +6,12 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from http.client import HTTPConnection
 
 import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from paceline_services.addresses import available_port
 from paceline_services.transport import open_channel
@@ -29,8 +32,8 @@ def paceline(*arguments):
 
 
 class Process:
-    def __init__(self, arguments, log):
-        port = available_port("127.0.0.1", 0, "--grpc-port")
+    def __init__(self, arguments, log, port=0, command=COMMAND):
+        port = port or available_port("127.0.0.1", 0, "--grpc-port")
         self.address, self._log = f"127.0.0.1:{port}", log
         flags = [f"--grpc-port={port}", "--metrics-port=0"]
         if arguments[0] in ("up", "serve", "gateway"):
@@ -38,7 +41,7 @@ class Process:
         self.descendants = set()  # all that have been seen
         with log.open("w") as output:
             self.popen = psutil.Popen(
-                [*COMMAND, *arguments, *flags],
+                [*command, *arguments, *flags],
                 stdout=output,
                 stderr=output,
                 env=_environment(),
@@ -52,6 +55,22 @@ class Process:
     def url(self):
         """That of the gateway's HTTP port, once it is open."""
         return re.findall(r"HTTP on (\S+)", self.output)[0]
+
+    def metric(self, name, **labels):
+        """The sum of the samples `paceline_<name>` that have these labels."""
+        with closing(HTTPConnection(re.findall(r"metrics on http://([^/]+)", self.output)[0])) as connection:
+            connection.request("GET", "/metrics")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        samples = [each for family in families for each in family.samples if each.name == f"paceline_{name}"]
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+
+    async def health(self, name=""):
+        """Whether its --health-port says SERVING."""
+        async with open_channel(re.findall(r"health checks on (\S+)", self.output)[0]) as channel:
+            reply = await health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(service=name)
+            )
+        return reply.status == reply.SERVING
 
     def wait_until(self, condition):
         deadline = time.monotonic() + _PATIENCE
@@ -78,9 +97,9 @@ class Process:
 
 
 @contextmanager
-def started(folder, *arguments):
+def started(folder, *arguments, **options):
     """A command that serves. Whatever is left of it when the block ends is killed."""
-    process = Process(arguments, folder / f"{arguments[0]}.log")
+    process = Process(arguments, folder / f"{arguments[0]}.log", **options)
     try:
         yield process
     finally:

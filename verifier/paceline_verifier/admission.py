@@ -1,26 +1,24 @@
 """From a client's message to Requests: everything that needs the model's tokenizer or limits."""
 
 import secrets
-import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_engine.grammar import GrammarError
 from paceline_engine.noise import noise_key
 from paceline_engine.sampling import Sampling
 from paceline_engine.steering import Penalties
 from paceline_services.errors import invalid_argument
 from paceline_verifier.chat import offered_tools
+from paceline_verifier.compiling import Compiled, Compiler
 from paceline_verifier.markup import THINK
 from paceline_verifier.prompter import Input, Prompter
 from paceline_verifier.request import GRAMMAR, LOOKUP, PREDICTION, Request
+from paceline_verifier.resuming import as_admitted
 from paceline_verifier.settings import VerifierSettings
-from paceline_verifier.structure import grammar_of
 
-# A proposer compiles between its steps, while every verifier waits.
-_DRAFT_GRAMMAR_SECONDS, _DRAFT_GRAMMAR_CHARACTERS = 0.05, 32 * 1024
+_UNREAD_ENTRIES = 250_000  # tokens and logprobs of one request
 _TOKENIZE_CHARACTERS = 1 << 20  # at least; people tokenize to learn by how much a text is too long
 
 
@@ -29,6 +27,7 @@ class Admission:
         self, prompter: Prompter, vocabulary_size: int, max_model_len: int, settings: VerifierSettings
     ) -> None:
         self.prompter = prompter
+        self.compiler = Compiler(prompter.grammars)
         self._vocabulary_size = vocabulary_size
         self._max_model_len = max_model_len
         self._max_characters = max_model_len * prompter.longest_token
@@ -37,21 +36,27 @@ class Admission:
     def tokenize(self, message: Input) -> list[int]:
         return self.prompter.prompt(message, max(self._max_characters, _TOKENIZE_CHARACTERS))
 
-    def admit(self, call: verifier_pb2.GenerateRequest, drafts: Collection[str]) -> list[Request]:
+    def admit(
+        self, call: verifier_pb2.GenerateRequest, drafts: Collection[str], compiled: Compiled | None = None
+    ) -> list[Request]:
         """One for each choice. Raises RequestError. `drafts` are the draft models that a request may name."""
-        message, options = call.request, call.request.sampling
-        prompt = self.tokenize(message)
+        message, options, resuming = call.request, call.request.sampling, call.HasField("resume")
+        prompt = list(call.resume.admitted.prompt) if resuming else self.tokenize(message)
         self._check_prompt(prompt, message.WhichOneof("input") or "input")
         request = self._with_sampling(call, prompt)
         request = self._with_output(request, message)
-        request = self._with_speculation(request, message, drafts)
-        request, source = self._with_grammar(request, message)
+        known = {*drafts, *message.speculation.drafts} if call.moved else drafts
+        request = self._with_speculation(request, message, known)
+        if compiled:
+            request = replace(request, draft_grammar=compiled.for_drafts, reasoning_is_open=False)
+        if resuming:
+            request = as_admitted(request, call.resume.admitted)
         seed = options.seed if options.HasField("seed") else secrets.randbits(63)
         return [
             replace(
                 request,
                 sampling=replace(request.sampling, key=noise_key(seed, choice, prompt)),
-                grammar=self.prompter.grammars.start(source) if source and choice else request.grammar,
+                grammar=compiled.grammars[choice] if compiled else None,
                 prompt_logprobs=None if choice else request.prompt_logprobs,
             )
             for choice in range(options.n or 1)
@@ -68,6 +73,7 @@ class Admission:
         room = self._max_model_len - len(prompt)
         return Request(
             id=call.request_id,
+            moved=call.moved,
             prompt=tuple(prompt),
             cache_salt=call.request.cache_salt,
             sampling=sampling,
@@ -95,6 +101,7 @@ class Admission:
             echo = self.prompter.decode(prompt, special_tokens=True)
         return replace(
             request,
+            max_unread=_UNREAD_ENTRIES // ((options.n or 1) * (1 + options.logprobs)),
             echo=echo if options.echo else "",
             logprobs=options.logprobs if options.HasField("logprobs") else None,
             prompt_logprobs=options.prompt_logprobs if options.HasField("prompt_logprobs") else None,
@@ -127,24 +134,6 @@ class Admission:
             sources=frozenset(speculation.drafts),
             prediction=tuple(prediction[: 2 * self._max_model_len]),
         )
-
-    def _with_grammar(self, request: Request, message: pb.GenerateStreamRequest) -> tuple[Request, str]:
-        field, source = grammar_of(message)
-        if not source:
-            return request, ""
-        start = time.thread_time()
-        try:
-            grammar = self.prompter.grammars.start(source)
-        except GrammarError as error:
-            raise invalid_argument(field, f"cannot be enforced: {error}") from error
-        if grammar.exhausted:
-            raise invalid_argument(field, "must allow some text")
-        cheap = (
-            time.thread_time() - start < _DRAFT_GRAMMAR_SECONDS and len(source) < _DRAFT_GRAMMAR_CHARACTERS
-        )
-        return replace(
-            request, grammar=grammar, draft_grammar=source if cheap else "", reasoning_is_open=False
-        ), source
 
     def _check_ids(self, tokens: Iterable[int], field: str) -> None:
         if (token := max(tokens, default=0)) >= self._vocabulary_size:

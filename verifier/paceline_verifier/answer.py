@@ -1,6 +1,7 @@
 """What a client reads of one sequence: its tokens as text, reasoning and tool calls."""
 
 import hashlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,6 +9,8 @@ from paceline_verifier.logprobs import Logprob
 from paceline_verifier.markup import Call, Markup
 from paceline_verifier.request import Request
 from paceline_verifier.text import Detokenizer, StopScanner
+
+_UNREAD_SECONDS = 10.0
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Answer:
         )
         self._news = News(spans=[(request.echo, "")] if request.echo else [])
         self._tokens = 0
+        self._unread_since = 0.0
         self.calls = 0
         self.stopped = False  # by a stop string, or by the only call that is allowed
 
@@ -44,6 +48,8 @@ class Answer:
             text = self._stops.push(text)
             self.stopped = self._stops.stopped
         parts = self._markup.push(text + self._stops.held if last else text, last=last or self.stopped)
+        if not news.tokens:
+            self._unread_since = time.monotonic()
         news.tokens.append(token)
         news.logprobs += [logprob] if logprob else []
         news.spans += [(parts.text, source)] if parts.text else []
@@ -56,6 +62,12 @@ class Answer:
     @property
     def unread(self) -> bool:
         return bool(self._news.tokens)
+
+    @property
+    def neglected(self) -> bool:
+        """Whether more has piled up than a reader may leave, and not just for a moment."""
+        too_much = len(self._news.tokens) > self._request.max_unread
+        return too_much and time.monotonic() - self._unread_since > _UNREAD_SECONDS
 
     def read(self) -> News:
         """A slow reader just gets more at a time."""

@@ -21,6 +21,7 @@ from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
 from paceline_verifier.admission import Admission
 from paceline_verifier.decoder import Decoder
+from paceline_verifier.fingerprint import fingerprint
 from paceline_verifier.grpc_api import Loaded, VerifierApi
 from paceline_verifier.handshake import Target
 from paceline_verifier.metrics import VerifierMetrics
@@ -48,7 +49,11 @@ class Verifier:
         )
 
     async def run(self) -> None:
-        loaded = self._assemble(*await asyncio.to_thread(self._load))
+        checkpoint, prompter, runner, cost = await asyncio.to_thread(self._load)
+        self._fingerprint = await asyncio.to_thread(
+            fingerprint, checkpoint, self._settings.engine, runner.backend.description
+        )
+        loaded = self._assemble(checkpoint, prompter, runner, cost)
         tasks = [
             asyncio.create_task(loaded.decoder.run()),
             asyncio.create_task(self._warm_up(loaded)),
@@ -81,7 +86,8 @@ class Verifier:
         )
         speculation = Speculation(proposers, cost, size, settings, metrics)
         decoder = Decoder(runner, cost, prompter, speculation, settings, self._lifecycle, metrics)
-        return Loaded(Admission(prompter, size, runner.max_model_len, settings), decoder, proposers)
+        admission = Admission(prompter, size, runner.max_model_len, settings)
+        return Loaded(admission, decoder, proposers, self._fingerprint)
 
     async def _warm_up(self, loaded: Loaded) -> None:
         """Ready only once a request has gone the whole way."""
@@ -91,7 +97,8 @@ class Verifier:
             speculation=pb.SpeculationOptions(enabled=False),
         )
         (request,) = loaded.admission.admit(verifier_pb2.GenerateRequest(request=message), ())
-        with loaded.decoder.generating([replace(request, counted=False)]) as (sequence,):
+        sequences = loaded.decoder.sequences([replace(request, counted=False)])
+        with loaded.decoder.generating(sequences) as (sequence,):
             while not sequence.finish_reason:
                 await sequence.changed.wait()
                 sequence.changed.clear()

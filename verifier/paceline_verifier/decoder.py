@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import NoReturn
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import NoReturn, TypeVar
 
 import grpc
 import numpy as np
@@ -18,7 +19,7 @@ from paceline_engine.pages import PageAllocator, PageTable
 from paceline_engine.runner import Runner
 from paceline_engine.step import Span
 from paceline_engine.tree import ROOT
-from paceline_services.errors import RequestError, invalid_argument, unavailable
+from paceline_services.errors import RequestError, invalid_argument, overloaded, unavailable
 from paceline_services.lifecycle import Lifecycle
 from paceline_verifier import acceptance
 from paceline_verifier.draft import Draft
@@ -34,7 +35,10 @@ log = logging.getLogger(__name__)
 
 # How long prefill may make a step: beside decoding, which it stalls, and alone, delaying only arrivals.
 _PREFILL_SECONDS_SHARED, _PREFILL_SECONDS_ALONE = 0.5, 2.0
+_ANNOUNCE_SECONDS = 0.1
 _NO_DRAFT = Draft()
+
+T = TypeVar("T")
 
 
 class Decoder:
@@ -63,21 +67,45 @@ class Decoder:
         engine = settings.engine
         self.allocator = PageAllocator(runner.pool.pages, share_prefixes=engine.enable_prefix_caching)
         self.scheduler = Scheduler(engine.max_num_seqs, engine.max_num_batched_tokens)
+        self._places = engine.max_num_seqs + settings.max_waiting_requests
+        self._arriving = 0
+        lifecycle.at_drain_end.append(partial(self._hand_back, "the verifier is shutting down"))
         metrics.running.set_function(lambda: len(self.scheduler.running))
         metrics.waiting.set_function(lambda: len(self.scheduler.waiting))
         metrics.kv_usage.set_function(lambda: self.allocator.used / self.allocator.total)
 
     @contextmanager
-    def generating(self, choices: list[Request]) -> Iterator[list[Sequence]]:
-        """Leaving the block early frees the request at the end of the running step."""
+    def arriving(self, choices: int, *, moved: bool) -> Iterator[None]:
+        """Holds places in the queue while a request is admitted. Raises RequestError if there are none."""
+        taken = self._arriving + len(self.scheduler.running) + len(self.scheduler.waiting)
+        if taken and taken + choices > self._places * (2 if moved else 1):
+            self._metrics.refused.inc()
+            raise overloaded(
+                f"the verifier is at its limit of {self._places:,} open choices "
+                "(--max-num-seqs plus --max-waiting-requests)"
+            )
+        self._arriving += choices
+        try:
+            yield
+        finally:
+            self._arriving -= choices
+
+    def sequences(self, choices: list[Request]) -> list[Sequence]:
+        """They share nothing with the decoder until `generating`, so any thread may make and replay them."""
         sequences: list[Sequence] = []
         for request in choices:
             decode = self._prompter.decode_chat if request.chat else self._prompter.decode
             table = PageTable(self.allocator, request.cache_salt)
             sequences.append(Sequence(request, table, decode, sequences[0] if sequences else None))
+        return sequences
+
+    @contextmanager
+    def generating(self, sequences: list[Sequence]) -> Iterator[list[Sequence]]:
+        """Leaving the block early frees the request at the end of the running step."""
         for sequence in sequences:
-            self.scheduler.add(sequence)
-            self._speculation.add(sequence)
+            if not sequence.finish_reason:
+                self.scheduler.add(sequence)
+                self._speculation.add(sequence)
         self._has_work.set()
         try:
             yield sequences
@@ -96,25 +124,34 @@ class Decoder:
 
     async def _step(self) -> None:
         plan, drafts = await self._plan()
-        spans = [_span(sequence, count, drafts.get(sequence, _NO_DRAFT)) for sequence, count in plan.items()]
-        rows = sum(len(span.tokens) for span in spans)
-        self._speculation.look_ahead(plan, drafts, self._cost.seconds(rows))
+        await _announce(plan)
+        spans = {each: _span(each, count, drafts.get(each, _NO_DRAFT)) for each, count in plan.items()}
+        self._speculation.look_ahead(plan, drafts, self._cost.seconds(_rows(spans)))
+        if spans:
+            await self._run(spans, drafts)
+
+    async def _run(self, spans: dict[Sequence, Span], drafts: dict[Sequence, Draft]) -> None:
+        """If the pass fails, each span runs alone, so that only the request at fault ends."""
         try:
-            outputs = await self._forward(spans, rows)
+            outputs = await self._forward(spans)
         except Exception:
-            log.exception("a step failed, and with it %d requests", len(plan))
-            for sequence in plan:
-                sequence.fail(RequestError(grpc.StatusCode.INTERNAL, None, "the model's forward pass failed"))
+            log.exception("a step of %d requests failed", len(spans))
+            outputs = None
+        if outputs is None:
+            for sequence, span in spans.items():
+                if len(spans) == 1:
+                    sequence.fail(_internal("the model's forward pass failed"))
+                elif not sequence.finish_reason:
+                    await self._run({sequence: span}, drafts)
             return
-        for sequence, span, logits in zip(plan, spans, outputs, strict=True):
+        for (sequence, span), logits in zip(spans.items(), outputs, strict=True):
             sequence.table.fill(sequence.tokens, span.trunk)
-            if sequence.scoring and not sequence.finish_reason:
-                await asyncio.get_running_loop().run_in_executor(
-                    self._thread, sequence.score, span.start, logits
-                )
-                logits = logits[-1:]
-            if not (sequence.uncached or sequence.finish_reason):
-                self._commit(sequence, drafts.get(sequence, _NO_DRAFT), logits)
+            with _contained(sequence):
+                if sequence.scoring and not sequence.finish_reason:
+                    await self._in_thread(partial(sequence.score, span.start, logits), [sequence])
+                    logits = logits[-1:]
+                if not (sequence.uncached or sequence.finish_reason):
+                    self._commit(sequence, drafts.get(sequence, _NO_DRAFT), logits)
 
     async def _plan(self) -> tuple[dict[Sequence, int], dict[Sequence, Draft]]:
         decoding = self.scheduler.decoding()
@@ -126,47 +163,38 @@ class Decoder:
         self._metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         return plan, self._speculation.choose(plan, self.scheduler.max_tokens - sum(plan.values()))
 
-    async def _forward(self, spans: list[Span], rows: int) -> list[NDArray[np.float32]]:
-        if not spans:
-            return []
+    async def _forward(self, spans: dict[Sequence, Span]) -> list[NDArray[np.float32]]:
         start = time.perf_counter()
-        running = asyncio.get_running_loop().run_in_executor(self._thread, self.runner.run, spans)
-        await asyncio.wait([running], timeout=self._step_timeout)
-        if not running.done():
-            await self._stall(running)
+        outputs = await self._in_thread(partial(self.runner.run, list(spans.values())), spans)
         seconds = time.perf_counter() - start
-        self._cost.observe(rows, seconds)
+        self._cost.observe(_rows(spans), seconds)
         self._speculation.stepped(seconds)
         self._metrics.step.observe(seconds)
-        return running.result()
+        return outputs
 
-    async def _stall(self, running: asyncio.Future[list[NDArray[np.float32]]]) -> None:
-        """A thread cannot be stopped, so the verifier stays out of service until the step ends."""
-        problem = f"a step has taken more than {self._step_timeout:g} s (--step-timeout)"
-        log.error("%s; failing its requests and the health check", problem)
-        await self._lifecycle.set_ready(False)
+    async def _in_thread(self, work: Callable[[], T], sequences: Iterable[Sequence]) -> T:
+        async with self._lifecycle.watching(self._step_timeout, partial(self._stalled, sequences)):
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _stalled(self, culprits: Iterable[Sequence]) -> None:
+        problem = (
+            f"the verifier has stalled: a step has taken more than {self._step_timeout:g} s (--step-timeout)"
+        )
+        log.error("%s; handing back its requests and failing health checks", problem)
+        for sequence in culprits:  # with no hint to retry, which tells the gateway to suspect them
+            sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, None, problem))
+        self._hand_back(problem)
+
+    def _hand_back(self, cause: str) -> None:
         for sequence in (*self.scheduler.running, *self.scheduler.waiting):
-            sequence.fail(unavailable(f"the verifier has stalled: {problem}"))
-        await asyncio.wait([running])
-        await self._lifecycle.set_ready(True)
+            sequence.fail(unavailable(cause))
 
     def _commit(self, sequence: Sequence, draft: Draft, logits: NDArray[np.float32]) -> None:
         if not sequence.remaining:  # only the prompt was wanted
             sequence.finish("length")
             return
         trunk, first = len(sequence.tokens), not sequence.produced
-        try:
-            path = self._accept(sequence, draft, logits)
-        except acceptance.UnusableLogits:
-            sequence.fail(RequestError(grpc.StatusCode.INTERNAL, None, "the model's logits are not finite"))
-            return
-        except GrammarError as error:
-            sequence.fail(invalid_argument("structured_output", f"cannot be followed further: {error}"))
-            return
-        except Exception:
-            log.exception("request %s failed", sequence.request.id)
-            sequence.fail(RequestError(grpc.StatusCode.INTERNAL, None, "the verifier failed on this request"))
-            return
+        path = self._accept(sequence, draft, logits)
         self.runner.pool.compact(sequence.table.pages, trunk, path)
         sequence.table.fill(sequence.tokens, trunk + len(path))
         sequence.table.trim(len(sequence.tokens))
@@ -177,6 +205,9 @@ class Decoder:
             sequence.drafted_tokens += len(draft.tree)
             sequence.accepted_tokens += len(path)
             self._metrics.count_round(draft, path)
+        if sequence.answer.neglected:
+            problem = f"the client is more than {sequence.request.max_unread:,} tokens behind; read faster"
+            sequence.fail(RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, None, problem))
 
     def _accept(self, sequence: Sequence, draft: Draft, logits: NDArray[np.float32]) -> list[int]:
         """Commits the round's tokens, and returns the nodes among them."""
@@ -198,6 +229,41 @@ class Decoder:
             if sequence.request.counted:
                 self._speculation.remove(sequence)
                 self._metrics.count_request(sequence)
+
+
+async def _announce(sequences: Iterable[Sequence]) -> None:
+    """A gateway must hear that a request has left the queue before that request can crash us."""
+    for sequence in (starting := [each for each in sequences if not each.started]):
+        sequence.started = True
+        if not sequence.announced.is_set():
+            sequence.changed.set()
+    if unheard := [each.announced for each in starting if not each.announced.is_set()]:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ANNOUNCE_SECONDS):
+                for announced in unheard:
+                    await announced.wait()
+
+
+@contextmanager
+def _contained(sequence: Sequence) -> Iterator[None]:
+    """An error in the block ends this sequence and no other."""
+    try:
+        yield
+    except acceptance.UnusableLogits:
+        sequence.fail(_internal("the model's logits are not finite"))
+    except GrammarError as error:
+        sequence.fail(invalid_argument("structured_output", f"cannot be followed further: {error}"))
+    except Exception:
+        log.exception("request %s failed", sequence.request.id)
+        sequence.fail(_internal("the verifier failed on this request"))
+
+
+def _internal(message: str) -> RequestError:
+    return RequestError(grpc.StatusCode.INTERNAL, None, message)
+
+
+def _rows(spans: dict[Sequence, Span]) -> int:
+    return sum(len(span.tokens) for span in spans.values())
 
 
 def _span(sequence: Sequence, count: int, draft: Draft) -> Span:

@@ -1,8 +1,12 @@
 """VerifierService: what gateways call."""
 
 import asyncio
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 import psutil
@@ -13,10 +17,16 @@ from paceline_services.errors import RequestError, abort, unavailable
 from paceline_services.lifecycle import Lifecycle
 from paceline_services.validation import validate_generate, validate_tokenize
 from paceline_verifier.admission import Admission
+from paceline_verifier.compiling import Compiled
 from paceline_verifier.decoder import Decoder
 from paceline_verifier.proposers import Proposers
-from paceline_verifier.responses import Responses
+from paceline_verifier.responses import Responses, Write, heartbeat_seconds
+from paceline_verifier.resuming import admitted, cannot_continue, replay
+from paceline_verifier.sequence import Sequence
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -25,6 +35,7 @@ class Loaded:
     admission: Admission
     decoder: Decoder
     proposers: Proposers
+    fingerprint: str
 
 
 class VerifierApi:
@@ -32,6 +43,7 @@ class VerifierApi:
         self._model = model
         self._lifecycle = lifecycle
         self._process = psutil.Process()
+        self._instance = secrets.token_hex(8)
         self.loaded: Loaded | None = None
 
     async def Generate(self, call: verifier_pb2.GenerateRequest, context: Context) -> None:
@@ -39,19 +51,17 @@ class VerifierApi:
             with self._lifecycle.admit():
                 loaded = self._serving(call.request.model)
                 validate_generate(call.request)
-                choices = await asyncio.to_thread(
-                    loaded.admission.admit,
-                    call,
-                    loaded.proposers.known_drafts(call.request.speculation.drafts),
-                )
-                self._serving(call.request.model)  # a step may have stalled meanwhile
-                with loaded.decoder.generating(choices) as sequences:
-                    token_bytes, spans = (
-                        loaded.admission.prompter.token_bytes,
-                        call.request.speculation.return_spans,
-                    )
-                    async for response in Responses(sequences, token_bytes, spans=spans):
-                        await context.write(verifier_pb2.GenerateResponse(response=response))
+                decoder = loaded.decoder
+                with decoder.arriving(call.request.sampling.n or 1, moved=call.moved):
+                    admit = partial(_admit, loaded, call)
+                    sequences = await _with_heartbeats(admit, context.write, heartbeat_seconds(call))
+                if not self._lifecycle.alive:
+                    raise unavailable("the verifier has stalled")
+                responses = Responses(sequences, call, loaded.admission.prompter.token_bytes)
+                queued = decoder.scheduler.crowded
+                with decoder.generating(sequences):
+                    terms = admitted(sequences[0].request, loaded.fingerprint)
+                    await responses.send(context.write, terms, queued=queued)
         except RequestError as error:
             await abort(context, error)
         except grpc.aio.InternalError:  # a write found that the gateway has gone
@@ -86,6 +96,7 @@ class VerifierApi:
                     max_model_len=runner.max_model_len,
                     has_chat_template=self.loaded.admission.prompter.has_chat_template,
                     backend=runner.backend.description,
+                    fingerprint=self.loaded.fingerprint,
                     running_requests=len(decoder.scheduler.running),
                     waiting_requests=len(decoder.scheduler.waiting),
                     kv_pages_used=pages.used,
@@ -96,7 +107,7 @@ class VerifierApi:
                     proposers=self.loaded.proposers.statuses(),
                 )
             )
-        return verifier_pb2.GetStatusResponse(status=status)
+        return verifier_pb2.GetStatusResponse(status=status, instance=self._instance)
 
     def _why_not_ready(self) -> str:
         if self._lifecycle.ready:
@@ -112,3 +123,39 @@ class VerifierApi:
             # Not NOT_FOUND: the address has a new owner, and the gateway may know another for that model.
             raise unavailable(f"this verifier serves {self._model}")
         return self.loaded
+
+
+async def _admit(loaded: Loaded, call: verifier_pb2.GenerateRequest) -> list[Sequence]:
+    resuming, drafts = call.HasField("resume"), loaded.proposers.known_drafts(call.request.speculation.drafts)
+    if resuming and call.resume.admitted.fingerprint != loaded.fingerprint:
+        raise cannot_continue("its fingerprint differs")
+
+    def make(compiled: Compiled | None) -> list[Sequence]:
+        sequences = loaded.decoder.sequences(loaded.admission.admit(call, drafts, compiled))
+        if resuming:
+            replay(sequences, call.resume, loaded.decoder.runner.vocabulary_size)
+        return sequences
+
+    try:
+        return await asyncio.to_thread(make, await loaded.admission.compiler.compile(call.request))
+    except RequestError as error:
+        if resuming and error.status is grpc.StatusCode.INVALID_ARGUMENT:  # it passed on the first verifier
+            raise cannot_continue(error.message) from error
+        raise
+    except Exception as error:
+        log.exception("request %s failed in admission", call.request_id)
+        raise RequestError(grpc.StatusCode.INTERNAL, None, "the verifier failed on this request") from error
+
+
+async def _with_heartbeats(work: Callable[[], Awaitable[T]], write: Write, seconds: float | None) -> T:
+    """The first goes out before the work starts, so that the gateway knows whom to suspect of a crash."""
+    if seconds is None:
+        return await work()
+    await write(verifier_pb2.GenerateResponse())
+    working = asyncio.ensure_future(work())
+    try:
+        while not (await asyncio.wait([working], timeout=seconds))[0]:
+            await write(verifier_pb2.GenerateResponse())
+        return working.result()
+    finally:
+        working.cancel()

@@ -49,6 +49,7 @@ class VerifierMetrics:
         self.waiting = gauge("num_requests_waiting", "Requests waiting for a place in the batch.")
         self.kv_usage = gauge("kv_cache_usage_perc", "The part of the KV pages that requests hold, 0 to 1.")
         self.preemptions = counter("num_preemptions", "Times that a request gave up its pages.")
+        self.refused = counter("num_requests_refused", "Requests that found the queue full.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
         self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")

@@ -17,6 +17,7 @@ class Request:
     prompt: tuple[int, ...]
     cache_salt: str = ""
     counted: bool = True  # in the metrics; the warm-up is not
+    moved: bool = False  # from another verifier
 
     sampling: Sampling = field(default_factory=Sampling)
     penalties: Penalties = field(default_factory=Penalties)
@@ -25,6 +26,7 @@ class Request:
     stop: tuple[str, ...] = ()
     end_tokens: frozenset[int] = frozenset()
 
+    max_unread: int = 1 << 30  # tokens that may pile up for a slow reader
     echo: str = ""
     logprobs: int | None = None  # how many alternatives
     prompt_logprobs: int | None = None

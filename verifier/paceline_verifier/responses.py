@@ -1,7 +1,10 @@
 """From a request's sequences to the messages of its stream."""
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
 
+from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_verifier.logprobs import Logprob
 from paceline_verifier.sequence import Sequence
@@ -11,29 +14,69 @@ _FINISH_REASONS = {
     "length": pb.FINISH_REASON_LENGTH,
     "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
 }
+_QUICKEST_HEARTBEAT = 0.01
+
+Write: TypeAlias = Callable[[verifier_pb2.GenerateResponse], Awaitable[None]]
+
+
+def heartbeat_seconds(call: verifier_pb2.GenerateRequest) -> float | None:
+    """None for a gateway that would hand a heartbeat on to its client."""
+    return max(call.heartbeat_seconds, _QUICKEST_HEARTBEAT) if call.heartbeat_seconds > 0 else None
 
 
 class Responses:
     def __init__(
-        self, sequences: list[Sequence], token_bytes: Callable[[int], bytes], *, spans: bool
+        self,
+        sequences: list[Sequence],
+        call: verifier_pb2.GenerateRequest,
+        token_bytes: Callable[[int], bytes],
     ) -> None:
         self._sequences = sequences
         self._token_bytes = token_bytes
-        self._spans = spans
-        self._open = dict(enumerate(sequences))
+        self._spans = call.request.speculation.return_spans
+        self._heartbeat_seconds = heartbeat_seconds(call)
+        # A choice that has finished by now did so on another verifier.
+        self._open = {index: each for index, each in enumerate(sequences) if not each.finish_reason}
         self._begun: set[int] = set()
 
-    async def __aiter__(self) -> AsyncIterator[pb.GenerateStreamResponse]:
-        """Raises the RequestError of any choice that fails."""
+    async def send(self, write: Write, admitted: verifier_pb2.Admitted, *, queued: bool) -> None:
+        """Writes the whole stream. Raises the RequestError of any choice that fails."""
         leader = self._sequences[0]
-        while self._open:
-            await leader.changed.wait()
-            leader.changed.clear()
-            for index, sequence in list(self._open.items()):
-                if sequence.error:
-                    raise sequence.error
-                if not leader.scoring and (choice := self._choice(index, sequence)):
-                    yield self._response(choice)
+        try:
+            if self._heartbeat_seconds:
+                await self._beat(write, queued, admitted)
+            while self._open:
+                silent = await self._wait(leader.changed)
+                if silent or not leader.announced.is_set():
+                    await self._beat(write, True)
+                for index, sequence in list(self._open.items()):
+                    if sequence.error:
+                        raise sequence.error
+                    if not leader.scoring and (choice := self._choice(index, sequence)):
+                        await write(self._message(choice, sequence))
+        finally:
+            leader.announced.set()
+
+    async def _wait(self, changed: asyncio.Event) -> bool:
+        """Returns whether a heartbeat is due."""
+        try:
+            if not changed.is_set():
+                async with asyncio.timeout(self._heartbeat_seconds):
+                    await changed.wait()
+        except TimeoutError:
+            return True
+        changed.clear()
+        return False
+
+    async def _beat(
+        self, write: Write, may_wait: bool, admitted: verifier_pb2.Admitted | None = None
+    ) -> None:
+        announced = self._sequences[0].announced
+        if queued := may_wait and not any(each.started for each in self._sequences):
+            announced.clear()
+        await write(verifier_pb2.GenerateResponse(admitted=admitted, queued=queued))
+        if not queued:
+            announced.set()
 
     def _choice(self, index: int, sequence: Sequence) -> pb.Choice | None:
         if not (sequence.answer.unread or sequence.finish_reason):
@@ -56,16 +99,18 @@ class Responses:
             del self._open[index]
         return choice
 
-    def _response(self, choice: pb.Choice) -> pb.GenerateStreamResponse:
-        response, sequences = pb.GenerateStreamResponse(choices=[choice]), self._sequences
+    def _message(self, choice: pb.Choice, sequence: Sequence) -> verifier_pb2.GenerateResponse:
+        sequences = self._sequences
+        message = verifier_pb2.GenerateResponse(cached_tokens=sequences[0].cached_tokens or 0)
+        _add_up(message.choice_speculation, [sequence])
+        response = message.response
+        response.choices.append(choice)
         if not self._open:
             response.usage.prompt_tokens = len(sequences[0].request.prompt)
             response.usage.completion_tokens = sum(each.produced for each in sequences)
             response.usage.cached_tokens = sequences[0].cached_tokens or 0
-            response.speculation.rounds = sum(each.rounds for each in sequences)
-            response.speculation.drafted_tokens = sum(each.drafted_tokens for each in sequences)
-            response.speculation.accepted_tokens = sum(each.accepted_tokens for each in sequences)
-        return response
+            _add_up(response.speculation, sequences)
+        return message
 
     def _logprob(self, entry: Logprob) -> pb.TokenLogprob:
         data = self._token_bytes(entry.token)
@@ -76,3 +121,10 @@ class Responses:
             logprob=entry.value,
             alternatives=map(self._logprob, entry.alternatives),
         )
+
+
+def _add_up(stats: pb.SpeculationStats, sequences: list[Sequence]) -> None:
+    for sequence in sequences:
+        stats.rounds += sequence.rounds
+        stats.drafted_tokens += sequence.drafted_tokens
+        stats.accepted_tokens += sequence.accepted_tokens

@@ -7,6 +7,7 @@ from paceline_engine.pages import PAGE_SIZE
 from paceline_verifier.sequence import Sequence
 
 _SCORED_ROWS = 4 * PAGE_SIZE  # of a prompt whose logprobs are wanted; each has a whole row of logits
+_SHORTER = 4  # times; so little is computed twice if the two prompts start alike
 
 
 class Scheduler:
@@ -20,7 +21,17 @@ class Scheduler:
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        """A request that has lost its verifier has waited once, so such go first, in turn with new ones."""
+        place = len(self.waiting)
+        if sequence.request.moved:
+            ahead = (at for at, each in enumerate(self.waiting) if each.request.moved or each.started)
+            place = max(ahead, default=-2) + 2
+        self.waiting.insert(place, sequence)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether a request that came now would have to wait."""
+        return len(self.running) + len(self.waiting) >= self._max_sequences
 
     def remove_finished(self) -> list[Sequence]:
         finished = [sequence for sequence in (*self.running, *self.waiting) if sequence.finish_reason]
@@ -50,13 +61,24 @@ class Scheduler:
             sequence: 1 for sequence in self.running if sequence.uncached == 1 and sequence not in resting
         }
         left = min(prefill_tokens, self.max_tokens - len(plan))
-        for sequence in self.running:
-            if sequence.uncached > 1 and left > 0 and not _awaits_leader(sequence):
+        reading = [each for each in self.running if each.uncached > 1 and not _awaits_leader(each)]
+        if reading and reading[0].uncached > left:
+            # The oldest prompt keeps half of the rows. With the rest, much shorter ones get past it.
+            short = [each for each in reading if _SHORTER * each.uncached <= reading[0].uncached]
+            left -= self._prefill(plan, short, left // 2)
+        self._prefill(plan, reading, left)
+        return plan
+
+    def _prefill(self, plan: dict[Sequence, int], sequences: list[Sequence], rows: int) -> int:
+        """Gives out up to `rows`, in order, and returns how many."""
+        left = rows
+        for sequence in sequences:
+            if left > 0 and sequence not in plan:
                 # Again here, because a sequence just ahead may have filled the same prefix meanwhile.
                 self._reuse_prefix(sequence)
                 plan[sequence] = min(sequence.uncached, left, _SCORED_ROWS if sequence.scoring else left)
                 left -= plan[sequence]
-        return plan
+        return rows - left
 
     def _keep_running(self) -> bool:
         """Finds a page for each new token. Returns whether that took a preemption."""

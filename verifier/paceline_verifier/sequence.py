@@ -36,10 +36,14 @@ class Sequence:
         self.prompt_logprobs = [Logprob(self.tokens[0], None)]
         self.arrival = self.last_token_at = time.monotonic()
         self.cached_tokens: int | None = None  # set when it first runs
+        self.started = False  # whether a step has had it
         self.rounds = self.drafted_tokens = self.accepted_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.error: RequestError | None = None
         self.changed: asyncio.Event = leader.changed if leader else asyncio.Event()
+        # Clear while the gateway believes the request to be queued, and so not to blame for a crash.
+        self.announced: asyncio.Event = leader.announced if leader else asyncio.Event()
+        self.announced.set()
 
     @property
     def produced(self) -> int:

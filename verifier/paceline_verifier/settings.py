@@ -33,3 +33,5 @@ class VerifierSettings:
     max_draft_wait: float = 2.0
     # After this many seconds a step counts as stalled.
     step_timeout: float = 120.0
+    # Choices that may be open beyond the engine's max_num_seqs. As many again are kept for moved requests.
+    max_waiting_requests: int = 1024

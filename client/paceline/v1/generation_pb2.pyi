@@ -1213,6 +1213,7 @@ class VerifierStatus(_message.Message):
     RESIDENT_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     PROPOSERS_FIELD_NUMBER: _builtins.int
     KV_PAGES_CACHED_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where the gateway reaches it, as HOST:PORT."""
     ready: _builtins.bool
@@ -1243,6 +1244,8 @@ class VerifierStatus(_message.Message):
     """The resident memory of the verifier's process."""
     kv_pages_cached: _builtins.int
     """KV cache pages that no request holds, and that keep a prefix until they are needed."""
+    fingerprint: _builtins.str
+    """Names the weights, tokenizer, precision and sampling noise. A stream moves only between equal ones."""
     @_builtins.property
     def proposers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposerStatus]:
         """The proposers that this verifier knows."""
@@ -1266,10 +1269,11 @@ class VerifierStatus(_message.Message):
         resident_memory_bytes: _builtins.int = ...,
         proposers: _abc.Iterable[Global___ProposerStatus] | None = ...,
         kv_pages_cached: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "detail", b"detail", "has_chat_template", b"has_chat_template", "kv_bytes_used", b"kv_bytes_used", "kv_pages_cached", b"kv_pages_cached", "kv_pages_total", b"kv_pages_total", "kv_pages_used", b"kv_pages_used", "max_model_len", b"max_model_len", "model", b"model", "proposers", b"proposers", "ready", b"ready", "resident_memory_bytes", b"resident_memory_bytes", "running_requests", b"running_requests", "waiting_requests", b"waiting_requests", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "detail", b"detail", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "kv_bytes_used", b"kv_bytes_used", "kv_pages_cached", b"kv_pages_cached", "kv_pages_total", b"kv_pages_total", "kv_pages_used", b"kv_pages_used", "max_model_len", b"max_model_len", "model", b"model", "proposers", b"proposers", "ready", b"ready", "resident_memory_bytes", b"resident_memory_bytes", "running_requests", b"running_requests", "waiting_requests", b"waiting_requests", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,8 +3,10 @@
 isort:skip_file
 The contracts between Paceline's services. Applications use paceline.v1."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from paceline.v1 import generation_pb2 as _generation_pb2
 import builtins as _builtins
 import sys
@@ -26,13 +28,26 @@ class GenerateRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
     SEED_IS_RANDOM_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs. Clients can choose it, so two requests may share one."""
     seed_is_random: _builtins.bool
     """True if the client gave no seed and the gateway drew one."""
+    heartbeat_seconds: _builtins.float
+    """The longest that the stream should be silent. With 0, which a gateway that knows no heartbeats
+    sends, every message has a `response`.
+    """
+    moved: _builtins.bool
+    """True if another verifier had admitted the request. It may then take the queue's reserved places."""
     @_builtins.property
     def request(self) -> _generation_pb2.GenerateStreamRequest:
         """The client's request. The gateway fills in `model` and `sampling.seed`."""
+
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """Set if the answer has begun. Only for a verifier whose status has the same fingerprint."""
 
     def __init__(
         self,
@@ -40,34 +55,191 @@ class GenerateRequest(_message.Message):
         request_id: _builtins.str = ...,
         request: _generation_pb2.GenerateStreamRequest | None = ...,
         seed_is_random: _builtins.bool = ...,
+        heartbeat_seconds: _builtins.float = ...,
+        moved: _builtins.bool = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "request_id", b"request_id", "seed_is_random", b"seed_is_random"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "moved", b"moved", "request", b"request", "request_id", b"request_id", "resume", b"resume", "seed_is_random", b"seed_is_random"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
 @_typing.final
+class Admitted(_message.Message):
+    """What a verifier made of a request. Another one may have a different chat template or defaults."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    TOP_P_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    END_TOKENS_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.str
+    """The verifier's fingerprint."""
+    temperature: _builtins.float
+    """As in SamplingOptions, with the model's default filled in."""
+    top_k: _builtins.int
+    """The same. 0 keeps every token."""
+    top_p: _builtins.float
+    """The same."""
+    min_p: _builtins.float
+    """The same."""
+    repetition_penalty: _builtins.float
+    """The same."""
+    max_tokens: _builtins.int
+    """No more than the context has room for."""
+    @_builtins.property
+    def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The prompt's token ids."""
+
+    @_builtins.property
+    def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The model's EOS tokens that apply, and the request's stop tokens."""
+
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.str = ...,
+        prompt: _abc.Iterable[_builtins.int] | None = ...,
+        temperature: _builtins.float = ...,
+        top_k: _builtins.int = ...,
+        top_p: _builtins.float = ...,
+        min_p: _builtins.float = ...,
+        repetition_penalty: _builtins.float = ...,
+        max_tokens: _builtins.int = ...,
+        end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_tokens", b"end_tokens", "fingerprint", b"fingerprint", "max_tokens", b"max_tokens", "min_p", b"min_p", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Admitted: _TypeAlias = Admitted  # noqa: Y015
+
+@_typing.final
+class Resume(_message.Message):
+    """An answer so far."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADMITTED_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    cached_tokens: _builtins.int
+    """For the answer's usage."""
+    @_builtins.property
+    def admitted(self) -> Global___Admitted:
+        """From the verifier that began it."""
+
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Delivered]:
+        """One for each choice, in order."""
+
+    def __init__(
+        self,
+        *,
+        admitted: Global___Admitted | None = ...,
+        choices: _abc.Iterable[Global___Delivered] | None = ...,
+        cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached_tokens", b"cached_tokens", "choices", b"choices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resume: _TypeAlias = Resume  # noqa: Y015
+
+@_typing.final
+class Delivered(_message.Message):
+    """What the client has of one choice. A verifier refuses to go on if the tokens give it anything else."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CHARACTERS_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    FINISHED_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
+    characters: _builtins.int
+    """The code points in its text and its reasoning."""
+    tool_calls: _builtins.int
+    """The number of its tool calls."""
+    finished: _builtins.bool
+    """Whether it has had its finish reason."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its tokens."""
+
+    @_builtins.property
+    def speculation(self) -> _generation_pb2.SpeculationStats:
+        """What speculation has done for it."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        characters: _builtins.int = ...,
+        tool_calls: _builtins.int = ...,
+        finished: _builtins.bool = ...,
+        speculation: _generation_pb2.SpeculationStats | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["speculation", b"speculation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["characters", b"characters", "finished", b"finished", "speculation", b"speculation", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Delivered: _TypeAlias = Delivered  # noqa: Y015
+
+@_typing.final
 class GenerateResponse(_message.Message):
-    """The next part of an answer."""
+    """The next part of an answer, or without `response` a heartbeat. The first comes before any work is done."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RESPONSE_FIELD_NUMBER: _builtins.int
+    ADMITTED_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    CHOICE_SPECULATION_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    queued: _builtins.bool
+    """True while the request waits for a place. Another message comes before the model sees it."""
+    cached_tokens: _builtins.int
+    """With `response`, the prompt tokens that came from a cache."""
     @_builtins.property
     def response(self) -> _generation_pb2.GenerateStreamResponse:
         """What the client receives. The gateway fills in `id` and `model`."""
+
+    @_builtins.property
+    def admitted(self) -> Global___Admitted:
+        """Set once, before the first `response`."""
+
+    @_builtins.property
+    def choice_speculation(self) -> _generation_pb2.SpeculationStats:
+        """What speculation has done so far for the one choice in `response`."""
 
     def __init__(
         self,
         *,
         response: _generation_pb2.GenerateStreamResponse | None = ...,
+        admitted: Global___Admitted | None = ...,
+        queued: _builtins.bool = ...,
+        choice_speculation: _generation_pb2.SpeculationStats | None = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "choice_speculation", b"choice_speculation", "response", b"response"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached_tokens", b"cached_tokens", "choice_speculation", b"choice_speculation", "queued", b"queued", "response", b"response"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,6 +317,9 @@ class GetStatusResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STATUS_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    instance: _builtins.str
+    """Drawn at random when the verifier starts. It tells a restart from a lost connection."""
     @_builtins.property
     def status(self) -> _generation_pb2.VerifierStatus:
         """The state, with `model` set even before the verifier is ready. The gateway fills in `address`."""
@@ -153,10 +328,11 @@ class GetStatusResponse(_message.Message):
         self,
         *,
         status: _generation_pb2.VerifierStatus | None = ...,
+        instance: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

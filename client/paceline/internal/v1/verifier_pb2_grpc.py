@@ -28,8 +28,9 @@ if _version_not_supported:
 class VerifierServiceStub:
     """What a verifier offers to gateways.
 
-    UNAVAILABLE means that another verifier may serve the request. The gateway hands any other status
-    to its client, with the details.
+    UNAVAILABLE, and RESOURCE_EXHAUSTED with RetryInfo, mean that another verifier may serve the request.
+    UNAVAILABLE without RetryInfo means that the request may be what broke this one. The gateway hands any
+    other status to its client, with the details.
     """
 
     def __init__(self, channel):
@@ -58,8 +59,9 @@ class VerifierServiceStub:
 class VerifierServiceServicer:
     """What a verifier offers to gateways.
 
-    UNAVAILABLE means that another verifier may serve the request. The gateway hands any other status
-    to its client, with the details.
+    UNAVAILABLE, and RESOURCE_EXHAUSTED with RetryInfo, mean that another verifier may serve the request.
+    UNAVAILABLE without RetryInfo means that the request may be what broke this one. The gateway hands any
+    other status to its client, with the details.
     """
 
     def Generate(self, request, context):
@@ -112,8 +114,9 @@ def add_VerifierServiceServicer_to_server(servicer, server):
 class VerifierService:
     """What a verifier offers to gateways.
 
-    UNAVAILABLE means that another verifier may serve the request. The gateway hands any other status
-    to its client, with the details.
+    UNAVAILABLE, and RESOURCE_EXHAUSTED with RetryInfo, mean that another verifier may serve the request.
+    UNAVAILABLE without RetryInfo means that the request may be what broke this one. The gateway hands any
+    other status to its client, with the details.
     """
 
     @staticmethod

@@ -29,8 +29,9 @@ GRPC_VERSION: str
 class VerifierServiceStub:
     """What a verifier offers to gateways.
 
-    UNAVAILABLE means that another verifier may serve the request. The gateway hands any other status
-    to its client, with the details.
+    UNAVAILABLE, and RESOURCE_EXHAUSTED with RetryInfo, mean that another verifier may serve the request.
+    UNAVAILABLE without RetryInfo means that the request may be what broke this one. The gateway hands any
+    other status to its client, with the details.
     """
 
     @_typing.overload
@@ -48,8 +49,9 @@ class VerifierServiceStub:
 class VerifierServiceAsyncStub(VerifierServiceStub):
     """What a verifier offers to gateways.
 
-    UNAVAILABLE means that another verifier may serve the request. The gateway hands any other status
-    to its client, with the details.
+    UNAVAILABLE, and RESOURCE_EXHAUSTED with RetryInfo, mean that another verifier may serve the request.
+    UNAVAILABLE without RetryInfo means that the request may be what broke this one. The gateway hands any
+    other status to its client, with the details.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -63,8 +65,9 @@ class VerifierServiceAsyncStub(VerifierServiceStub):
 class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
     """What a verifier offers to gateways.
 
-    UNAVAILABLE means that another verifier may serve the request. The gateway hands any other status
-    to its client, with the details.
+    UNAVAILABLE, and RESOURCE_EXHAUSTED with RetryInfo, mean that another verifier may serve the request.
+    UNAVAILABLE without RetryInfo means that the request may be what broke this one. The gateway hands any
+    other status to its client, with the details.
     """
 
     @_abc_1.abstractmethod

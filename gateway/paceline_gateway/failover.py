@@ -1,0 +1,153 @@
+"""Takes a request from verifier to verifier, until one finishes it or none can."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import grpc
+
+from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.fleet import Fleet
+from paceline_gateway.link import VerifierLink
+from paceline_gateway.metrics import GatewayMetrics
+from paceline_gateway.progress import Progress
+from paceline_gateway.routing import Replica, choose_replica
+from paceline_gateway.suspects import REMEMBERED_SECONDS, Suspects
+from paceline_services.errors import RequestError, read_error, unavailable
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_PAUSE_SECONDS = 0.25, 0.75  # drawn at random, so that the streams of one verifier do not come back at once
+
+
+@dataclass(kw_only=True)
+class Journey:
+    """One request's way through the fleet."""
+
+    request_id: str
+    model: str
+    prefix: bytes = b""
+    # As the client sent it. Both are None for a call that generates nothing.
+    request: pb.GenerateStreamRequest | None = None
+    progress: Progress | None = None
+    # Since its last progress: who has failed it, by address and instance; who was full; who was lost over it.
+    tried: set[tuple[str, str]] = field(default_factory=set)
+    full: dict[str, RequestError] = field(default_factory=dict)
+    blamed_by: set[str] = field(default_factory=set)
+    waiting_since: float | None = None
+    last_failure: str = ""
+
+
+class Failover:
+    def __init__(self, fleet: Fleet, metrics: GatewayMetrics, resume_wait: float) -> None:
+        self._fleet = fleet
+        self._metrics = metrics
+        self._resume_wait = resume_wait
+        self._suspects = Suspects()
+
+    async def run(self, journey: Journey, attempt: Callable[[VerifierLink], Awaitable[T]]) -> T:
+        """Raises RequestError, or the AioRpcError of a verifier that finds fault with the request."""
+        while True:
+            link = await self._next_link(journey)
+            if journey.last_failure:
+                self._metrics.retries.labels(journey.model).inc()
+            instance = link.instance
+            try:
+                result = await attempt(link)
+            except grpc.aio.AioRpcError as error:
+                if not self._note_failure(journey, link, instance, read_error(error)):
+                    raise
+            else:
+                if journey.request:
+                    self._suspects.clear(journey.request)
+                return result
+
+    async def _next_link(self, journey: Journey) -> VerifierLink:
+        settled = False
+        while True:
+            ready = [each for each in self._fleet.replicas() if each.ready and each.model == journey.model]
+            suspected = self._is_suspected(journey, ready)
+            replica = _choose(journey, ready)
+            if replica and not (suspected and len(ready) == 1):
+                return self._fleet.link(replica.address)
+            if not settled:
+                await self._fleet.settle()
+                settled = True
+                continue
+            # A request that is under way waits while some verifier serves. With none, it fails at once.
+            under_way = journey.progress and journey.progress.was_admitted
+            journey.waiting_since = journey.waiting_since or time.monotonic()
+            patient = time.monotonic() - journey.waiting_since < self._resume_wait
+            if not (patient and (replica or (under_way and journey.full))):
+                raise _refusal(journey, ready, spared=replica is not None)
+            await asyncio.sleep(random.uniform(*_PAUSE_SECONDS))
+            journey.full.clear()
+
+    def _is_suspected(self, journey: Journey, ready: list[Replica]) -> bool:
+        """Raises RequestError for a request that has had its second chance."""
+        serving = {each.instance for each in ready}
+        if journey.request and len(self._suspects.victims(journey.request, serving)) > 1:
+            message = (
+                "two verifiers were lost while they worked on this request, so it is suspected of crashing "
+                f"them; this gateway refuses it for {REMEMBERED_SECONDS // 60} minutes"
+            )
+            raise RequestError(grpc.StatusCode.INTERNAL, None, message)
+        return bool(journey.blamed_by - serving)
+
+    def _note_failure(self, journey: Journey, link: VerifierLink, instance: str, error: RequestError) -> bool:
+        """Returns whether another verifier may do better."""
+        # A verifier that declines in good order says when to retry. One that has crashed or stalled does not.
+        orderly = error.retry_after is not None
+        if error.status is grpc.StatusCode.RESOURCE_EXHAUSTED and orderly:
+            journey.full[link.address] = error
+            return True
+        if error.status not in _LOST:
+            return False
+        journey.last_failure = error.message
+        request, progress = journey.request, journey.progress
+        if not orderly:
+            link.doubt(error.message)
+        if request and progress and progress.advanced:
+            self._suspects.clear(request)
+            journey.tried, journey.full, journey.blamed_by, journey.waiting_since = set(), {}, set(), None
+            if not orderly:  # it may only have been the connection
+                return True
+        elif request and progress and progress.in_hand and not orderly:
+            logger.warning("request %s may have brought down verifier %s", journey.request_id, link.address)
+            self._metrics.suspects.labels(journey.model).inc()
+            self._suspects.blame(request, instance)
+            journey.blamed_by.add(instance)
+        journey.tried.add((link.address, instance))
+        return True
+
+
+def _choose(journey: Journey, ready: list[Replica]) -> Replica | None:
+    usable = [each for each in ready if (each.address, each.instance) not in journey.tried]
+    if progress := journey.progress:
+        alike = [each for each in usable if progress.continues_on(each.fingerprint)]
+        usable = alike or (usable if progress.can_start_over else [])
+    return choose_replica(journey.model, usable, journey.full, journey.prefix)
+
+
+def _refusal(journey: Journey, ready: list[Replica], *, spared: bool) -> RequestError:
+    model, progress = journey.model, journey.progress
+    if spared:
+        problem = (
+            f"a verifier was lost while it worked on this request, so the last one of {model} is spared it"
+        )
+    elif journey.full:
+        return next(iter(journey.full.values()))
+    elif progress and not progress.can_start_over:
+        problem = f"the verifier was lost mid-answer, and no other verifier of {model} "
+        problem += "can continue its computation" if ready else "is ready"
+    else:
+        problem = f"no verifier of {model} is ready"
+    cause = f" (the last one tried said: {journey.last_failure})" if journey.last_failure else ""
+    return unavailable(f"{problem}{cause}; `paceline status` says why")
