@@ -28,11 +28,16 @@ class Services:
         """Runs `paceline ARGUMENTS`, and returns its address."""
         port = available_port("127.0.0.1", 0, "--grpc-port")
         pinning = ["taskset", "--cpu-list", ",".join(map(str, cpus))] if cpus else []
-        command = [*pinning, *CHILD_COMMAND, *arguments, f"--grpc-port={port}", "--metrics-port=0"]
+        ports = [f"--grpc-port={port}", "--metrics-port=0"]  # first, so that `arguments` can override them
+        command = [*pinning, *CHILD_COMMAND, arguments[0], *ports, *arguments[1:]]
         # A child ends when its stdin closes, which leaving the Popen's block does.
         process = subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | {"TQDM_DISABLE": "1"})
         self._processes.append(self._stack.enter_context(process))
         return f"127.0.0.1:{port}"
+
+    @property
+    def newest_pid(self) -> int:
+        return self._processes[-1].pid
 
     def verifier(
         self, name: str, model: str, proposers: Sequence[str], *flags: str, cpus: Sequence[int] = ()
