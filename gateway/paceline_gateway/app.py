@@ -1,5 +1,6 @@
 """Puts the gateway together."""
 
+import gc
 import logging
 import resource
 from collections.abc import AsyncIterator
@@ -71,4 +72,5 @@ def run(settings: GatewaySettings, server: ServerSettings) -> None:
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    gc.freeze()  # a full collection stops the event loop, and need not walk the libraries
     run_service(partial(Gateway, settings), server)

@@ -18,6 +18,8 @@ from paceline_services.lifecycle import Lifecycle
 
 # The key of every caller of a gateway that has none.
 ANYONE = Key("")
+# In one turn of the event loop. A burst of 1,000 would otherwise hold up health checks and open streams.
+_STARTS_A_TURN = 4
 
 # Awaits one write to the client. A call makes one at a time.
 Attend: TypeAlias = Callable[[Awaitable[None]], Awaitable[None]]
@@ -41,6 +43,7 @@ class Door:
         self._metrics = metrics
         self._open: Counter[Key] = Counter()
         self._total = 0
+        self._turnstile = asyncio.Semaphore(_STARTS_A_TURN)
         metrics.open_requests.set_function(lambda: self._total)
 
     def identify(self, method: str, authorization: str) -> Key:
@@ -79,6 +82,8 @@ class Door:
             except RequestError as error:
                 self._metrics.count_request(method, "", key.team, error.status)
                 raise
+            async with self._turnstile:
+                await asyncio.sleep(0)
             try:
                 async with patience:
                     yield attend

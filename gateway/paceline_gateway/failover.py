@@ -17,7 +17,7 @@ from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.progress import Progress
 from paceline_gateway.routing import Replica, choose_replica
 from paceline_gateway.suspects import REMEMBERED_SECONDS, Suspects
-from paceline_services.errors import RequestError, read_error, unavailable
+from paceline_services.errors import RequestError, read_error, unavailable, verifier_full
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +56,9 @@ class Failover:
         """Raises RequestError, or the AioRpcError of a verifier that finds fault with the request."""
         while True:
             link = await self._next_link(journey)
+            if link.full and journey.progress and not journey.progress.was_admitted:
+                journey.full[link.address] = verifier_full(link.places)
+                continue
             if journey.last_failure:
                 self._metrics.retries.labels(journey.model).inc()
             instance = link.instance

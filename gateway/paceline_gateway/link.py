@@ -27,6 +27,7 @@ class VerifierLink:
         self.address = address
         self.status = pb.VerifierStatus(address=address, detail="connecting")
         self.instance = ""
+        self.places = 0
         # While this runs, the verifier is in doubt and gets no request.
         self.check: asyncio.Task[None] | None = None
         self._channel = channel
@@ -36,6 +37,7 @@ class VerifierLink:
         self._heartbeats = 0
         self._closing = False
         self._calls: set[grpc.aio.Call] = set()
+        self._unanswered: set[grpc.aio.Call] = set()  # generations that have had no token yet
         self._idle = asyncio.Event()
         self._idle.set()
         # Other gateways' requests are known only from polls; our own are counted as they happen.
@@ -53,15 +55,24 @@ class VerifierLink:
             instance=self.instance,
         )
 
+    @property
+    def full(self) -> bool:
+        """Known without asking. In a burst its own refusal would wait behind all the earlier calls."""
+        return 0 < self.places <= len(self._unanswered)
+
     async def generate(
         self, request: verifier_pb2.GenerateRequest, seconds_left: float | None
     ) -> AsyncGenerator[verifier_pb2.GenerateResponse, None]:
         """Closing the generator cancels the call, which frees the request."""
         request.heartbeat_seconds = self._timeout * _HEARTBEAT_SHARE
         with self._open(self._stub.Generate(request, timeout=seconds_left)) as call:
+            self._unanswered.add(call)
             async for reply in call:
-                # Not tokens: a slow client may still be reading them long after the verifier has frozen.
-                self._heartbeats += not reply.HasField("response")
+                # Tokens are no sign of life: a slow client may be reading them long after a freeze.
+                if reply.HasField("response"):
+                    self._unanswered.discard(call)
+                else:
+                    self._heartbeats += 1
                 yield reply
 
     async def tokenize(
@@ -75,7 +86,7 @@ class VerifierLink:
         heartbeats = self._heartbeats
         try:
             reply = await self._stub.GetStatus(verifier_pb2.GetStatusRequest(), timeout=self._timeout)
-            status, self.instance = reply.status, reply.instance
+            status, self.instance, self.places = reply.status, reply.instance, reply.places
         except grpc.aio.AioRpcError as error:
             status = pb.VerifierStatus(model=self.status.model, detail=f"unreachable: {error.details()}")
             if error.code() is grpc.StatusCode.UNIMPLEMENTED:
@@ -136,5 +147,6 @@ class VerifierLink:
         finally:
             call.cancel()
             self._calls.remove(call)
+            self._unanswered.discard(call)
             if not self._calls:
                 self._idle.set()

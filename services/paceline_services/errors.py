@@ -47,6 +47,11 @@ def overloaded(message: str) -> RequestError:
     return RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, None, message, retry_after=1.0)
 
 
+def verifier_full(places: int) -> RequestError:
+    flags = "--max-num-seqs plus --max-waiting-requests"
+    return overloaded(f"the verifier is at its limit of {places:,} open choices ({flags})")
+
+
 async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError) -> NoReturn:
     """End the call with the error's status and its google.rpc details."""
     status = _to_status(error)

@@ -23,6 +23,8 @@ SERVER_OPTIONS = (
     # Past 1,000 calls in a burst gRPC would cancel some at random, health checks too, and give no cause.
     ("grpc.server.max_pending_requests", 16_384),
     ("grpc.server.max_pending_requests_hard_limit", 32_768),
+    # So it would those that have waited 30 s for a busy event loop, which takes up one call a turn.
+    ("grpc.server_max_unrequested_time_in_server", 3600),
     # Below the keepalive time, or the server closes streams with too_many_pings.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )

@@ -37,6 +37,7 @@ class FakeVerifier:
         self.open_calls = 0
         self.instance = uuid.uuid4().hex
         self.queued = False
+        self.places = 0
         self.frozen = False
 
     def attach(self, server):
@@ -92,7 +93,7 @@ class FakeVerifier:
     async def GetStatus(self, request, context):
         if self.frozen:
             await self.resume.wait()
-        return verifier_pb2.GetStatusResponse(status=self.status, instance=self.instance)
+        return verifier_pb2.GetStatusResponse(status=self.status, instance=self.instance, places=self.places)
 
 
 @asynccontextmanager

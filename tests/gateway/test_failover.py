@@ -146,6 +146,19 @@ async def test_a_new_request_tries_each_full_verifier_once_and_is_refused_with_a
     assert calls_to(fakes) == [1, 1]
 
 
+async def test_a_verifier_whose_places_this_gateway_has_filled_is_not_asked():
+    fake = sound(0)
+    fake.places, fake.pause_after = 2, 0
+    async with gateway_over(fake) as stack:
+        calls = [stack.stub.Generate(HELLO) for _ in range(2)]
+        await eventually(lambda: fake.open_calls == 2)
+        assert (await failure(stack.stub.Generate(HELLO))).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert calls_to([fake]) == [2]
+        fake.resume.set()
+        await asyncio.gather(*calls)
+        assert await stack.stub.Generate(HELLO)
+
+
 async def test_a_begun_stream_waits_for_a_place():
     full = FakeVerifier(error=overloaded("full"), fail_after=1, fingerprint="same", running_requests=9)
     async with gateway_over(Mortal(0, 1), full, resume_wait=600) as stack:

@@ -19,7 +19,7 @@ from paceline_engine.pages import PageAllocator, PageTable
 from paceline_engine.runner import Runner
 from paceline_engine.step import Span
 from paceline_engine.tree import ROOT
-from paceline_services.errors import RequestError, invalid_argument, overloaded, unavailable
+from paceline_services.errors import RequestError, invalid_argument, unavailable, verifier_full
 from paceline_services.lifecycle import Lifecycle
 from paceline_verifier import acceptance
 from paceline_verifier.draft import Draft
@@ -67,7 +67,7 @@ class Decoder:
         engine = settings.engine
         self.allocator = PageAllocator(runner.pool.pages, share_prefixes=engine.enable_prefix_caching)
         self.scheduler = Scheduler(engine.max_num_seqs, engine.max_num_batched_tokens)
-        self._places = engine.max_num_seqs + settings.max_waiting_requests
+        self.places = engine.max_num_seqs + settings.max_waiting_requests
         self._arriving = 0
         lifecycle.at_drain_end.append(partial(self._hand_back, "the verifier is shutting down"))
         metrics.running.set_function(lambda: len(self.scheduler.running))
@@ -78,12 +78,9 @@ class Decoder:
     def arriving(self, choices: int, *, moved: bool) -> Iterator[None]:
         """Holds places in the queue while a request is admitted. Raises RequestError if there are none."""
         taken = self._arriving + len(self.scheduler.running) + len(self.scheduler.waiting)
-        if taken and taken + choices > self._places * (2 if moved else 1):
+        if taken and taken + choices > self.places * (2 if moved else 1):
             self._metrics.refused.inc()
-            raise overloaded(
-                f"the verifier is at its limit of {self._places:,} open choices "
-                "(--max-num-seqs plus --max-waiting-requests)"
-            )
+            raise verifier_full(self.places)
         self._arriving += choices
         try:
             yield

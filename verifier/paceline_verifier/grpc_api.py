@@ -107,7 +107,8 @@ class VerifierApi:
                     proposers=self.loaded.proposers.statuses(),
                 )
             )
-        return verifier_pb2.GetStatusResponse(status=status, instance=self._instance)
+        places = min(self.loaded.decoder.places, 2**31 - 1) if self.loaded else 0
+        return verifier_pb2.GetStatusResponse(status=status, instance=self._instance, places=places)
 
     def _why_not_ready(self) -> str:
         if self._lifecycle.ready:

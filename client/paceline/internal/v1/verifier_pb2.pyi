@@ -318,8 +318,11 @@ class GetStatusResponse(_message.Message):
 
     STATUS_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
     """Drawn at random when the verifier starts. It tells a restart from a lost connection."""
+    places: _builtins.int
+    """How many choices may be open before it refuses a new request. 0 if it does not say."""
     @_builtins.property
     def status(self) -> _generation_pb2.VerifierStatus:
         """The state, with `model` set even before the verifier is ready. The gateway fills in `address`."""
@@ -329,10 +332,11 @@ class GetStatusResponse(_message.Message):
         *,
         status: _generation_pb2.VerifierStatus | None = ...,
         instance: _builtins.str = ...,
+        places: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "places", b"places", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
