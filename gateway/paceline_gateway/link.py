@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 import grpc
@@ -18,6 +18,9 @@ logger = logging.getLogger(__name__)
 C = TypeVar("C", bound=grpc.aio.Call)
 
 _HEARTBEAT_SHARE = 0.4  # of the timeout
+# Calls that a verifier has yet to take up. gRPC hands a process its events in one queue, so a burst of calls
+# would keep health checks and polls waiting behind it, both here and there.
+_UNACKNOWLEDGED = 8
 
 
 class VerifierLink:
@@ -37,7 +40,8 @@ class VerifierLink:
         self._heartbeats = 0
         self._closing = False
         self._calls: set[grpc.aio.Call] = set()
-        self._unanswered: set[grpc.aio.Call] = set()  # generations that have had no token yet
+        self._requests = self._unanswered = 0  # the latter are generations that have had no token yet
+        self._window = asyncio.Semaphore(_UNACKNOWLEDGED)
         self._idle = asyncio.Event()
         self._idle.set()
         # Other gateways' requests are known only from polls; our own are counted as they happen.
@@ -49,7 +53,7 @@ class VerifierLink:
             address=self.address,
             model=self.status.model,
             ready=self.status.ready and not self.check,
-            load=self._foreign_load + len(self._calls),
+            load=self._foreign_load + self._requests,
             last_used=self._last_used,
             fingerprint=self.status.fingerprint,
             instance=self.instance,
@@ -58,27 +62,34 @@ class VerifierLink:
     @property
     def full(self) -> bool:
         """Known without asking. In a burst its own refusal would wait behind all the earlier calls."""
-        return 0 < self.places <= len(self._unanswered)
+        return 0 < self.places <= self._unanswered
 
     async def generate(
         self, request: verifier_pb2.GenerateRequest, seconds_left: float | None
     ) -> AsyncGenerator[verifier_pb2.GenerateResponse, None]:
         """Closing the generator cancels the call, which frees the request."""
         request.heartbeat_seconds = self._timeout * _HEARTBEAT_SHARE
-        with self._open(self._stub.Generate(request, timeout=seconds_left)) as call:
-            self._unanswered.add(call)
-            async for reply in call:
-                # Tokens are no sign of life: a slow client may be reading them long after a freeze.
-                if reply.HasField("response"):
-                    self._unanswered.discard(call)
-                else:
-                    self._heartbeats += 1
-                yield reply
+        with self._in_use(), ExitStack() as unanswered, ExitStack() as unacknowledged:
+            unanswered.enter_context(self._awaiting_tokens())
+            if self.status.fingerprint:  # an older verifier says nothing before its first token
+                await self._window.acquire()
+                unacknowledged.callback(self._window.release)
+                if not self.status.ready:
+                    raise _unavailable(self.status.detail)
+            with self._open(self._stub.Generate(request, timeout=seconds_left)) as call:
+                async for reply in call:
+                    unacknowledged.close()
+                    # Tokens are no sign of life: a slow client may be reading them long after a freeze.
+                    if reply.HasField("response"):
+                        unanswered.close()
+                    else:
+                        self._heartbeats += 1
+                    yield reply
 
     async def tokenize(
         self, request: verifier_pb2.TokenizeRequest, seconds_left: float | None
     ) -> pb.TokenizeResponse:
-        with self._open(self._stub.Tokenize(request, timeout=seconds_left)) as call:
+        with self._in_use(), self._open(self._stub.Tokenize(request, timeout=seconds_left)) as call:
             return (await call).response
 
     async def refresh(self) -> None:
@@ -103,7 +114,7 @@ class VerifierLink:
         elif self.status.ready and not status.ready:
             logger.warning("verifier %s is not ready: %s", self.address, status.detail)
         self.status = status
-        self._foreign_load = max(0, status.running_requests + status.waiting_requests - len(self._calls))
+        self._foreign_load = max(0, status.running_requests + status.waiting_requests - self._requests)
 
     def doubt(self, cause: str) -> None:
         """A call has broken off, so ask at once whether the verifier is still there."""
@@ -123,7 +134,7 @@ class VerifierLink:
         """Let open calls finish first: a draining verifier leaves DNS before its streams end."""
         self._closing = True
         try:
-            while self._calls:
+            while self._requests:
                 await self.refresh()  # it may yet freeze
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._idle.wait(), self._timeout * _HEARTBEAT_SHARE)
@@ -131,10 +142,28 @@ class VerifierLink:
             await self._channel.close(grace=self._timeout)
 
     @contextmanager
-    def _open(self, call: C) -> Iterator[C]:
-        self._calls.add(call)
+    def _in_use(self) -> Iterator[None]:
+        self._requests += 1
         self._last_used = time.monotonic()
         self._idle.clear()
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self._idle.set()
+
+    @contextmanager
+    def _awaiting_tokens(self) -> Iterator[None]:
+        self._unanswered += 1
+        try:
+            yield
+        finally:
+            self._unanswered -= 1
+
+    @contextmanager
+    def _open(self, call: C) -> Iterator[C]:
+        self._calls.add(call)
         try:
             yield call
         except asyncio.CancelledError:
@@ -142,11 +171,11 @@ class VerifierLink:
             if task is None or task.cancelling():
                 raise
             # Not the task but only the call was cancelled, which is how `refresh` ends it.
-            none = grpc.aio.Metadata()
-            raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, none, none, self._silence) from None
+            raise _unavailable(self._silence) from None
         finally:
             call.cancel()
             self._calls.remove(call)
-            self._unanswered.discard(call)
-            if not self._calls:
-                self._idle.set()
+
+
+def _unavailable(cause: str) -> grpc.aio.AioRpcError:
+    return grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata(), cause)
