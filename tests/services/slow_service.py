@@ -1,4 +1,4 @@
-"""A service with one slow request. As a program: `serve`, or `load` to stay in a loading thread."""
+"""A service with one slow request. As a program: `serve`, or `load` or `stall` to stay in a thread."""
 
 import asyncio
 import sys
@@ -6,6 +6,7 @@ import time
 
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1 import generation_pb2_grpc
+from paceline_services import process
 from paceline_services.errors import RequestError, abort
 from paceline_services.logs import configure_logging
 from paceline_services.process import run_service
@@ -41,6 +42,15 @@ class LoadingService(SlowService):
         await asyncio.to_thread(time.sleep, 3600)
 
 
+class StalledService(LoadingService):
+    async def run(self):
+        process._EXIT_SECONDS = 0.1
+        await self.lifecycle.set_ready(True)
+        await super().run()
+
+
 if __name__ == "__main__":
     configure_logging("slow")
-    run_service({"serve": SlowService, "load": LoadingService}[sys.argv[1]], ServerSettings())
+    run_service(
+        {"serve": SlowService, "load": LoadingService, "stall": StalledService}[sys.argv[1]], ServerSettings()
+    )

@@ -127,8 +127,10 @@ async def test_a_drain_ends_at_its_timeout():
         assert await call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
-@pytest.mark.parametrize(("mode", "number"), [("serve", signal.SIGTERM), ("load", signal.SIGINT)])
-async def test_a_signal_ends_the_process_with_status_0_even_while_it_loads(mode, number):
+@pytest.mark.parametrize(
+    ("mode", "number"), [("serve", signal.SIGTERM), ("load", signal.SIGINT), ("stall", signal.SIGTERM)]
+)
+async def test_a_signal_ends_the_process_with_status_0_even_while_it_loads_or_is_stalled(mode, number):
     program = Path(__file__).with_name("slow_service.py")
     process = await asyncio.create_subprocess_exec(
         sys.executable, program, mode, stderr=asyncio.subprocess.PIPE
@@ -137,7 +139,7 @@ async def test_a_signal_ends_the_process_with_status_0_even_while_it_loads(mode,
         while not (found := re.search(r"gRPC on (\S+),", line := (await process.stderr.readline()).decode())):
             assert line, "the service ended before it listened"
         async with open_channel(found[1]) as channel:
-            assert await is_serving(channel) == (mode == "serve")
+            assert await is_serving(channel) == (mode != "load")
         process.send_signal(number)
         assert await asyncio.wait_for(process.wait(), 60) == 0
     finally:

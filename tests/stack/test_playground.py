@@ -9,8 +9,6 @@ from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.http_api import routes
-from paceline_gateway.http_api.errors import ApiError
 from paceline_services.errors import unavailable
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 from tests.services.eventually import eventually
@@ -126,15 +124,8 @@ async def test_a_difference_a_failure_and_a_stop_are_shown_as_such(page):
         assert page.text("#error").endswith(MARKUP)
 
 
-async def test_a_401_brings_up_the_key_field_and_the_key_is_sent(page, monkeypatch):
-    app = routes.app
-
-    async def guarded(scope, receive, send):
-        allowed = (b"authorization", b"Bearer secret") in scope["headers"] or "/v1/" not in scope["path"]
-        await (app if allowed else ApiError(401, "a key is required").response())(scope, receive, send)
-
-    monkeypatch.setattr(routes, "app", guarded)
-    async with gateway_over(FakeVerifier()) as stack:
+async def test_a_401_brings_up_the_key_field_and_the_key_is_sent(page):
+    async with gateway_over(FakeVerifier(), api_keys=("secret",)) as stack:
         await page.open(stack.url)
         await page.until("#key-field:not([hidden])")
         page.all("#key")[0].send_keys("secret")
