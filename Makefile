@@ -11,7 +11,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --edita
 # .tools holds programs for the slow tests; see .ci/run.
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install test test-slow test-all lint format stubs
+.PHONY: run install test test-slow test-all test-deploy lint format stubs monitoring
 
 run: $(VENV)/.installed
 	exec $(BIN)/paceline up $(ARGS)
@@ -19,13 +19,17 @@ run: $(VENV)/.installed
 install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow and not deploy" $(ARGS)
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-all: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not deploy" $(ARGS)
+
+# .ci/install-deploy-programs installs what these tests run.
+test-deploy: $(VENV)/.installed-dev
+	PATH="$$PATH:$(CURDIR)/.tools/deploy/bin:/usr/sbin" $(BIN)/pytest -m deploy tests/deploy $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -35,6 +39,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
 	$(BIN)/python scripts/generate_stubs.py --check
+	$(BIN)/python scripts/generate_monitoring.py --check
 
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --select I --fix .
@@ -42,6 +47,9 @@ format: $(VENV)/.installed-dev
 
 stubs: $(VENV)/.installed-dev
 	$(BIN)/python scripts/generate_stubs.py
+
+monitoring: $(VENV)/.installed-dev
+	$(BIN)/python scripts/generate_monitoring.py
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error Paceline needs Python 3.11 or newer; name one with `make PYTHON=/path/to/python`))

@@ -1,0 +1,70 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: paceline-verifier
+  labels: {app.kubernetes.io/name: paceline, app.kubernetes.io/component: verifier}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: paceline, app.kubernetes.io/component: verifier}
+  strategy:
+    rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: paceline, app.kubernetes.io/component: verifier}
+    spec:
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: paceline, app.kubernetes.io/component: verifier}
+      containers:
+        - name: paceline
+          image: paceline-model-cpu:0.1.0
+          args: [verifier]
+          envFrom:
+            - configMapRef: {name: paceline-common}
+            - configMapRef: {name: paceline-verifier}
+          env:
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: paceline-hub-token, key: token, optional: true}
+          ports:
+            - {name: grpc, containerPort: 50052}
+            - {name: metrics, containerPort: 9102}
+          # The limits decide the number of threads and the size of the KV cache.
+          resources:
+            requests: {cpu: "2", memory: 10Gi, ephemeral-storage: 8Gi}
+            limits: {cpu: "2", memory: 10Gi}
+          # Half an hour to download and load the model.
+          startupProbe:
+            grpc: {port: 8086}
+            periodSeconds: 5
+            timeoutSeconds: 3
+            failureThreshold: 360
+          volumeMounts:
+            - {name: models, mountPath: /models}
+      volumes:
+        - name: models
+          emptyDir: {}
+---
+# Headless: the name has an address for each ready pod, and gateways choose among them.
+apiVersion: v1
+kind: Service
+metadata:
+  name: paceline-verifier
+spec:
+  clusterIP: None
+  selector: {app.kubernetes.io/name: paceline, app.kubernetes.io/component: verifier}
+  ports:
+    - {name: grpc, port: 50052, targetPort: grpc}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: paceline-verifier
+spec:
+  maxUnavailable: 10% # rounded up
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app.kubernetes.io/name: paceline, app.kubernetes.io/component: verifier}

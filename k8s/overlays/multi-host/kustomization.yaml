@@ -1,0 +1,12 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+namespace: paceline
+
+resources:
+  - ../../base
+
+components:
+  - ../../components/gpu
+  - ../../components/shared-cache
+  - ../../components/multi-host
