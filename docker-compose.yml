@@ -83,6 +83,7 @@ services:
   grafana:
     <<: *confined
     image: grafana/grafana:12.2.0
+    read_only: false # it updates its bundled plugins in place
     # Whoever reaches the port can look. There is no account, so there is no default password.
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
@@ -91,7 +92,8 @@ services:
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/paceline.json
     volumes:
-      - ./monitoring/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./monitoring/grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ./monitoring/grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
       - ./monitoring/grafana/dashboards:/etc/grafana/dashboards:ro
       - grafana:/var/lib/grafana
     ports: ["127.0.0.1:3000:3000"]
