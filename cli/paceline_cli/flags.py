@@ -13,6 +13,7 @@ from paceline_gateway.keys import secret
 from paceline_gateway.settings import GatewaySettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.settings import ServerSettings
+from paceline_services.tracing import collector_url
 from paceline_verifier.settings import VerifierSettings
 
 DEFAULT_PORTS = {
@@ -118,6 +119,14 @@ SERVER = FlagGroup(
     Flag("mtls_keyfile", str, "FILE", "The private key of --mtls-certfile."),
     Flag("mtls_ca_certs", str, "FILE", "The authorities whose certificates other services must show."),
     Flag("drain_timeout", seconds, "SECONDS", "How long open requests get to finish at shutdown."),
+    Flag("log_format", click.Choice(["text", "json"]), None, "json writes one object a line."),
+    Flag("enable_log_requests", bool, None, "Log a line for each request; on by default with json."),
+    Flag(
+        "otlp_traces_endpoint",
+        collector_url,
+        "URL",
+        "Send traces to this OpenTelemetry collector's gRPC port.",
+    ),
 )
 
 GATEWAY = FlagGroup(
@@ -170,6 +179,7 @@ VERIFIER = FlagGroup(
     _choice_flag("speculate_ahead", "Draft during the target's step; auto does so on separate cores."),
     Flag("prompt_lookup", bool, None, "Draft from repeated text in the request; on by default."),
     _choice_flag("acceptance", "rejection trusts the proposers, and applies to requests without a seed."),
+    Flag("max_proposers", _COUNT, "N", "The most addresses of one --proposer name to use."),
     Flag("max_draft_wait", seconds, "SECONDS", "The longest that a token waits for a draft."),
     Flag("step_timeout", duration, "SECONDS", "After this a step has stalled: requests and health fail."),
     Flag("max_waiting_requests", click.IntRange(min=0), "N", "The queue's length, beyond --max-num-seqs."),

@@ -30,6 +30,7 @@ from paceline_services.errors import SetupError
 from paceline_services.logs import configure_logging, printable
 from paceline_services.settings import ServerSettings
 from paceline_services.tls import mutual_identity
+from paceline_services.tracing import exporting_spans
 from paceline_verifier.settings import VerifierSettings
 
 
@@ -55,6 +56,14 @@ def server_settings(parameters: dict[str, Any]) -> ServerSettings:
     return settings
 
 
+def _report_as(service: str, server: ServerSettings) -> None:
+    """Set up logs, and traces until the command ends."""
+    as_json, requests = server.log_format == "json", server.enable_log_requests
+    configure_logging(service, as_json=as_json, requests=as_json if requests is None else requests)
+    if server.otlp_traces_endpoint:
+        click.get_current_context().with_resource(exporting_spans(service, server.otlp_traces_endpoint))
+
+
 @click.command()
 @GATEWAY_PEERS.options()
 @GATEWAY.options(defaults=DEFAULT_PORTS["gateway"])
@@ -66,7 +75,7 @@ def gateway(**parameters: Any) -> None:
         raise click.UsageError("give at least one --verifier HOST:PORT")
     settings = GatewaySettings(**GATEWAY.given(parameters), **GATEWAY_PEERS.given(parameters))
     server = server_settings(parameters)
-    configure_logging("gateway")
+    _report_as("gateway", server)
     from paceline_gateway.app import run
 
     run(settings, server)
@@ -101,8 +110,9 @@ def verifier(model: str | None, **parameters: Any) -> None:
     shards, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
     given = given_place(shards, stages, os.environ)
     follows = bool(given and given.rank)
-    server = ServerSettings() if follows else server_settings(parameters)  # only rank 0 listens
-    configure_logging(f"verifier rank {given.rank}" if given and follows else "verifier")
+    # Only rank 0 listens, so only it tries the ports.
+    server = ServerSettings(**SERVER.given(parameters)) if follows else server_settings(parameters)
+    _report_as(f"verifier rank {given.rank}" if given and follows else "verifier", server)
     if follows:
         leave_signals_to_rank_0()
     with nullcontext(given) if given else local_ranks(shards, stages) as place:
@@ -126,7 +136,7 @@ def proposer(models: tuple[str, ...], **parameters: Any) -> None:
         models=drafts, engine=EngineSettings(**ENGINE.given(parameters)), **PROPOSER.given(parameters)
     )
     server = server_settings(parameters)
-    configure_logging("proposer")
+    _report_as("proposer", server)
     from paceline_proposer.app import run
 
     run(settings, server)

@@ -23,6 +23,7 @@ from paceline_gateway.progress import Progress
 from paceline_gateway.routing import prefix_key
 from paceline_services.errors import RequestError, invalid_argument, unavailable
 from paceline_services.lifecycle import Lifecycle
+from paceline_services.request_records import recording
 from paceline_services.validation import validate_generate, validate_tokenize
 
 REQUEST_ID_KEY = "x-request-id"
@@ -48,6 +49,8 @@ class Call:
     method: str
     request_id: str
     key: Key
+    # The caller's span, unchecked.
+    traceparent: str = ""
     # Until the caller's deadline, if it has one.
     seconds_left: Callable[[], float | None] = lambda: None
 
@@ -147,20 +150,22 @@ class Core:
         """Yield the request's model; then count how it ended."""
         arrival = time.monotonic()
         model, code = "", grpc.StatusCode.UNKNOWN
-        try:
-            model = self._fleet.resolve_model(requested_model, call.key)
-            yield model
-            code = grpc.StatusCode.OK
-            self._metrics.e2e_latency.labels(call.method, model).observe(time.monotonic() - arrival)
-        except RequestError as error:
-            code = error.status
-            raise
-        except grpc.aio.AioRpcError as error:
-            code = error.code()
-            raise
-        except asyncio.CancelledError:
-            expired = call.seconds_left() == 0
-            code = grpc.StatusCode.DEADLINE_EXCEEDED if expired else grpc.StatusCode.CANCELLED
-            raise
-        finally:
-            self._metrics.count_request(call.method, model, call.key.team, code)
+        with recording(call.method, call.request_id, call.traceparent) as record:
+            try:
+                model = self._fleet.resolve_model(requested_model, call.key)
+                yield model
+                code = grpc.StatusCode.OK
+                self._metrics.e2e_latency.labels(call.method, model).observe(time.monotonic() - arrival)
+            except RequestError as error:
+                code = error.status
+                raise
+            except grpc.aio.AioRpcError as error:
+                code = error.code()
+                raise
+            except asyncio.CancelledError:
+                expired = call.seconds_left() == 0
+                code = grpc.StatusCode.DEADLINE_EXCEEDED if expired else grpc.StatusCode.CANCELLED
+                raise
+            finally:
+                self._metrics.count_request(call.method, model, call.key.team, code)
+                record.fields |= {"model": model, "team": call.key.team, "code": code.name}

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
+from paceline_services.request_records import current_traceparent
 
 # Starts the salt of a team, and so no salt that a client gives: none can look into another team's cache.
 _TEAM_SALT = "\0"
@@ -17,6 +18,7 @@ def prepare(
     """Fix the model and the seed, so that every verifier would give this request the same answer."""
     prepared = verifier_pb2.GenerateRequest(request_id=request_id, request=request)
     prepared.request.model = model
+    prepared.traceparent = current_traceparent()
     if request.cache_salt.startswith(_TEAM_SALT):
         raise invalid_argument("cache_salt", "must not start with a NUL character")
     if team and not request.cache_salt:

@@ -11,6 +11,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.core import REQUEST_ID_KEY, Call, Core, request_id
 from paceline_gateway.door import Door
 from paceline_services.errors import RequestError, abort, relay
+from paceline_services.tracing import TRACEPARENT_KEY
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 
@@ -67,6 +68,7 @@ class GenerationApi:
                 method=method,
                 key=self._door.identify(method, str(metadata.get("authorization", ""))),
                 request_id=request_id(metadata.get(REQUEST_ID_KEY)),
+                traceparent=str(metadata.get(TRACEPARENT_KEY, "")),
                 seconds_left=context.time_remaining,
             )
         except RequestError as error:

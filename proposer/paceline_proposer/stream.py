@@ -17,6 +17,7 @@ from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import ProposerMetrics
 from paceline_proposer.session import Goal, Options
 from paceline_services.draft_protocol import MAX_TREE_NODES
+from paceline_services.request_records import RequestRecord
 
 _MAX_CHILDREN = 16
 
@@ -28,6 +29,7 @@ class Stream:
         self._terms = terms
         self._metrics = metrics
         self._sessions: dict[int, tuple[Drafter, Seat]] = {}
+        self._records: dict[int, RequestRecord] = {}  # of the sessions that serve a request
         self.outbox: dict[int, pb.TreeReply] = {}
         self.has_replies = asyncio.Event()
 
@@ -71,11 +73,22 @@ class Stream:
         seat = Seat(session, self, partial(self._deliver, number), partial(self._declined, number))
         drafter.seats[seat] = None
         self._sessions[number] = drafter, seat
+        if request.open.request_id:
+            record = self._records[number] = RequestRecord(
+                "draft", request.open.request_id, request.open.traceparent
+            )
+            record.fields |= {"model": drafter.name, "trees": 0}
 
     def _close(self, number: int) -> None:
         if number in self._sessions:
             drafter, seat = self._sessions.pop(number)
             drafter.close(seat)
+            self._end_record(number, "OK")
+
+    def _end_record(self, number: int, code: str) -> None:
+        if record := self._records.pop(number, None):
+            record.fields["code"] = code
+            record.end()
 
     def _deliver(self, number: int) -> None:
         drafter, seat = self._sessions[number]
@@ -83,6 +96,8 @@ class Stream:
         assert session.goal
         tree, distributions = session.proposal()
         self._metrics.trees.labels(drafter.name).inc()
+        if record := self._records.get(number):
+            record.fields["trees"] = int(record.fields["trees"]) + 1
         self._reply(
             pb.TreeReply(
                 session=number,
@@ -100,6 +115,7 @@ class Stream:
 
     def _declined(self, number: int) -> None:
         del self._sessions[number]
+        self._end_record(number, "DECLINED")
         self._reply(pb.TreeReply(session=number, outcome=pb.TREE_OUTCOME_DECLINED))
 
     def _reply(self, reply: pb.TreeReply) -> None:

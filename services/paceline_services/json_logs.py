@@ -29,3 +29,12 @@ class JsonFormatter(logging.Formatter):
             entry["exception"] = self.formatException(record.exc_info)
         # The output is ASCII, so no text can end the line or reach a terminal as a control character.
         return json.dumps(entry)
+
+
+def adopt_library_loggers() -> None:
+    """transformers, torch and others give their loggers plain handlers as they are imported."""
+    for logger in list(logging.root.manager.loggerDict.values()):
+        if isinstance(logger, logging.Logger):
+            for handler in [each for each in logger.handlers if type(each) is logging.StreamHandler]:
+                logger.removeHandler(handler)
+                logger.propagate = True

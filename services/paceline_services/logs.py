@@ -1,7 +1,11 @@
 """Logging, and making text from outside safe to show."""
 
 import logging
+import os
 import re
+
+from paceline_services import request_records
+from paceline_services.json_logs import JsonFormatter
 
 # C0 and C1 controls except tab and newline, and the Unicode line separators.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
@@ -23,9 +27,15 @@ class EscapingFormatter(logging.Formatter):
         return printable(super().format(record)).replace("\n", "\n    ")
 
 
-def configure_logging(service: str) -> None:
+def configure_logging(service: str, *, as_json: bool = False, requests: bool = False) -> None:
     """Log to stderr: Paceline's packages from INFO up, libraries from WARNING up."""
     handler = logging.StreamHandler()
     handler.setFormatter(EscapingFormatter(f"%(asctime)s %(levelname)s {service}: %(message)s", "%H:%M:%S"))
+    if as_json:
+        handler.setFormatter(JsonFormatter(service))
+        logging.captureWarnings(True)
+        # Progress bars would break the lines. These are read when their libraries are imported.
+        os.environ.update(TQDM_DISABLE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    request_records.logger.setLevel(logging.INFO if requests else logging.WARNING)
     handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith("paceline"))
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)

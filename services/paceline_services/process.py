@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from paceline_services.addresses import join_address
+from paceline_services.json_logs import adopt_library_loggers
 from paceline_services.server import Server, Service, serving
 from paceline_services.settings import ServerSettings
 
@@ -27,6 +28,8 @@ def run_service(build: Callable[[Server], Service], settings: ServerSettings) ->
     A second signal, or one that comes before the service was ever ready, ends the process at once with
     status 0: a thread that downloads or loads a model cannot be interrupted, and Python would wait for it.
     """
+    if settings.log_format == "json":
+        adopt_library_loggers()
     asyncio.run(_serve(build, settings))
 
 

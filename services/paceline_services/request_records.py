@@ -60,7 +60,7 @@ def recording(operation: str, request_id: str, traceparent: str) -> Iterator[Req
     except RequestError as error:
         code = error.status
         raise
-    except asyncio.CancelledError:
+    except (asyncio.CancelledError, grpc.aio.InternalError):  # the latter: a write found the caller gone
         code = grpc.StatusCode.CANCELLED
         raise
     finally:

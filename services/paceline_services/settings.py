@@ -1,6 +1,7 @@
-"""Where a service listens, and how it stops."""
+"""Where a service listens, how it stops, and how it reports."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,3 +18,7 @@ class ServerSettings:
     mtls_ca_certs: str | None = None
     # Seconds that open requests get to finish once the service is told to stop.
     drain_timeout: float = 30.0
+    log_format: Literal["text", "json"] = "text"
+    # A line for each request. None means with JSON logs only.
+    enable_log_requests: bool | None = None
+    otlp_traces_endpoint: str | None = None

@@ -10,6 +10,7 @@ from paceline_engine.noise import noise_key
 from paceline_engine.sampling import Sampling
 from paceline_engine.steering import Penalties
 from paceline_services.errors import invalid_argument
+from paceline_services.request_records import current_traceparent
 from paceline_verifier.chat import offered_tools
 from paceline_verifier.compiling import Compiled, Compiler
 from paceline_verifier.markup import THINK
@@ -73,6 +74,7 @@ class Admission:
         room = self._max_model_len - len(prompt)
         return Request(
             id=call.request_id,
+            traceparent=current_traceparent(),
             moved=call.moved,
             prompt=tuple(prompt),
             cache_salt=call.request.cache_salt,

@@ -1,6 +1,7 @@
 """Puts the verifier together."""
 
 import asyncio
+import secrets
 from dataclasses import replace
 from functools import partial
 
@@ -14,11 +15,12 @@ from paceline_engine.loading import follow_steps, load_runner
 from paceline_engine.parallel.group import Group
 from paceline_engine.parallel.place import ALONE, Place
 from paceline_engine.runner import Runner
-from paceline_services.discovery import follow_addresses
+from paceline_services.discovery import follow_addresses, resolve_host
 from paceline_services.draft_protocol import own_placement
 from paceline_services.process import run_service
 from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
+from paceline_services.subset import stable_subset
 from paceline_verifier.admission import Admission
 from paceline_verifier.decoder import Decoder
 from paceline_verifier.fingerprint import fingerprint
@@ -54,12 +56,16 @@ class Verifier:
             fingerprint, checkpoint, self._settings.engine, runner.backend.description
         )
         loaded = self._assemble(checkpoint, prompter, runner, cost)
+        resolve = stable_subset(resolve_host, self._settings.max_proposers, secrets.token_bytes(16))
         tasks = [
             asyncio.create_task(loaded.decoder.run()),
             asyncio.create_task(self._warm_up(loaded)),
             asyncio.create_task(
                 follow_addresses(
-                    self._settings.proposers, loaded.proposers.follow, interval=_DISCOVERY_SECONDS
+                    self._settings.proposers,
+                    loaded.proposers.follow,
+                    interval=_DISCOVERY_SECONDS,
+                    resolve=resolve,
                 )
             ),
         ]
@@ -84,6 +90,7 @@ class Verifier:
         metrics.proposers.set_function(
             lambda: sum(status.state == pb.PROPOSER_STATE_READY for status in proposers.statuses())
         )
+        metrics.known_proposers.set_function(lambda: len(proposers.statuses()))
         speculation = Speculation(proposers, cost, size, settings, metrics)
         decoder = Decoder(runner, cost, prompter, speculation, settings, self._lifecycle, metrics)
         admission = Admission(prompter, size, runner.max_model_len, settings)

@@ -15,6 +15,7 @@ from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import RequestError, abort, unavailable
 from paceline_services.lifecycle import Lifecycle
+from paceline_services.request_records import recording
 from paceline_services.validation import validate_generate, validate_tokenize
 from paceline_verifier.admission import Admission
 from paceline_verifier.compiling import Compiled
@@ -23,6 +24,7 @@ from paceline_verifier.proposers import Proposers
 from paceline_verifier.responses import Responses, Write, heartbeat_seconds
 from paceline_verifier.resuming import admitted, cannot_continue, replay
 from paceline_verifier.sequence import Sequence
+from paceline_verifier.summary import summarizing
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ class VerifierApi:
 
     async def Generate(self, call: verifier_pb2.GenerateRequest, context: Context) -> None:
         try:
-            with self._lifecycle.admit():
+            with recording("verify", call.request_id, call.traceparent) as record, self._lifecycle.admit():
                 loaded = self._serving(call.request.model)
                 validate_generate(call.request)
                 decoder = loaded.decoder
@@ -59,7 +61,7 @@ class VerifierApi:
                     raise unavailable("the verifier has stalled")
                 responses = Responses(sequences, call, loaded.admission.prompter.token_bytes)
                 queued = decoder.scheduler.crowded
-                with decoder.generating(sequences):
+                with decoder.generating(sequences), summarizing(record, sequences):
                     terms = admitted(sequences[0].request, loaded.fingerprint)
                     await responses.send(context.write, terms, queued=queued)
         except RequestError as error:

@@ -94,6 +94,11 @@ class VerifierMetrics:
             "spec_decode_handshakes", "Handshakes with proposers.", "result", "accepted", "refused"
         )
         self.proposers = gauge("spec_decode_proposers_ready", "Proposers past the handshake.")
+        self.known_proposers = gauge("spec_decode_proposers_known", "Proposers in any state.")
+        self.saved = counter("spec_decode_saved_seconds", "Estimated steps that accepted drafts replaced.")
+        self.spent = counter(
+            "spec_decode_spent_seconds", "Waits for drafts, and the estimated cost of their rows."
+        )
 
     def count_tokens(self, sequence: Sequence, count: int, first: bool) -> None:
         if not sequence.request.counted:

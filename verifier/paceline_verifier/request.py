@@ -14,6 +14,7 @@ GRAMMAR = "grammar"
 @dataclass(frozen=True, kw_only=True)
 class Request:
     id: str = ""
+    traceparent: str = ""
     prompt: tuple[int, ...]
     cache_salt: str = ""
     counted: bool = True  # in the metrics; the warm-up is not

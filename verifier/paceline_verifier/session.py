@@ -162,4 +162,6 @@ def _options(draft: str, request: Request) -> pb.SessionOptions:
         grammar=request.draft_grammar,
         prompt_length=len(request.prompt),
         end_tokens=request.end_tokens,
+        request_id=request.id,
+        traceparent=request.traceparent,
     )

@@ -18,6 +18,8 @@ class VerifierSettings:
     # "auto" for the model's own generation_config.json, "none" (or "vllm") for neutral defaults, or a path.
     generation_config: str = "auto"
     proposers: tuple[str, ...] = ()
+    # Of each name's addresses. Past this, the verifier keeps to a subset of its own.
+    max_proposers: int = 16
     # Which of the proposers' drafts to use; empty means every compatible one.
     drafts: tuple[str, ...] = ()
     num_speculative_tokens: int = 16

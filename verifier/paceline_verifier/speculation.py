@@ -43,6 +43,7 @@ class Speculation:
         self._calibrations: Calibrations = defaultdict(Calibration)
         self._guesses: dict[Sequence, Guesses] = {}
         self._waited = 0.0
+        self._token_seconds = 0.0  # what a token would cost without drafts, in the latest step
 
     def add(self, sequence: Sequence) -> None:
         if sequence.request.max_depth:
@@ -118,6 +119,9 @@ class Speculation:
             if count := min(count, sequence.table.reach - len(sequence.tokens)):
                 sequence.table.reserve(len(sequence.tokens) + count)
                 chosen[sequence] = draft.first(count)
+        rows, nodes = sum(plan.values()), sum(len(draft.tree) for draft in chosen.values())
+        self._metrics.spent.inc(max(0.0, self._cost.seconds(rows + nodes) - self._cost.seconds(rows)))
+        self._token_seconds = self._cost.seconds(len(decoding)) / len(decoding)
         return chosen
 
     def look_ahead(
@@ -155,6 +159,7 @@ class Speculation:
     def follow(self, sequence: Sequence, committed: list[int]) -> None:
         if guesses := self._guesses.get(sequence):
             guesses.follow(committed)
+            self._metrics.saved.inc(len(committed[1:]) * self._token_seconds)
 
     def _candidate(self, guesses: Guesses, draft: str, have: tuple[float, ...]) -> Candidate | None:
         """A session sticks to its replica for as long as that answers in time."""
@@ -197,6 +202,7 @@ class Speculation:
         await asyncio.wait(pending, timeout=max(order.deadline for order in orders))
         self._waited = time.monotonic() - start
         self._metrics.draft_wait.observe(self._waited)
+        self._metrics.spent.inc(self._waited)
         late = set()
         for candidate, session in asked:
             if session.question:

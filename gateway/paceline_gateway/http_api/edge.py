@@ -12,6 +12,7 @@ from paceline_gateway.http_api import routes
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.parsing import BodyReader
 from paceline_gateway.metrics import GatewayMetrics
+from paceline_services.tracing import TRACEPARENT_KEY
 
 _POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -66,7 +67,12 @@ class HttpApi:
         if not (path in _PUBLIC or path.startswith(_PUBLIC_FOLDER)):
             key = self._door.identify(method, Headers(scope=scope).get("authorization", ""))
         context = routes.Context(
-            core=self._core, reader=self._reader, started=self._started, request_id=name, key=key
+            core=self._core,
+            reader=self._reader,
+            started=self._started,
+            request_id=name,
+            key=key,
+            traceparent=Headers(scope=scope).get(TRACEPARENT_KEY, ""),
         )
         scope["state"] = {"context": context}
         if path in _WORK:

@@ -42,9 +42,10 @@ class Context:
     started: int
     request_id: str
     key: Key
+    traceparent: str
 
     def call(self, route: str) -> Call:
-        return Call(method=route, request_id=self.request_id, key=self.key)
+        return Call(method=route, request_id=self.request_id, key=self.key, traceparent=self.traceparent)
 
     @staticmethod
     def of(request: Request) -> "Context":

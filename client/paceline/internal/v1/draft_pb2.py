@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n paceline/internal/v1/draft.proto\x12\x14paceline.internal.v1\"\xad\x01\n\x0c\x44raftRequest\x12,\n\x05hello\x18\x01 \x01(\x0b\x32\x1b.paceline.internal.v1.HelloH\x00\x12;\n\nvocabulary\x18\x02 \x01(\x0b\x32%.paceline.internal.v1.VocabularyChunkH\x00\x12*\n\x04work\x18\x03 \x01(\x0b\x32\x1a.paceline.internal.v1.WorkH\x00\x42\x06\n\x04kind\"\xad\x01\n\rDraftResponse\x12,\n\x05offer\x18\x01 \x01(\x0b\x32\x1b.paceline.internal.v1.OfferH\x00\x12\x34\n\tagreement\x18\x02 \x01(\x0b\x32\x1f.paceline.internal.v1.AgreementH\x00\x12\x30\n\x07results\x18\x03 \x01(\x0b\x32\x1d.paceline.internal.v1.ResultsH\x00\x42\x06\n\x04kind\"u\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\x19\n\x11vocabulary_digest\x18\x03 \x01(\x0c\x12\x17\n\x0fvocabulary_size\x18\x04 \x01(\r\x12\x0e\n\x06\x64rafts\x18\x05 \x03(\t\"\x87\x01\n\x05Offer\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x30\n\x06\x64rafts\x18\x02 \x03(\x0b\x32 .paceline.internal.v1.DraftModel\x12\x32\n\tplacement\x18\x03 \x01(\x0b\x32\x1f.paceline.internal.v1.Placement\"M\n\nDraftModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x19\n\x11vocabulary_digest\x18\x03 \x01(\x0c\"d\n\tPlacement\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x03(\r\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12\x0b\n\x03gpu\x18\x04 \x01(\t\x12\r\n\x05\x63ores\x18\x05 \x01(\r\x12\x0e\n\x06\x63group\x18\x06 \x01(\t\"B\n\x0fVocabularyChunk\x12\x0e\n\x06tokens\x18\x01 \x03(\t\x12\x11\n\tadded_ids\x18\x02 \x03(\r\x12\x0c\n\x04last\x18\x03 \x01(\x08\"W\n\tAgreement\x12\x0e\n\x06\x64rafts\x18\x01 \x03(\t\x12\x10\n\x08warnings\x18\x02 \x03(\t\x12(\n\x04load\x18\x03 \x01(\x0b\x32\x1a.paceline.internal.v1.Load\"T\n\x04Work\x12\x33\n\x08requests\x18\x01 \x03(\x0b\x32!.paceline.internal.v1.TreeRequest\x12\x17\n\x0f\x63losed_sessions\x18\x02 \x03(\x04\"\xec\x01\n\x0bTreeRequest\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x32\n\x04open\x18\x02 \x01(\x0b\x32$.paceline.internal.v1.SessionOptions\x12\x14\n\x0cknown_length\x18\x03 \x01(\r\x12\x0e\n\x06tokens\x18\x04 \x03(\x05\x12\x30\n\x06limits\x18\x05 \x01(\x0b\x32 .paceline.internal.v1.TreeLimits\x12*\n\x05\x61head\x18\x06 \x01(\x0b\x32\x1b.paceline.internal.v1.Ahead\x12\x14\n\x0cmax_catch_up\x18\x07 \x01(\r\"\xf8\x01\n\x0eSessionOptions\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\x11\n\tnoise_key\x18\x05 \x01(\x06\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\r\n\x05min_p\x18\x07 \x01(\x01\x12\x32\n\tpenalties\x18\x08 \x01(\x0b\x32\x1f.paceline.internal.v1.Penalties\x12\x0f\n\x07grammar\x18\t \x01(\t\x12\x15\n\rprompt_length\x18\n \x01(\r\x12\x12\n\nend_tokens\x18\x0b \x03(\x05\"\xe6\x01\n\tPenalties\x12\x1a\n\x12repetition_penalty\x18\x01 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x02 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x03 \x01(\x01\x12\x42\n\nlogit_bias\x18\x04 \x03(\x0b\x32..paceline.internal.v1.Penalties.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xbe\x01\n\nTreeLimits\x12\x11\n\tmax_depth\x18\x01 \x01(\r\x12\x11\n\tmax_nodes\x18\x02 \x01(\r\x12\x14\n\x0cmax_children\x18\x03 \x01(\r\x12\x11\n\tmin_value\x18\x04 \x01(\x02\x12\x10\n\x08min_gain\x18\x05 \x01(\x02\x12\x13\n\x0b\x63\x61libration\x18\x06 \x03(\x02\x12\x11\n\tbranching\x18\x07 \x03(\r\x12\x13\n\x0b\x63heap_nodes\x18\x08 \x01(\r\x12\x12\n\ndear_value\x18\t \x01(\x02\"L\n\x05\x41head\x12\x32\n\tverifying\x18\x01 \x01(\x0b\x32\x1f.paceline.internal.v1.DraftTree\x12\x0f\n\x07seconds\x18\x02 \x01(\x02\"C\n\tDraftTree\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0f\n\x07parents\x18\x02 \x03(\x05\x12\x15\n\rprobabilities\x18\x03 \x03(\x02\"/\n\x0c\x44istribution\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0f\n\x07weights\x18\x02 \x03(\x02\"e\n\x07Results\x12\x30\n\x07replies\x18\x01 \x03(\x0b\x32\x1f.paceline.internal.v1.TreeReply\x12(\n\x04load\x18\x02 \x01(\x0b\x32\x1a.paceline.internal.v1.Load\"\x8e\x02\n\tTreeReply\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x32\n\x07outcome\x18\x02 \x01(\x0e\x32!.paceline.internal.v1.TreeOutcome\x12\x15\n\rprefix_length\x18\x03 \x01(\r\x12\x13\n\x0bprefix_hash\x18\x04 \x01(\x06\x12-\n\x04tree\x18\x05 \x01(\x0b\x32\x1f.paceline.internal.v1.DraftTree\x12\r\n\x05\x61head\x18\x06 \x01(\x08\x12\x17\n\x0f\x63ompute_seconds\x18\x07 \x01(\x02\x12\x39\n\rdistributions\x18\x08 \x03(\x0b\x32\".paceline.internal.v1.Distribution\"\x9c\x01\n\x04Load\x12\x10\n\x08sessions\x18\x01 \x01(\r\x12\x34\n\x05\x63osts\x18\x02 \x03(\x0b\x32%.paceline.internal.v1.Load.CostsEntry\x1aL\n\nCostsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.paceline.internal.v1.StepCost:\x02\x38\x01\"6\n\x08StepCost\x12\x15\n\rfloor_seconds\x18\x01 \x01(\x02\x12\x13\n\x0brow_seconds\x18\x02 \x01(\x02*}\n\x0bTreeOutcome\x12\x1c\n\x18TREE_OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fTREE_OUTCOME_OK\x10\x01\x12 \n\x1cTREE_OUTCOME_UNKNOWN_SESSION\x10\x02\x12\x19\n\x15TREE_OUTCOME_DECLINED\x10\x03\x32g\n\x0fProposerService\x12T\n\x05\x44raft\x12\".paceline.internal.v1.DraftRequest\x1a#.paceline.internal.v1.DraftResponse(\x01\x30\x01\x42\x45\n\x14paceline.internal.v1B\nDraftProtoP\x01Z\x1fpaceline/internal/v1;internalv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n paceline/internal/v1/draft.proto\x12\x14paceline.internal.v1\"\xad\x01\n\x0c\x44raftRequest\x12,\n\x05hello\x18\x01 \x01(\x0b\x32\x1b.paceline.internal.v1.HelloH\x00\x12;\n\nvocabulary\x18\x02 \x01(\x0b\x32%.paceline.internal.v1.VocabularyChunkH\x00\x12*\n\x04work\x18\x03 \x01(\x0b\x32\x1a.paceline.internal.v1.WorkH\x00\x42\x06\n\x04kind\"\xad\x01\n\rDraftResponse\x12,\n\x05offer\x18\x01 \x01(\x0b\x32\x1b.paceline.internal.v1.OfferH\x00\x12\x34\n\tagreement\x18\x02 \x01(\x0b\x32\x1f.paceline.internal.v1.AgreementH\x00\x12\x30\n\x07results\x18\x03 \x01(\x0b\x32\x1d.paceline.internal.v1.ResultsH\x00\x42\x06\n\x04kind\"u\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\x19\n\x11vocabulary_digest\x18\x03 \x01(\x0c\x12\x17\n\x0fvocabulary_size\x18\x04 \x01(\r\x12\x0e\n\x06\x64rafts\x18\x05 \x03(\t\"\x87\x01\n\x05Offer\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x30\n\x06\x64rafts\x18\x02 \x03(\x0b\x32 .paceline.internal.v1.DraftModel\x12\x32\n\tplacement\x18\x03 \x01(\x0b\x32\x1f.paceline.internal.v1.Placement\"M\n\nDraftModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x19\n\x11vocabulary_digest\x18\x03 \x01(\x0c\"d\n\tPlacement\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x03(\r\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12\x0b\n\x03gpu\x18\x04 \x01(\t\x12\r\n\x05\x63ores\x18\x05 \x01(\r\x12\x0e\n\x06\x63group\x18\x06 \x01(\t\"B\n\x0fVocabularyChunk\x12\x0e\n\x06tokens\x18\x01 \x03(\t\x12\x11\n\tadded_ids\x18\x02 \x03(\r\x12\x0c\n\x04last\x18\x03 \x01(\x08\"W\n\tAgreement\x12\x0e\n\x06\x64rafts\x18\x01 \x03(\t\x12\x10\n\x08warnings\x18\x02 \x03(\t\x12(\n\x04load\x18\x03 \x01(\x0b\x32\x1a.paceline.internal.v1.Load\"T\n\x04Work\x12\x33\n\x08requests\x18\x01 \x03(\x0b\x32!.paceline.internal.v1.TreeRequest\x12\x17\n\x0f\x63losed_sessions\x18\x02 \x03(\x04\"\xec\x01\n\x0bTreeRequest\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x32\n\x04open\x18\x02 \x01(\x0b\x32$.paceline.internal.v1.SessionOptions\x12\x14\n\x0cknown_length\x18\x03 \x01(\r\x12\x0e\n\x06tokens\x18\x04 \x03(\x05\x12\x30\n\x06limits\x18\x05 \x01(\x0b\x32 .paceline.internal.v1.TreeLimits\x12*\n\x05\x61head\x18\x06 \x01(\x0b\x32\x1b.paceline.internal.v1.Ahead\x12\x14\n\x0cmax_catch_up\x18\x07 \x01(\r\"\xa1\x02\n\x0eSessionOptions\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\x11\n\tnoise_key\x18\x05 \x01(\x06\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\r\n\x05min_p\x18\x07 \x01(\x01\x12\x32\n\tpenalties\x18\x08 \x01(\x0b\x32\x1f.paceline.internal.v1.Penalties\x12\x0f\n\x07grammar\x18\t \x01(\t\x12\x15\n\rprompt_length\x18\n \x01(\r\x12\x12\n\nend_tokens\x18\x0b \x03(\x05\x12\x12\n\nrequest_id\x18\x0c \x01(\t\x12\x13\n\x0btraceparent\x18\r \x01(\t\"\xe6\x01\n\tPenalties\x12\x1a\n\x12repetition_penalty\x18\x01 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x02 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x03 \x01(\x01\x12\x42\n\nlogit_bias\x18\x04 \x03(\x0b\x32..paceline.internal.v1.Penalties.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xbe\x01\n\nTreeLimits\x12\x11\n\tmax_depth\x18\x01 \x01(\r\x12\x11\n\tmax_nodes\x18\x02 \x01(\r\x12\x14\n\x0cmax_children\x18\x03 \x01(\r\x12\x11\n\tmin_value\x18\x04 \x01(\x02\x12\x10\n\x08min_gain\x18\x05 \x01(\x02\x12\x13\n\x0b\x63\x61libration\x18\x06 \x03(\x02\x12\x11\n\tbranching\x18\x07 \x03(\r\x12\x13\n\x0b\x63heap_nodes\x18\x08 \x01(\r\x12\x12\n\ndear_value\x18\t \x01(\x02\"L\n\x05\x41head\x12\x32\n\tverifying\x18\x01 \x01(\x0b\x32\x1f.paceline.internal.v1.DraftTree\x12\x0f\n\x07seconds\x18\x02 \x01(\x02\"C\n\tDraftTree\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0f\n\x07parents\x18\x02 \x03(\x05\x12\x15\n\rprobabilities\x18\x03 \x03(\x02\"/\n\x0c\x44istribution\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0f\n\x07weights\x18\x02 \x03(\x02\"e\n\x07Results\x12\x30\n\x07replies\x18\x01 \x03(\x0b\x32\x1f.paceline.internal.v1.TreeReply\x12(\n\x04load\x18\x02 \x01(\x0b\x32\x1a.paceline.internal.v1.Load\"\x8e\x02\n\tTreeReply\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x32\n\x07outcome\x18\x02 \x01(\x0e\x32!.paceline.internal.v1.TreeOutcome\x12\x15\n\rprefix_length\x18\x03 \x01(\r\x12\x13\n\x0bprefix_hash\x18\x04 \x01(\x06\x12-\n\x04tree\x18\x05 \x01(\x0b\x32\x1f.paceline.internal.v1.DraftTree\x12\r\n\x05\x61head\x18\x06 \x01(\x08\x12\x17\n\x0f\x63ompute_seconds\x18\x07 \x01(\x02\x12\x39\n\rdistributions\x18\x08 \x03(\x0b\x32\".paceline.internal.v1.Distribution\"\x9c\x01\n\x04Load\x12\x10\n\x08sessions\x18\x01 \x01(\r\x12\x34\n\x05\x63osts\x18\x02 \x03(\x0b\x32%.paceline.internal.v1.Load.CostsEntry\x1aL\n\nCostsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.paceline.internal.v1.StepCost:\x02\x38\x01\"6\n\x08StepCost\x12\x15\n\rfloor_seconds\x18\x01 \x01(\x02\x12\x13\n\x0brow_seconds\x18\x02 \x01(\x02*}\n\x0bTreeOutcome\x12\x1c\n\x18TREE_OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fTREE_OUTCOME_OK\x10\x01\x12 \n\x1cTREE_OUTCOME_UNKNOWN_SESSION\x10\x02\x12\x19\n\x15TREE_OUTCOME_DECLINED\x10\x03\x32g\n\x0fProposerService\x12T\n\x05\x44raft\x12\".paceline.internal.v1.DraftRequest\x1a#.paceline.internal.v1.DraftResponse(\x01\x30\x01\x42\x45\n\x14paceline.internal.v1B\nDraftProtoP\x01Z\x1fpaceline/internal/v1;internalv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PENALTIES_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_LOAD_COSTSENTRY']._loaded_options = None
   _globals['_LOAD_COSTSENTRY']._serialized_options = b'8\001'
-  _globals['_TREEOUTCOME']._serialized_start=2794
-  _globals['_TREEOUTCOME']._serialized_end=2919
+  _globals['_TREEOUTCOME']._serialized_start=2835
+  _globals['_TREEOUTCOME']._serialized_end=2960
   _globals['_DRAFTREQUEST']._serialized_start=59
   _globals['_DRAFTREQUEST']._serialized_end=232
   _globals['_DRAFTRESPONSE']._serialized_start=235
@@ -59,29 +59,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TREEREQUEST']._serialized_start=1092
   _globals['_TREEREQUEST']._serialized_end=1328
   _globals['_SESSIONOPTIONS']._serialized_start=1331
-  _globals['_SESSIONOPTIONS']._serialized_end=1579
-  _globals['_PENALTIES']._serialized_start=1582
-  _globals['_PENALTIES']._serialized_end=1812
-  _globals['_PENALTIES_LOGITBIASENTRY']._serialized_start=1764
-  _globals['_PENALTIES_LOGITBIASENTRY']._serialized_end=1812
-  _globals['_TREELIMITS']._serialized_start=1815
-  _globals['_TREELIMITS']._serialized_end=2005
-  _globals['_AHEAD']._serialized_start=2007
-  _globals['_AHEAD']._serialized_end=2083
-  _globals['_DRAFTTREE']._serialized_start=2085
-  _globals['_DRAFTTREE']._serialized_end=2152
-  _globals['_DISTRIBUTION']._serialized_start=2154
-  _globals['_DISTRIBUTION']._serialized_end=2201
-  _globals['_RESULTS']._serialized_start=2203
-  _globals['_RESULTS']._serialized_end=2304
-  _globals['_TREEREPLY']._serialized_start=2307
-  _globals['_TREEREPLY']._serialized_end=2577
-  _globals['_LOAD']._serialized_start=2580
-  _globals['_LOAD']._serialized_end=2736
-  _globals['_LOAD_COSTSENTRY']._serialized_start=2660
-  _globals['_LOAD_COSTSENTRY']._serialized_end=2736
-  _globals['_STEPCOST']._serialized_start=2738
-  _globals['_STEPCOST']._serialized_end=2792
-  _globals['_PROPOSERSERVICE']._serialized_start=2921
-  _globals['_PROPOSERSERVICE']._serialized_end=3024
+  _globals['_SESSIONOPTIONS']._serialized_end=1620
+  _globals['_PENALTIES']._serialized_start=1623
+  _globals['_PENALTIES']._serialized_end=1853
+  _globals['_PENALTIES_LOGITBIASENTRY']._serialized_start=1805
+  _globals['_PENALTIES_LOGITBIASENTRY']._serialized_end=1853
+  _globals['_TREELIMITS']._serialized_start=1856
+  _globals['_TREELIMITS']._serialized_end=2046
+  _globals['_AHEAD']._serialized_start=2048
+  _globals['_AHEAD']._serialized_end=2124
+  _globals['_DRAFTTREE']._serialized_start=2126
+  _globals['_DRAFTTREE']._serialized_end=2193
+  _globals['_DISTRIBUTION']._serialized_start=2195
+  _globals['_DISTRIBUTION']._serialized_end=2242
+  _globals['_RESULTS']._serialized_start=2244
+  _globals['_RESULTS']._serialized_end=2345
+  _globals['_TREEREPLY']._serialized_start=2348
+  _globals['_TREEREPLY']._serialized_end=2618
+  _globals['_LOAD']._serialized_start=2621
+  _globals['_LOAD']._serialized_end=2777
+  _globals['_LOAD_COSTSENTRY']._serialized_start=2701
+  _globals['_LOAD_COSTSENTRY']._serialized_end=2777
+  _globals['_STEPCOST']._serialized_start=2779
+  _globals['_STEPCOST']._serialized_end=2833
+  _globals['_PROPOSERSERVICE']._serialized_start=2962
+  _globals['_PROPOSERSERVICE']._serialized_end=3065
 # @@protoc_insertion_point(module_scope)

@@ -444,6 +444,8 @@ class SessionOptions(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     END_TOKENS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     draft: _builtins.str
     """The draft model to use."""
     temperature: _builtins.float
@@ -462,6 +464,10 @@ class SessionOptions(_message.Message):
     """The grammar that the output must follow, in llguidance's Lark syntax; empty for none."""
     prompt_length: _builtins.int
     """How many of the context's first tokens are the prompt."""
+    request_id: _builtins.str
+    """Names the request in logs; empty for a probe."""
+    traceparent: _builtins.str
+    """The verifier's span, as a W3C `traceparent`; empty for none."""
     @_builtins.property
     def penalties(self) -> Global___Penalties:
         """What the target does to its logits before it samples, so that the draft can do the same."""
@@ -484,10 +490,12 @@ class SessionOptions(_message.Message):
         grammar: _builtins.str = ...,
         prompt_length: _builtins.int = ...,
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        request_id: _builtins.str = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["penalties", b"penalties"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "draft", b"draft", "end_tokens", b"end_tokens", "grammar", b"grammar", "min_p", b"min_p", "noise_key", b"noise_key", "penalties", b"penalties", "prompt_length", b"prompt_length", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "draft", b"draft", "end_tokens", b"end_tokens", "grammar", b"grammar", "min_p", b"min_p", "noise_key", b"noise_key", "penalties", b"penalties", "prompt_length", b"prompt_length", "request_id", b"request_id", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

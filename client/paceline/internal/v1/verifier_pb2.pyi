@@ -31,6 +31,7 @@ class GenerateRequest(_message.Message):
     HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
     MOVED_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs. Clients can choose it, so two requests may share one."""
     seed_is_random: _builtins.bool
@@ -41,6 +42,8 @@ class GenerateRequest(_message.Message):
     """
     moved: _builtins.bool
     """True if another verifier had admitted the request. It may then take the queue's reserved places."""
+    traceparent: _builtins.str
+    """The gateway's span, as a W3C `traceparent`; empty for none."""
     @_builtins.property
     def request(self) -> _generation_pb2.GenerateStreamRequest:
         """The client's request. The gateway fills in `model` and `sampling.seed`."""
@@ -58,10 +61,11 @@ class GenerateRequest(_message.Message):
         heartbeat_seconds: _builtins.float = ...,
         moved: _builtins.bool = ...,
         resume: Global___Resume | None = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "moved", b"moved", "request", b"request", "request_id", b"request_id", "resume", b"resume", "seed_is_random", b"seed_is_random"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "moved", b"moved", "request", b"request", "request_id", b"request_id", "resume", b"resume", "seed_is_random", b"seed_is_random", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
