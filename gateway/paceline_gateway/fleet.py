@@ -8,6 +8,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.keys import Key
 from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
+from paceline_gateway.polling import poll_pause
 from paceline_gateway.routing import Replica, resolve_model
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.lifecycle import Lifecycle
@@ -38,7 +39,7 @@ class Fleet:
             while True:
                 await link.refresh()
                 await self._publish_readiness()
-                await asyncio.sleep(self._settings.poll_interval)
+                await asyncio.sleep(poll_pause(self._settings.poll_interval, len(self._links)))
         finally:
             del self._links[address]
             await self._publish_readiness()

@@ -1,0 +1,13 @@
+"""How often a gateway asks a verifier for its status."""
+
+import random
+
+# For all verifiers together. benchmarks/fleet.py shows what that costs.
+_POLLS_A_SECOND = 200
+
+
+def poll_pause(interval: float, verifiers: int) -> float:
+    """`interval`, unless the fleet is so large that polls would crowd out requests."""
+    stretched = verifiers / _POLLS_A_SECOND
+    # Links that start together would otherwise poll in bursts.
+    return interval if stretched <= interval else stretched * random.uniform(0.5, 1.5)
