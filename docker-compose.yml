@@ -64,7 +64,6 @@ services:
       HF_TOKEN:
       PACELINE_KV_CACHE_SHARE: "0.2" # several replicas share the host with the verifier
     volumes: ["models:/models"]
-    oom_score_adj: 500 # losing a proposer costs only speed
 
   prometheus:
     <<: *confined
