@@ -129,6 +129,10 @@ def autoscaler_queries():
     }
 
 
+def test_the_services_have_started_on_a_read_only_root(stack):
+    assert [stack.gateway.execute("test", flag, "/").returncode for flag in ("-r", "-w")] == [0, 1]
+
+
 def test_one_request_id_runs_through_the_json_logs_of_all_three_services(stack):
     stack.verifiers[0].wait_for(lambda: "drafts with" in stack.verifiers[0].log.read_text())
     assert complete(stack, **{"x-request-id": "follow-me"})
