@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 TRACEPARENT_KEY = "traceparent"
 _TRACEPARENT = re.compile("00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
-# The most that a collector which does not answer can add to a shutdown.
+# For one batch. Short, so that a collector which does not answer barely delays a shutdown.
 _EXPORT_SECONDS = 3
 
 Fields = Mapping[str, str | int | float]
