@@ -23,22 +23,18 @@ x-service: &service
     timeout: 10s
     retries: 3
     start_period: 30m # the first start downloads the models
-
-# A variable without a value is passed on only if it is set.
-x-environment: &environment
-  PACELINE_LOG_FORMAT: ${PACELINE_LOG_FORMAT:-json}
-  PACELINE_HEALTH_PORT: "8086" # stays plaintext if the other ports get TLS
-  PACELINE_OTLP_TRACES_ENDPOINT:
+  # These hide the same names in env_file, even when unset. So keys and tokens are in docker/*.defaults.
+  environment:
+    PACELINE_LOG_FORMAT: ${PACELINE_LOG_FORMAT:-json}
+    PACELINE_HEALTH_PORT: "8086" # stays plaintext if the other ports get TLS
+    PACELINE_OTLP_TRACES_ENDPOINT:
 
 services:
   gateway:
     <<: *service
     build: {context: ., target: gateway}
     command: [gateway, "--verifier=verifier:50052"]
-    env_file: [{path: gateway.env, required: false}]
-    environment:
-      <<: *environment
-      PACELINE_API_KEY:
+    env_file: [docker/gateway.defaults, {path: gateway.env, required: false}]
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
     # The services can start in any order. This makes each stop before those that its requests need.
     depends_on: [verifier]
@@ -47,10 +43,7 @@ services:
     <<: *service
     build: {context: ., target: model-cpu}
     command: [verifier, "${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}", "--proposer=proposer:50053"]
-    env_file: [{path: verifier.env, required: false}]
-    environment:
-      <<: *environment
-      HF_TOKEN:
+    env_file: [docker/verifier.defaults, {path: verifier.env, required: false}]
     volumes: ["models:/models"]
     depends_on: [proposer]
 
@@ -58,11 +51,7 @@ services:
     <<: *service
     build: {context: ., target: model-cpu}
     command: [proposer, "${DRAFT:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
-    env_file: [{path: proposer.env, required: false}]
-    environment:
-      <<: *environment
-      HF_TOKEN:
-      PACELINE_KV_CACHE_SHARE: "0.2" # several replicas share the host with the verifier
+    env_file: [docker/proposer.defaults, {path: proposer.env, required: false}]
     volumes: ["models:/models"]
 
   prometheus:

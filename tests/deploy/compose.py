@@ -15,7 +15,8 @@ def read_services(folder, *overrides, **variables):
     files = ["docker-compose.yml", *overrides]
     for name in files:
         shutil.copy(ROOT / name, folder)
-    shutil.copytree(ROOT / "monitoring", folder / "monitoring")
+    for name in ("docker", "monitoring"):
+        shutil.copytree(ROOT / name, folder / name)
     flags = [f"--file={name}" for name in files]
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder)} | variables
     text = run("docker-compose", *flags, "config", "--format=json", cwd=folder, env=environment)

@@ -50,6 +50,24 @@ def test_the_models_share_a_cache_and_every_service_has_time_to_drain(services):
         assert float(services[name]["stop_grace_period"].removesuffix("s")) > ServerSettings().drain_timeout
 
 
+@pytest.mark.parametrize("source", ["shell", ".env", "own file"])
+def test_a_key_or_a_token_reaches_the_services_that_need_it_and_no_others(tmp_path, source):
+    needed = {"gateway": "PACELINE_API_KEY", "verifier": "HF_TOKEN", "proposer": "HF_TOKEN"}
+    shell = {}
+    for name, variable in needed.items():
+        if source == "shell":
+            shell[variable] = "secret"
+        else:
+            with (tmp_path / (".env" if source == ".env" else f"{name}.env")).open("a") as file:
+                file.write(f"{variable}=secret\n")
+    assert {
+        (name, variable): value
+        for name, service in read_services(tmp_path, **shell).items()
+        for variable, value in service.get("environment", {}).items()
+        if variable in needed.values()
+    } == dict.fromkeys(needed.items(), "secret")
+
+
 def test_the_services_understand_the_compose_file(services, monkeypatch):
     for name in OURS:
         assert_understood(container_of(services[name]), monkeypatch)
