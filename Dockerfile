@@ -50,6 +50,8 @@ COPY --from=cuda-packages /opt/paceline /opt/paceline
 COPY --from=application /opt/paceline /opt/paceline
 # Some managed clusters mount the driver there.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# torch would hand some products to Triton, which needs a C compiler at run time.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 CMD ["up"]
 
 FROM runtime AS model-cpu
