@@ -242,7 +242,8 @@ QUESTIONS = {
 def lay_out() -> Iterator[dict[str, Any]]:
     top = 0
     for question, lines in QUESTIONS.items():
-        yield {"type": "row", "title": question, "gridPos": {"x": 0, "y": top, "w": GRID_WIDTH, "h": 1}}
+        row = {"type": "row", "title": question, "collapsed": False, "panels": []}
+        yield row | {"gridPos": {"x": 0, "y": top, "w": GRID_WIDTH, "h": 1}}
         top += 1
         for line in lines:
             width, height = GRID_WIDTH // len(line), 4 if line[0].kind == "stat" else 8
@@ -254,17 +255,21 @@ def lay_out() -> Iterator[dict[str, Any]]:
 def describe(panel: Panel) -> dict[str, Any]:
     stat = panel.kind == "stat"
     color = {"mode": "fixed", "fixedColor": "blue"} if stat else {"mode": "palette-classic"}
-    # A stat shows the present: with the last value that was not null, it would outlive its service.
+    # A stat shows the present: the last value of a range would outlive its service.
+    span = {"instant": stat, "range": not stat}
     options = {"reduceOptions": {"calcs": ["last"]}} if stat else {"tooltip": {"mode": "multi"}}
     return {
         "type": panel.kind,
         "title": panel.title,
         "description": panel.description,
         "datasource": DATASOURCE,
-        "fieldConfig": {"defaults": {"unit": panel.unit, "min": 0, "noValue": "-", "color": color}},
+        "fieldConfig": {
+            "defaults": {"unit": panel.unit, "min": 0, "noValue": "-", "color": color},
+            "overrides": [],
+        },
         "options": options,
         "targets": [
-            {"refId": chr(ord("A") + index), "expr": query, "legendFormat": legend}
+            {"refId": chr(ord("A") + index), "expr": query, "legendFormat": legend} | span
             for index, (legend, query) in enumerate(panel.queries.items())
         ],
     }
