@@ -35,7 +35,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 3
           lifecycle:
-            # Until load balancers and DNS have dropped the pod, new requests still arrive.
+            # Until load balancers have dropped the pod, new requests still arrive.
             preStop:
               sleep: {seconds: 10}
           volumeMounts:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.deploy.containers import private_network
 from tests.deploy.manifests import render
-from tests.deploy.programs import attempt, run
+from tests.deploy.programs import PATIENCE, attempt, run
 
 pytestmark = pytest.mark.deploy
 
@@ -127,3 +127,9 @@ def test_a_group_of_two_pods_is_one_verifier(tiny, secrets, tmp_path):
             cluster.start(component, container)
         network.publish("leader", [cluster.pods["verifier"]])
         cluster.assert_drafted_completion()
+        # The worker is still in its pause before SIGTERM. Through torchrun, rank 0 drains and then ends it.
+        leader, worker = cluster.pods["verifier"], cluster.pods["rank"]
+        leader.stop()
+        assert "open requests have 60 s to finish" in leader.log.read_text()
+        worker.process.wait(PATIENCE)
+        assert "stops, and with it the whole verifier" not in worker.log.read_text()

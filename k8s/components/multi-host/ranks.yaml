@@ -14,6 +14,7 @@ spec:
             - --node-rank=$(LWS_WORKER_INDEX)
             - --master-addr=$(LWS_LEADER_ADDRESS)
             - --nproc-per-node=$(GPUS_A_POD)
+            - --rdzv-conf=timeout=1800 # the other pods may wait for nodes and images; the default is 15 minutes
             - --shutdown-timeout=70 # torchrun would kill a draining rank after 30 s
             - --no-python
             - paceline
