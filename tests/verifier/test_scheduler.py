@@ -31,6 +31,22 @@ def test_a_long_prompt_is_read_in_chunks_beside_decoding():
     assert step(scheduler, resting={short}) == {long: 8}
 
 
+def test_a_short_prompt_gets_past_a_long_one_which_keeps_half_of_the_rows():
+    scheduler = Scheduler(64, 512)
+    long, *short = queue(scheduler, PageAllocator(99), 400, *[10] * 20)
+    assert step(scheduler, 40) == {long: 20, short[0]: 10, short[1]: 10}
+    assert step(scheduler, 40)[long] == 20
+
+
+def test_moved_requests_go_first_in_turn_with_new_ones():
+    scheduler = Scheduler(1, 512)
+    new = queue(scheduler, PageAllocator(9), 1, 1, 1)
+    moved = [sequence_of([1], moved=True) for _ in range(2)]
+    for sequence in moved:
+        scheduler.add(sequence)
+    assert list(scheduler.waiting) == [moved[0], new[0], moved[1], new[1], new[2]]
+
+
 def test_a_request_that_does_not_fit_is_not_overtaken():
     scheduler = Scheduler(8, 512)
     first, large, small = queue(scheduler, PageAllocator(3), 40, 40, 1)
@@ -95,19 +111,3 @@ def test_a_waiting_prompt_counts_as_unread_only_if_there_is_room_for_it():
     assert scheduler.unread() == 10
     step(scheduler)
     assert (len(scheduler.waiting), scheduler.unread()) == (1, 0)
-
-
-def test_a_short_prompt_gets_past_a_long_one_which_keeps_half_of_the_rows():
-    scheduler = Scheduler(64, 512)
-    long, *short = queue(scheduler, PageAllocator(99), 400, *[10] * 20)
-    assert step(scheduler, 40) == {long: 20, short[0]: 10, short[1]: 10}
-    assert step(scheduler, 40)[long] == 20
-
-
-def test_moved_requests_go_first_in_turn_with_new_ones():
-    scheduler = Scheduler(1, 512)
-    new = queue(scheduler, PageAllocator(9), 1, 1, 1)
-    moved = [sequence_of([1], moved=True) for _ in range(2)]
-    for sequence in moved:
-        scheduler.add(sequence)
-    assert list(scheduler.waiting) == [moved[0], new[0], moved[1], new[1], new[2]]
