@@ -9,7 +9,7 @@ INSTALL_INPUTS := pyproject.toml constraints.txt $(wildcard setup.py engine/pace
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
 # .tools holds programs for the slow tests; see .ci/run.
-export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/grpcurl/bin:$(PATH)
 
 .PHONY: run install test test-slow test-all test-deploy lint format stubs monitoring
 

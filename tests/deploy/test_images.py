@@ -31,7 +31,7 @@ def test_an_image_runs_as_a_user_that_kubernetes_can_tell_is_not_root(stage):
 
 def test_the_gateway_gets_the_versions_that_the_tests_run_with():
     own, tested = pins("gateway/requirements.txt"), pins("constraints.txt")
-    assert {name: tested.get(name, version) for name, version in own.items()} == own
+    assert {name: tested.get(name) for name, version in own.items()} == own
 
 
 async def test_the_gateways_stages_give_an_environment_that_serves_without_torch(tmp_path):

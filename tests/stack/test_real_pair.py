@@ -103,7 +103,7 @@ def test_bench_compares_speculation_on_with_off(up):
 
 def test_grpcurl_lists_and_calls_the_gateway(up, tokenizer):
     program = shutil.which("grpcurl") or shutil.which(
-        "grpcurl", path=Path(__file__).parents[2] / ".tools/bin"
+        "grpcurl", path=Path(__file__).parents[2] / ".tools/grpcurl/bin"
     )
     if not program:
         pytest.skip("grpcurl is not installed")
