@@ -16,7 +16,7 @@ from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.progress import Progress
 from paceline_gateway.routing import Replica, choose_replica
-from paceline_gateway.suspects import REMEMBERED_SECONDS, Suspects
+from paceline_gateway.suspects import REMEMBERED_SECONDS, Record, Suspects
 from paceline_services.errors import RequestError, read_error, unavailable, verifier_full
 
 logger = logging.getLogger(__name__)
@@ -63,14 +63,14 @@ class Failover:
                 self._metrics.retries.labels(journey.model).inc()
             instance = link.instance
             try:
-                result = await attempt(link)
+                return await attempt(link)
             except grpc.aio.AioRpcError as error:
                 if not self._note_failure(journey, link, instance, read_error(error)):
                     raise
-            else:
-                if journey.request:
-                    self._suspects.clear(journey.request)
-                return result
+            finally:
+                request, progress = journey.request, journey.progress
+                if request and progress and (progress.advanced or progress.complete):
+                    self._suspects.clear(request)
 
     async def _next_link(self, journey: Journey) -> VerifierLink:
         settled = False
@@ -92,17 +92,25 @@ class Failover:
                 raise _refusal(journey, ready, spared=replica is not None)
             await asyncio.sleep(random.uniform(*_PAUSE_SECONDS))
             journey.full.clear()
+            settled = False
 
     def _is_suspected(self, journey: Journey, ready: list[Replica]) -> bool:
         """Raises RequestError for a request that has had its second chance."""
         serving = {each.instance for each in ready}
-        if journey.request and len(self._suspects.victims(journey.request, serving)) > 1:
+        record = self._suspects.record(journey.request) if journey.request else Record()
+        # An instance that is serving again was only out of reach.
+        if len(victims := record.lost - serving) > 1:
             message = (
                 "two verifiers were lost while they worked on this request, so it is suspected of crashing "
                 f"them; this gateway refuses it for {REMEMBERED_SECONDS // 60} minutes"
             )
             raise RequestError(grpc.StatusCode.INTERNAL, None, message)
-        return bool(journey.blamed_by - serving)
+        # Clients retry by themselves. A lone verifier is always the last, so it is not spared a retry.
+        return bool(journey.blamed_by - serving or (victims and record.left_others))
+
+    def _others_serve(self, model: str, instance: str) -> bool:
+        serving = {each.instance for each in self._fleet.replicas() if each.ready and each.model == model}
+        return bool(serving - {instance})
 
     def _note_failure(self, journey: Journey, link: VerifierLink, instance: str, error: RequestError) -> bool:
         """Returns whether another verifier may do better."""
@@ -117,15 +125,14 @@ class Failover:
         request, progress = journey.request, journey.progress
         if not orderly:
             link.doubt(error.message)
-        if request and progress and progress.advanced:
-            self._suspects.clear(request)
+        if progress and progress.advanced:
             journey.tried, journey.full, journey.blamed_by, journey.waiting_since = set(), {}, set(), None
             if not orderly:  # it may only have been the connection
                 return True
         elif request and progress and progress.in_hand and not orderly:
             logger.warning("request %s may have brought down verifier %s", journey.request_id, link.address)
             self._metrics.suspects.labels(journey.model).inc()
-            self._suspects.blame(request, instance)
+            self._suspects.blame(request, instance, left_others=self._others_serve(journey.model, instance))
             journey.blamed_by.add(instance)
         journey.tried.add((link.address, instance))
         return True

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Collection
+from dataclasses import dataclass
 
 from paceline.v1 import generation_pb2 as pb
 
@@ -10,30 +10,35 @@ REMEMBERED_SECONDS = 600
 _REMEMBERED_REQUESTS = 4096
 
 
+@dataclass(frozen=True)
+class Record:
+    lost: frozenset[str] = frozenset()  # the instances that it may have brought down
+    left_others: bool = False  # whether other verifiers were serving when the latest was lost
+    expiry: float = 0.0
+
+
 class Suspects:
     """Known by their content, so that a client's own retries add up too. Verifiers are known by instance."""
 
     def __init__(self) -> None:
-        self._records: dict[bytes, tuple[float, frozenset[str]]] = {}  # oldest first
+        self._records: dict[bytes, Record] = {}  # oldest first
 
-    def blame(self, request: pb.GenerateStreamRequest, instance: str) -> None:
-        lost = self.victims(request, ()) | {instance}
+    def blame(self, request: pb.GenerateStreamRequest, instance: str, *, left_others: bool) -> None:
+        lost = self.record(request).lost | {instance}
         self._records.pop(digest := _digest(request), None)
-        self._records[digest] = time.monotonic() + REMEMBERED_SECONDS, lost
+        self._records[digest] = Record(lost, left_others, time.monotonic() + REMEMBERED_SECONDS)
 
     def clear(self, request: pb.GenerateStreamRequest) -> None:
         if self._records:
             self._records.pop(_digest(request), None)
 
-    def victims(self, request: pb.GenerateStreamRequest, serving: Collection[str]) -> frozenset[str]:
-        """The instances that it may have brought down. One that is `serving` again was only out of reach."""
+    def record(self, request: pb.GenerateStreamRequest) -> Record:
         while self._records:
-            oldest, (expiry, _) = next(iter(self._records.items()))
-            if expiry > time.monotonic() and len(self._records) <= _REMEMBERED_REQUESTS:
-                _, lost = self._records.get(_digest(request), (0.0, frozenset[str]()))
-                return lost.difference(serving)
-            del self._records[oldest]
-        return frozenset()
+            digest, oldest = next(iter(self._records.items()))
+            if oldest.expiry > time.monotonic() and len(self._records) <= _REMEMBERED_REQUESTS:
+                return self._records.get(_digest(request), Record())
+            del self._records[digest]
+        return Record()
 
 
 def _digest(request: pb.GenerateStreamRequest) -> bytes:

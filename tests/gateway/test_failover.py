@@ -1,13 +1,14 @@
 """Where a request goes when its verifier is lost or full, with verifiers that have no model."""
 
 import asyncio
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway import suspects
+from paceline_gateway import failover, fleet, suspects
 from paceline_services.errors import RequestError, overloaded, read_error, unavailable
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 from tests.gateway.test_grpc_api import HELLO, STREAM_HELLO, failure, read_all
@@ -104,13 +105,36 @@ async def test_a_request_that_crashes_verifiers_gets_two_and_is_then_refused_for
         assert await stack.stub.Generate(HELLO)
 
 
-async def test_a_suspect_never_gets_the_last_verifier():
+async def test_a_suspect_never_gets_the_last_verifier_however_often_its_client_retries():
     fakes = [Mortal(0), Mortal(1)]
     async with gateway_over(*fakes, resume_wait=0) as stack:
-        error = await failure(stack.stub.Generate(HELLO))
-    assert error.code() == grpc.StatusCode.UNAVAILABLE
-    assert "is spared it" in error.details()
+        for _ in range(3):
+            error = await failure(stack.stub.Generate(HELLO))
+            assert error.code() == grpc.StatusCode.UNAVAILABLE
+            assert "is spared it" in error.details()
     assert calls_to(fakes) == [1, 0]
+
+
+async def test_a_retry_gets_a_verifier_that_was_the_only_one_all_along():
+    async with gateway_over(only := Mortal(), resume_wait=0) as stack:
+        assert (await failure(stack.stub.Generate(HELLO))).code() == grpc.StatusCode.UNAVAILABLE
+        only.restart()
+        await eventually(lambda: stack.gateway.service.fleet.replicas()[0].ready)
+        assert (await stack.stub.Generate(HELLO)).choices[0].text == "one two three"
+
+
+async def test_a_token_ends_the_suspicion_even_if_the_client_then_leaves():
+    lost, second, third = fakes = [Mortal(0), sound(1), sound(2)]
+    second.pause_after = 1
+    async with gateway_over(*fakes, resume_wait=0) as stack:
+        stream = stack.stub.GenerateStream(STREAM_HELLO)
+        assert (await stream.read()).choices[0].text == "one"
+        stream.cancel()
+        await eventually(lambda: not second.open_calls)
+        second.status.ready = False
+        await eventually(lambda: sum(each.ready for each in stack.gateway.service.fleet.statuses()) == 1)
+        assert await words(stack.stub.GenerateStream(STREAM_HELLO)) == ["one", " two", " three"]
+    assert calls_to([lost, second, third]) == [1, 1, 1]
 
 
 async def test_a_suspect_waits_for_a_second_verifier():
@@ -166,6 +190,21 @@ async def test_a_begun_stream_waits_for_a_place():
         await eventually(lambda: full.requests and not full.open_calls)
         full.error = None
         assert await reading == ["one", " two", " three"]
+
+
+async def test_a_waiting_stream_outlasts_a_moment_of_doubt_about_its_verifier(monkeypatch):
+    monkeypatch.setattr(fleet, "_SETTLE_SECONDS", 600)
+    full = FakeVerifier(error=overloaded("full"), fail_after=1, fingerprint="same", running_requests=9)
+    async with gateway_over(Mortal(0, 1), full, resume_wait=600) as stack:
+
+        def pause(*_):
+            full.error = None
+            stack.gateway.service.fleet.link(stack.addresses[1]).doubt("another call broke off")
+            return 0
+
+        monkeypatch.setattr(failover, "random", SimpleNamespace(uniform=pause))
+        assert await words(stack.stub.GenerateStream(STREAM_HELLO)) == ["one", " two", " three"]
+    assert len(full.requests) == 2
 
 
 async def test_a_client_cannot_set_what_only_a_gateway_may_say():
