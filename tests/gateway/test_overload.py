@@ -69,6 +69,28 @@ async def test_an_http_client_that_stops_reading_loses_its_request():
         writer.close()
 
 
+async def test_a_whole_answer_that_is_not_read_does_not_stay_in_the_gateway():
+    words = FLOOD[:80]
+    async with gateway_over(FakeVerifier(words=words), send_timeout=0.1) as stack:
+        reader, writer = await post(stack, json.dumps({"prompt": "x"}))
+        await eventually(lambda: gauge(stack, "slow_readers_total"))
+        assert gauge(stack, "open_requests") == 0
+        assert len(await reader.read()) < sum(map(len, words))
+        writer.close()
+
+
+async def test_a_drain_waits_until_a_large_answer_has_been_read():
+    words = FLOOD[:80]
+    async with gateway_over(FakeVerifier(words=words)) as stack:
+        reader, writer = await post(stack, json.dumps({"prompt": "x"}))
+        await reader.readuntil(b"\r\n\r\n")
+        start = await reader.readexactly(1 << 20)
+        assert gauge(stack, "open_requests") == 1
+        _, rest = await asyncio.gather(stack.stop(), reader.read())
+        writer.close()
+    assert json.loads(start + rest)["choices"][0]["text"] == "".join(words)
+
+
 async def test_a_body_that_never_ends_gives_its_place_back(monkeypatch):
     monkeypatch.setattr(parsing, "_BODY_SECONDS", 0.05)
     async with gateway_over(FakeVerifier()) as stack:

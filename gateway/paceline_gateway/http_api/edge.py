@@ -2,12 +2,13 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from paceline_gateway.core import REQUEST_ID_KEY, Core, request_id
-from paceline_gateway.door import ANYONE, Door, SlowReader
+from paceline_gateway.door import ANYONE, Attend, Door, SlowReader
 from paceline_gateway.http_api import routes
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.parsing import BodyReader
@@ -28,6 +29,7 @@ _PUBLIC = ("/health", "/", "/docs", "/openapi.json")
 _PUBLIC_FOLDER = "/static/"
 # These hold a place while they run, from before their body is read.
 _WORK = ("/v1/completions", "/v1/chat/completions", "/tokenize")
+_PIECE_BYTES = 64 * 1024
 
 
 class HttpApi:
@@ -77,6 +79,15 @@ class HttpApi:
         scope["state"] = {"context": context}
         if path in _WORK:
             async with self._door.admit(method, key) as attend:
-                await routes.app(scope, receive, lambda message: attend(send(message)))
+                await routes.app(scope, receive, partial(_send_in_pieces, send, attend))
         else:
             await routes.app(scope, receive, send)
+
+
+async def _send_in_pieces(send: Send, attend: Attend, message: Message) -> None:
+    """uvicorn buffers a write of any size and waits only before the next, out of reach of every limit."""
+    body, start = message.get("body", b""), 0
+    while len(body) - start > _PIECE_BYTES:
+        await attend(send({**message, "body": body[start : start + _PIECE_BYTES], "more_body": True}))
+        start += _PIECE_BYTES
+    await attend(send({**message, "body": body[start:]} if start else message))
