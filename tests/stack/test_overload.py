@@ -81,6 +81,24 @@ async def test_a_grammar_that_takes_too_long_is_refused_and_holds_up_no_other_re
         assert (await stack.generate(PROMPT, structured_output={"regex": "a"})).text == "a"
 
 
+async def test_a_drain_hands_back_a_request_that_is_still_being_admitted(tiny):
+    async with serve(tiny()) as stack, open_channel(stack.verifier.address) as channel:
+        grammars, done = stack.verifier.service.api.loaded.admission.prompter.grammars, threading.Event()
+        start = grammars.start
+        grammars.start = lambda source: done.wait() and start(source)
+        asked = request(PROMPT, pb.GenerateStreamRequest, structured_output={"regex": "a"})
+        try:
+            call = verifier_pb2_grpc.VerifierServiceStub(channel).Generate(
+                verifier_pb2.GenerateRequest(request=asked, heartbeat_seconds=600)
+            )
+            await call.read()
+            await stack.verifier.lifecycle.drain(0)
+            error = read_error(await failure(call.read()))
+        finally:
+            done.set()
+    assert (error.status, error.retry_after) == (grpc.StatusCode.UNAVAILABLE, 1)  # so it is no suspect
+
+
 async def test_an_answer_that_nobody_reads_does_not_pile_up(tiny, monkeypatch):
     monkeypatch.setattr(admission, "_UNREAD_ENTRIES", 30)
     monkeypatch.setattr(answer, "_UNREAD_SECONDS", 0)

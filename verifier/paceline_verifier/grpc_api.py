@@ -47,6 +47,9 @@ class VerifierApi:
         self._process = psutil.Process()
         self._instance = secrets.token_hex(8)
         self.loaded: Loaded | None = None
+        # Done once the drain's time is up. The decoder hands back only the requests that it has by then.
+        self._drained: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        lifecycle.at_drain_end.append(self._end_admissions)
 
     async def Generate(self, call: verifier_pb2.GenerateRequest, context: Context) -> None:
         try:
@@ -56,7 +59,10 @@ class VerifierApi:
                 decoder = loaded.decoder
                 with decoder.arriving(call.request.sampling.n or 1, moved=call.moved):
                     admit = partial(_admit, loaded, call)
-                    sequences = await _with_heartbeats(admit, context.write, heartbeat_seconds(call))
+                    seconds = heartbeat_seconds(call)
+                    sequences = await _with_heartbeats(admit, context.write, seconds, until=self._drained)
+                if sequences is None or self._drained.done():
+                    raise unavailable("the verifier is shutting down")
                 if not self._lifecycle.alive:
                     raise unavailable("the verifier has stalled")
                 responses = Responses(sequences, call, loaded.admission.prompter.token_bytes)
@@ -112,6 +118,10 @@ class VerifierApi:
         places = min(self.loaded.decoder.places, 2**31 - 1) if self.loaded else 0
         return verifier_pb2.GetStatusResponse(status=status, instance=self._instance, places=places)
 
+    def _end_admissions(self) -> None:
+        if not self._drained.done():
+            self._drained.set_result(None)
+
     def _why_not_ready(self) -> str:
         if self._lifecycle.ready:
             return ""
@@ -150,15 +160,20 @@ async def _admit(loaded: Loaded, call: verifier_pb2.GenerateRequest) -> list[Seq
         raise RequestError(grpc.StatusCode.INTERNAL, None, "the verifier failed on this request") from error
 
 
-async def _with_heartbeats(work: Callable[[], Awaitable[T]], write: Write, seconds: float | None) -> T:
-    """The first goes out before the work starts, so that the gateway knows whom to suspect of a crash."""
-    if seconds is None:
-        return await work()
-    await write(verifier_pb2.GenerateResponse())
+async def _with_heartbeats(
+    work: Callable[[], Awaitable[T]], write: Write, seconds: float | None, *, until: asyncio.Future[Any]
+) -> T | None:
+    """The first goes out before the work starts, so that the gateway knows whom to suspect of a crash.
+
+    Returns None if `until` is done before the work.
+    """
+    if seconds:
+        await write(verifier_pb2.GenerateResponse())
     working = asyncio.ensure_future(work())
     try:
-        while not (await asyncio.wait([working], timeout=seconds))[0]:
+        either = [working, until]
+        while not (await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0]:
             await write(verifier_pb2.GenerateResponse())
-        return working.result()
+        return working.result() if working.done() else None
     finally:
         working.cancel()
