@@ -90,3 +90,17 @@ def test_the_scanner_ends_at_the_first_complete_stop_string_however_the_text_is_
             assert not scanner.held or any(stop.startswith(scanner.held) for stop in stops)
         assert scanner.stopped == bool(ends)
         assert sent + scanner.held == (text[: min(ends)[1]] if ends else text)
+
+
+def test_text_held_for_one_stop_string_is_not_searched_again_for_the_others():
+    class Counted(str):
+        comparisons = 0
+
+        def startswith(self, text):
+            Counted.comparisons += 1
+            return super().startswith(text)
+
+    length = 500
+    scanner = StopScanner(["a" * length + "b", Counted("ac" * length)])
+    assert not any(scanner.push("a") for _ in range(length))
+    assert 0 < Counted.comparisons <= 2 * length

@@ -51,22 +51,26 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self.held = ""  # could be the start of a stop string
+        # For each stop string, where in `held` it could start. Without these, every token would search all
+        # of a long held text for every stop string, and stop the event loop for seconds.
+        self._starts = [0] * len(stops)
         self.stopped = False
 
     def push(self, text: str) -> str:
-        text = self.held + text
+        text, stops = self.held + text, list(zip(self._stops, self._starts, strict=True))
         # The one that is complete first, so that the result does not depend on how the text was cut.
-        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if found := [(at + len(stop), at) for stop, start in stops if (at := text.find(stop, start)) >= 0]:
             self.held, self.stopped = "", True
             return text[: min(found)[1]]
-        safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        self.held = text[safe:]
+        starts = [start_of_partial(text, stop, start) for stop, start in stops]
+        safe = min(starts, default=len(text))
+        self.held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
 
 
-def start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that could grow into `stop` begins."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+def start_of_partial(text: str, stop: str, start: int = 0) -> int:
+    """Where the longest ending of `text[start:]` that could grow into `stop` begins."""
+    at = text.find(stop[0], max(start, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)
