@@ -5,22 +5,15 @@ import torch
 from paceline_engine.step import Span
 from paceline_engine.tree import ROOT
 from tests.engine.running import PATHS, assert_close, branch, load, random_tokens, reference_logits
+from tests.families import FAMILIES
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 1e4,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 FUSABLE = {
     "llama": {},
-    "llama3-rope": {"rope_parameters": LLAMA3},
+    "llama3-rope": {"rope_parameters": FAMILIES["llama3"]["rope_parameters"]},
     "yarn": {"rope_parameters": YARN},
     "biases": {"attention_bias": True, "mlp_bias": True},
     "tied": {"tie_word_embeddings": True},
