@@ -36,5 +36,5 @@ def test_more_rows_read_more_experts_until_all_are_read(tmp_path):
     experts = 2 * 8 * 3 * 64 * 100
     others = 2 * 64 * (64 + 32 + 32 + 64) + 64 * len(byte_tokenizer())
     assert (cost.in_experts, cost.experts_used) == pytest.approx((experts / (experts + others), 0.25))
-    sparse = StepCost(floor=1.0, per_row=1e-6, in_experts=1.0, experts_used=0.25)
+    sparse = StepCost(floor=1.0, per_row=1e-12, in_experts=1.0, experts_used=0.25)
     assert [sparse.seconds(rows) for rows in (1, 2, 100)] == pytest.approx([1, 1.75, 4])
