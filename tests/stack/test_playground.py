@@ -121,7 +121,9 @@ async def test_a_difference_a_failure_and_a_stop_are_shown_as_such(page):
 
         fake.error, fake.fail_after = unavailable(MARKUP), 1
         await page.compare()
-        assert page.text("#error").endswith(MARKUP)
+        assert page.text("#error").endswith(
+            f"(the last one tried said: {MARKUP}); `paceline status` says why"
+        )
 
 
 async def test_a_401_brings_up_the_key_field_and_the_key_is_sent(page):
