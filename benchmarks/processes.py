@@ -24,12 +24,12 @@ class Services:
         self._stack = stack
         self._processes: list[subprocess.Popen[bytes]] = []
 
-    def start(self, *arguments: str, cpus: Sequence[int] = ()) -> str:
+    def start(self, *arguments: str, cpus: Sequence[int] = (), program: Sequence[str] = CHILD_COMMAND) -> str:
         """Runs `paceline ARGUMENTS`, and returns its address."""
         port = available_port("127.0.0.1", 0, "--grpc-port")
         pinning = ["taskset", "--cpu-list", ",".join(map(str, cpus))] if cpus else []
         ports = [f"--grpc-port={port}", "--metrics-port=0"]  # first, so that `arguments` can override them
-        command = [*pinning, *CHILD_COMMAND, arguments[0], *ports, *arguments[1:]]
+        command = [*pinning, *program, arguments[0], *ports, *arguments[1:]]
         # A child ends when its stdin closes, which leaving the Popen's block does.
         process = subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | {"TQDM_DISABLE": "1"})
         self._processes.append(self._stack.enter_context(process))
@@ -39,12 +39,11 @@ class Services:
     def newest_pid(self) -> int:
         return self._processes[-1].pid
 
-    def verifier(
-        self, name: str, model: str, proposers: Sequence[str], *flags: str, cpus: Sequence[int] = ()
-    ) -> str:
+    def verifier(self, name: str, model: str, proposers: Sequence[str], *flags: str, **how: Any) -> str:
+        """`how` goes to `start`."""
         peers = [f"--proposer={address}" for address in proposers]
         budget = "--kv-cache-memory-bytes=2G"  # several share this host
-        return self.start("verifier", model, f"--served-model-name={name}", budget, *peers, *flags, cpus=cpus)
+        return self.start("verifier", model, f"--served-model-name={name}", budget, *peers, *flags, **how)
 
     def largest_residents(self) -> list[int]:
         """For each service in the order of starting, the resident bytes of its largest process."""

@@ -4,13 +4,12 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import click
 import numpy as np
 
 from benchmarks.machine import Machine
-from benchmarks.tables import header, row
+from benchmarks.tables import header, row, spread
 from paceline_cli.up import DEFAULT_DRAFT, DEFAULT_TARGET
 from paceline_engine import kernels
 from paceline_engine.checkpoint import Checkpoint
@@ -47,12 +46,6 @@ def interleave(measures: dict[str, Callable[[], float]], repeats: int) -> Sample
         for name, measure in measures.items():
             samples[name].append(measure())
     return samples
-
-
-def spread(values: Any, form: str) -> str:
-    """The median, and the quartiles."""
-    low, middle, high = np.quantile(values, [0.25, 0.5, 0.75])
-    return f"{middle:{form}} ({low:{form}} to {high:{form}})"
 
 
 def decoding(target: Runner, draft: Runner, weights: int, machine: Machine, repeats: int) -> None:
@@ -102,26 +95,9 @@ def decoding(target: Runner, draft: Runner, weights: int, machine: Machine, repe
         )
 
 
-def prefill(target: Runner, gguf: str | None, repeats: int) -> None:
-    measures = {"Paceline": partial(step, target, _PREFILL, 0, outputs=1)}
-    if gguf:
-        from llama_cpp import Llama
-
-        def peer(model: Llama) -> float:
-            model.reset()
-            return seconds(lambda: model.eval(range(100, 100 + _PREFILL)))
-
-        threads = target.backend.threads
-        for flash in (False, True):
-            model = Llama(
-                gguf, n_ctx=1024, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
-            )
-            model.eval([1, 2])  # maps the weights
-            measures[f"llama.cpp, flash attention {'on' if flash else 'off'}"] = partial(peer, model)
-    taken = interleave(measures, repeats)
-    header(f"Prefill of {_PREFILL} tokens", "Tokens/s", "Paceline's speed against it")
-    for name, values in taken.items():
-        row(name, f"{_PREFILL / np.median(values):.1f}", spread(np.divide(values, taken["Paceline"]), ".2f"))
+def prefill(target: Runner, repeats: int) -> None:
+    speeds = [_PREFILL / step(target, _PREFILL, 0, outputs=1) for _ in range(repeats)]
+    print(f"\nPrefill of {_PREFILL} tokens: {spread(speeds, '.1f')} tokens/s.")
 
 
 def sampling() -> None:
@@ -144,11 +120,8 @@ def sampling() -> None:
 @click.option("--draft", default=DEFAULT_DRAFT)
 @click.option("--repeats", default=20, show_default=True)
 @click.option("--prefills", default=3, show_default=True, help="Repeats of the prefill.")
-@click.option(
-    "--gguf", type=click.Path(exists=True), help="The target in F16, to compare with llama-cpp-python."
-)
 @click.option("--variant", type=click.Choice(kernels.native.variants()), help="The instruction set.")
-def main(target: str, draft: str, repeats: int, prefills: int, gguf: str | None, variant: str | None) -> None:
+def main(target: str, draft: str, repeats: int, prefills: int, variant: str | None) -> None:
     settings = EngineSettings(device="cpu")
     checkpoint = Checkpoint(target, settings)
     runner, drafter = (
@@ -167,7 +140,7 @@ def main(target: str, draft: str, repeats: int, prefills: int, gguf: str | None,
     print(f"{variant or runner.backend.description}; a step reads {weights / 1e9:.2f} GB of weights")
     decoding(runner, drafter, weights, Machine(runner.backend.threads), repeats)
     if prefills:
-        prefill(runner, gguf, prefills)
+        prefill(runner, prefills)
     sampling()
 
 

@@ -4,7 +4,6 @@ import asyncio
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import click
@@ -60,12 +59,7 @@ async def measure(
                 for model, own in flags.items()
             ]
         )
-        turns = [
-            (task, each[index])
-            for index in range(max(map(len, prompts.values())))
-            for task, each in prompts.items()
-            if index < len(each)
-        ]
+        turns = workloads.in_turns(prompts)
         for turn, (task, prompt) in enumerate(turns):
             shift = turn % len(names)
             for name in names[shift:] + names[:shift]:
@@ -91,21 +85,12 @@ async def measure(
 
 
 @click.command(help=__doc__)
-@click.option(
-    "--questions",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Spec-Bench's question.jsonl.",
-)
-@click.option("--per-task", default=3, show_default=True)
-@click.option(
-    "--skip", default=0, help="Start at this question of each task, to keep the tuning prompts aside."
-)
-@click.option("--max-tokens", default=128, show_default=True)
+@workloads.options(per_task=3)
 @click.option(
     "--mode", "modes", type=click.Choice(list(MODES)[1:]), multiple=True, default=["greedy", "sampled"]
 )
-def main(questions: Path | None, per_task: int, skip: int, max_tokens: int, modes: tuple[str, ...]) -> None:
-    prompts = workloads.tasks(questions, per_task, skip)
+def main(workload: workloads.Workload, modes: tuple[str, ...]) -> None:
+    prompts, max_tokens = workload.prompts, workload.max_tokens
     timings = asyncio.run(measure(prompts | {"editing": workloads.EDITS}, ["off", *modes], max_tokens))
 
     def speed_up(task: str, mode: str) -> float:

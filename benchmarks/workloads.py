@@ -1,6 +1,10 @@
 """The benchmarks' prompts, and requests made of them."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from itertools import zip_longest
 from pathlib import Path
 
 import click
@@ -11,6 +15,7 @@ from paceline_cli.bench.prompts import PROMPTS
 
 # Spec-Bench's other categories are MT-Bench's, and form its conversation task.
 _SPEC_BENCH_TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
+_FOR_TUNING = 2
 
 _CODE = '''def load_orders(path):
     """Read one order a line, and skip the empty lines."""
@@ -40,6 +45,13 @@ EDITS = [
 ]
 
 
+@dataclass(frozen=True)
+class Workload:
+    prompts: dict[str, list[str]]  # by task
+    for_tuning: dict[str, list[str]]
+    max_tokens: int
+
+
 def tasks(path: Path | None, count: int, skip: int) -> dict[str, list[str]]:
     """`count` prompts of each task, evenly spaced from `skip`. Without a file, the built-in ones."""
     if path is None:
@@ -54,6 +66,41 @@ def tasks(path: Path | None, count: int, skip: int) -> dict[str, list[str]]:
     if min(map(len, prompts.values())) <= skip:
         raise click.ClickException(f"{path} needs more than {skip} questions for each task")
     return {task: each[skip :: max(1, len(each) // count)][:count] for task, each in prompts.items()}
+
+
+def in_turns(prompts: dict[str, list[str]]) -> list[tuple[str, str]]:
+    """(task, prompt) pairs, one of each task at a time, so that the machine's drift falls on all alike."""
+    turns = zip_longest(*([(task, prompt) for prompt in each] for task, each in prompts.items()))
+    return [pair for turn in turns for pair in turn if pair]
+
+
+def options(per_task: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The flags that choose the prompts. The command gets them as a `Workload`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @click.option(
+            "--questions",
+            type=click.Path(exists=True, dir_okay=False, path_type=Path),
+            help="Spec-Bench's question.jsonl. Without it, one built-in prompt for each task.",
+        )
+        @click.option("--per-task", type=click.IntRange(1), default=per_task, show_default=True)
+        @click.option(
+            "--skip",
+            type=click.IntRange(0),
+            default=_FOR_TUNING,
+            show_default=True,
+            help="Start at this question of each task. Those before it are for tuning.",
+        )
+        @click.option("--max-tokens", type=click.IntRange(2), default=128, show_default=True)
+        @wraps(command)
+        def with_prompts(
+            questions: Path | None, per_task: int, skip: int, max_tokens: int, **others: object
+        ) -> None:
+            command(Workload(tasks(questions, per_task, skip), tasks(questions, 1, 0), max_tokens), **others)
+
+        return with_prompts
+
+    return decorate
 
 
 def long_text(words: int) -> str:
