@@ -56,7 +56,7 @@ class Call:
 
 
 class Core:
-    """A request fails with RequestError, or with a verifier's AioRpcError. Cancelling it frees it."""
+    """A request fails with RequestError. Cancelling it frees it."""
 
     def __init__(
         self, fleet: Fleet, failover: Failover, lifecycle: Lifecycle, metrics: GatewayMetrics
@@ -158,9 +158,6 @@ class Core:
                 self._metrics.e2e_latency.labels(call.method, model).observe(time.monotonic() - arrival)
             except RequestError as error:
                 code = error.status
-                raise
-            except grpc.aio.AioRpcError as error:
-                code = error.code()
                 raise
             except asyncio.CancelledError:
                 expired = call.seconds_left() == 0

@@ -53,7 +53,7 @@ class Failover:
         self._suspects = Suspects()
 
     async def run(self, journey: Journey, attempt: Callable[[VerifierLink], Awaitable[T]]) -> T:
-        """Raises RequestError, or the AioRpcError of a verifier that finds fault with the request."""
+        """Raises RequestError: when no verifier is left, or one finds fault with the request."""
         while True:
             link = await self._next_link(journey)
             if link.full and journey.progress and not journey.progress.was_admitted:
@@ -64,9 +64,10 @@ class Failover:
             instance = link.instance
             try:
                 return await attempt(link)
-            except grpc.aio.AioRpcError as error:
-                if not self._note_failure(journey, link, instance, read_error(error)):
-                    raise
+            except grpc.aio.AioRpcError as failure:
+                error = read_error(failure)
+                if not self._note_failure(journey, link, instance, error):
+                    raise error from failure
             finally:
                 request, progress = journey.request, journey.progress
                 if request and progress and (progress.advanced or progress.complete):
@@ -75,7 +76,7 @@ class Failover:
     async def _next_link(self, journey: Journey) -> VerifierLink:
         settled = False
         while True:
-            ready = [each for each in self._fleet.replicas() if each.ready and each.model == journey.model]
+            ready = self._ready(journey.model)
             suspected = self._is_suspected(journey, ready)
             replica = _choose(journey, ready)
             if replica and not (suspected and len(ready) == 1):
@@ -108,9 +109,8 @@ class Failover:
         # Clients retry by themselves. A lone verifier is always the last, so it is not spared a retry.
         return bool(journey.blamed_by - serving or (victims and record.left_others))
 
-    def _others_serve(self, model: str, instance: str) -> bool:
-        serving = {each.instance for each in self._fleet.replicas() if each.ready and each.model == model}
-        return bool(serving - {instance})
+    def _ready(self, model: str) -> list[Replica]:
+        return [each for each in self._fleet.replicas() if each.ready and each.model == model]
 
     def _note_failure(self, journey: Journey, link: VerifierLink, instance: str, error: RequestError) -> bool:
         """Returns whether another verifier may do better."""
@@ -132,7 +132,8 @@ class Failover:
         elif request and progress and progress.in_hand and not orderly:
             logger.warning("request %s may have brought down verifier %s", journey.request_id, link.address)
             self._metrics.suspects.labels(journey.model).inc()
-            self._suspects.blame(request, instance, left_others=self._others_serve(journey.model, instance))
+            left_others = any(each.instance != instance for each in self._ready(journey.model))
+            self._suspects.blame(request, instance, left_others=left_others)
             journey.blamed_by.add(instance)
         journey.tried.add((link.address, instance))
         return True

@@ -10,7 +10,7 @@ import grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.core import REQUEST_ID_KEY, Call, Core, request_id
 from paceline_gateway.door import Door
-from paceline_services.errors import RequestError, abort, relay
+from paceline_services.errors import RequestError, abort
 from paceline_services.tracing import TRACEPARENT_KEY
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
@@ -73,8 +73,6 @@ class GenerationApi:
             )
         except RequestError as error:
             await abort(context, error)
-        except grpc.aio.AioRpcError as error:
-            await relay(context, error)
 
 
 @contextmanager

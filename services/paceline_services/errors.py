@@ -58,12 +58,6 @@ async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError
     await context.abort(error.status, status.message, ((_DETAILS_KEY, status.SerializeToString()),))
 
 
-async def relay(context: grpc.aio.ServicerContext[Any, Any], error: grpc.aio.AioRpcError) -> NoReturn:
-    """End the call as another service ended ours: same status, message and details."""
-    details = tuple((key, value) for key, value in error.trailing_metadata() or () if key == _DETAILS_KEY)
-    await context.abort(error.code(), error.details() or "", details)
-
-
 def read_error(error: grpc.aio.AioRpcError) -> RequestError:
     """Undoes `abort`. A failure of the transport has no field and no `retry_after`."""
     result = RequestError(error.code(), None, error.details() or error.code().name)
@@ -92,6 +86,8 @@ def _to_status(error: RequestError) -> status_pb2.Status:
 
 
 def _clip(message: str) -> str:
+    """The dots count, so a message that one service has clipped passes through the next unchanged."""
     encoded = message.encode(errors="replace")
-    suffix = "..." if len(encoded) > _MAX_MESSAGE_BYTES else ""
-    return encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore") + suffix
+    if len(encoded) > _MAX_MESSAGE_BYTES:
+        encoded = encoded[: _MAX_MESSAGE_BYTES - 3] + b"..."
+    return encoded.decode(errors="ignore")

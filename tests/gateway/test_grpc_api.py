@@ -145,6 +145,12 @@ async def test_a_verifiers_refusal_passes_through_with_its_details_and_no_retry(
     assert sum(len(fake.requests) for fake in fakes) == 1
 
 
+async def test_a_verifiers_long_message_is_clipped_once():
+    async with gateway_over(FakeVerifier(error=invalid_argument("prompt", "삼" * 5000))) as stack:
+        error = await failure(stack.stub.Generate(HELLO))
+    assert error.details() == "prompt " + "삼" * 330 + "..."
+
+
 async def test_a_verifier_that_died_unnoticed_costs_no_request():
     async with gateway_over(FakeVerifier(), FakeVerifier(running_requests=1), poll_interval=600) as stack:
         await stack.stops[0]()

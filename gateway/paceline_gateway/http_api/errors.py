@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import grpc
 
 from paceline_gateway.http_api.shapes import ErrorResponse, JsonResponse
-from paceline_services.errors import RequestError, read_error
+from paceline_services.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -90,8 +90,6 @@ def in_openai_terms(parameters: Mapping[str, str] | None = None) -> Iterator[Non
         yield
     except RequestError as error:
         raise _translate(error, parameters or {}) from error
-    except grpc.aio.AioRpcError as error:
-        raise _translate(read_error(error), parameters or {}) from error
 
 
 def _translate(error: RequestError, parameters: Mapping[str, str]) -> ApiError:
