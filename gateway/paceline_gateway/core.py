@@ -1,18 +1,17 @@
 """What the gateway does with a request, whichever API it came through."""
 
 import asyncio
-import re
 import time
-import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import grpc
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.call import Call
 from paceline_gateway.failover import Failover, Journey
 from paceline_gateway.fleet import Fleet
 from paceline_gateway.generation import join_parts, prepare
@@ -21,38 +20,12 @@ from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.progress import Progress
 from paceline_gateway.routing import prefix_key
-from paceline_services.errors import RequestError, invalid_argument, unavailable
+from paceline_services.errors import RequestError, unavailable
 from paceline_services.lifecycle import Lifecycle
 from paceline_services.request_records import recording
 from paceline_services.validation import validate_generate, validate_tokenize
 
-REQUEST_ID_KEY = "x-request-id"
-_REQUEST_ID = re.compile("[ -~]{1,128}")
-
 Deliver: TypeAlias = Callable[[pb.GenerateStreamResponse], Awaitable[None]]
-
-
-def request_id(given: str | bytes | None = None) -> str:
-    """The caller's id for its request, or a new one."""
-    if not given:
-        return uuid.uuid4().hex
-    if not isinstance(given, str) or not _REQUEST_ID.fullmatch(given):
-        raise invalid_argument(REQUEST_ID_KEY, "must be at most 128 printable ASCII characters")
-    return given
-
-
-@dataclass(frozen=True, kw_only=True)
-class Call:
-    """What the transport knows of a request."""
-
-    # The RPC's name or the HTTP route. It is a metric label, so it is never a client's text.
-    method: str
-    request_id: str
-    key: Key
-    # The caller's span, unchecked.
-    traceparent: str = ""
-    # Until the caller's deadline, if it has one.
-    seconds_left: Callable[[], float | None] = lambda: None
 
 
 class Core:
@@ -74,7 +47,16 @@ class Core:
         return join_parts((await self._generate(call, request, None)).parts)
 
     async def stream(self, call: Call, request: pb.GenerateStreamRequest, deliver: Deliver) -> None:
-        await self._generate(call, request, deliver)
+        arrival, begun = time.monotonic(), False
+
+        async def deliver_timed(part: pb.GenerateStreamResponse) -> None:
+            nonlocal begun
+            if not begun:
+                begun = True
+                self._metrics.time_to_first_token.labels(part.model).observe(time.monotonic() - arrival)
+            await deliver(part)
+
+        await self._generate(call, request, deliver_timed)
 
     async def tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._counted(call, request.model) as model:
@@ -85,43 +67,6 @@ class Core:
             return await self._failover.run(
                 journey, lambda link: link.tokenize(prepared, call.seconds_left())
             )
-
-    async def _generate(
-        self, call: Call, request: pb.GenerateStreamRequest, deliver: Deliver | None
-    ) -> Progress:
-        arrival: float | None = time.monotonic()
-        with self._counted(call, request.model) as model:
-            validate_generate(request)
-            prepared = prepare(request, call.request_id, model, call.key.team)
-            progress = Progress(prepared, whole=deliver is None)
-
-            async def attempt(link: VerifierLink) -> None:
-                nonlocal arrival
-                asked = progress.request_for(link.status.fingerprint)
-                try:
-                    async with aclosing(link.generate(asked, call.seconds_left())) as replies:
-                        async for reply in replies:
-                            if reply.HasField("admitted") and asked.HasField("resume"):
-                                self._metrics.resumes.labels(model).inc()
-                            if (part := progress.take(reply)) is None or deliver is None:
-                                continue
-                            if arrival is not None:
-                                waited, arrival = time.monotonic() - arrival, None
-                                self._metrics.time_to_first_token.labels(model).observe(waited)
-                            await deliver(part)
-                except grpc.aio.AioRpcError:
-                    if not progress.complete:
-                        raise
-
-            journey = Journey(
-                request_id=call.request_id,
-                model=model,
-                prefix=prefix_key(prepared.request),
-                request=request,
-                progress=progress,
-            )
-            await self._failover.run(journey, attempt)
-            return progress
 
     def models(self, key: Key) -> list[pb.Model]:
         ready = [status for status in self._fleet.statuses() if status.ready and key.allows(status.model)]
@@ -144,6 +89,39 @@ class Core:
     async def statuses(self, key: Key) -> list[pb.VerifierStatus]:
         await self._fleet.refresh()
         return [status for status in self._fleet.statuses() if key.allows(status.model)]
+
+    async def _generate(
+        self, call: Call, request: pb.GenerateStreamRequest, deliver: Deliver | None
+    ) -> Progress:
+        with self._counted(call, request.model) as model:
+            validate_generate(request)
+            prepared = prepare(request, call.request_id, model, call.key.team)
+            progress = Progress(prepared, whole=deliver is None)
+            journey = Journey(
+                request_id=call.request_id,
+                model=model,
+                prefix=prefix_key(prepared.request),
+                request=request,
+                progress=progress,
+            )
+            await self._failover.run(journey, partial(self._attempt, call, progress, deliver))
+            return progress
+
+    async def _attempt(
+        self, call: Call, progress: Progress, deliver: Deliver | None, link: VerifierLink
+    ) -> None:
+        """Take the answer as far as one verifier does."""
+        asked = progress.request_for(link.status.fingerprint)
+        try:
+            async with aclosing(link.generate(asked, call.seconds_left())) as replies:
+                async for reply in replies:
+                    if reply.HasField("admitted") and asked.HasField("resume"):
+                        self._metrics.resumes.labels(asked.request.model).inc()
+                    if (part := progress.take(reply)) is not None and deliver:
+                        await deliver(part)
+        except grpc.aio.AioRpcError:
+            if not progress.complete:  # after the last message, a lost call costs nothing
+                raise
 
     @contextmanager
     def _counted(self, call: Call, requested_model: str) -> Iterator[str]:

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import grpc
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.core import REQUEST_ID_KEY, Call, Core, request_id
+from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
+from paceline_gateway.core import Core
 from paceline_gateway.door import Door
 from paceline_services.errors import RequestError, abort
 from paceline_services.tracing import TRACEPARENT_KEY

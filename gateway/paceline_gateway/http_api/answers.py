@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.core import Call, Core
+from paceline_gateway.call import Call
+from paceline_gateway.core import Core
 from paceline_gateway.http_api import shapes
 from paceline_gateway.http_api.bodies import GenerationBody
 from paceline_gateway.http_api.choices import ChoiceWriter

@@ -7,7 +7,8 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
-from paceline_gateway.core import REQUEST_ID_KEY, Core, request_id
+from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
+from paceline_gateway.core import Core
 from paceline_gateway.door import ANYONE, Attend, Door, SlowReader
 from paceline_gateway.http_api import routes
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
@@ -64,18 +65,12 @@ class HttpApi:
             await error.response()(scope, receive, send_with_headers)
 
     async def _serve(self, name: str, scope: Scope, receive: Receive, send: Send) -> None:
-        path, key = scope["path"], ANYONE
+        path, headers = scope["path"], Headers(scope=scope)
         method = path if path in _WORK else "other"
-        if not (path in _PUBLIC or path.startswith(_PUBLIC_FOLDER)):
-            key = self._door.identify(method, Headers(scope=scope).get("authorization", ""))
-        context = routes.Context(
-            core=self._core,
-            reader=self._reader,
-            started=self._started,
-            request_id=name,
-            key=key,
-            traceparent=Headers(scope=scope).get(TRACEPARENT_KEY, ""),
-        )
+        public = path in _PUBLIC or path.startswith(_PUBLIC_FOLDER)
+        key = ANYONE if public else self._door.identify(method, headers.get("authorization", ""))
+        call = Call(method=method, request_id=name, key=key, traceparent=headers.get(TRACEPARENT_KEY, ""))
+        context = routes.Context(core=self._core, reader=self._reader, started=self._started, call=call)
         scope["state"] = {"context": context}
         if path in _WORK:
             async with self._door.admit(method, key) as attend:

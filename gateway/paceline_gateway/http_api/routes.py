@@ -15,7 +15,8 @@ from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.core import Call, Core
+from paceline_gateway.call import Call
+from paceline_gateway.core import Core
 from paceline_gateway.http_api import shapes
 from paceline_gateway.http_api.answers import Answering
 from paceline_gateway.http_api.bodies import Body, ChatBody, CompletionBody, GenerationBody, TokenizeBody
@@ -23,7 +24,6 @@ from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.parsing import BodyReader
 from paceline_gateway.http_api.responses import Events, Whole
 from paceline_gateway.http_api.translation import Generation, from_chat, from_completion, from_tokenize
-from paceline_gateway.keys import Key
 
 _STATIC = Path(__file__).with_name("static")
 _SCHEMAS = "#/components/schemas/{model}"
@@ -40,12 +40,7 @@ class Context:
     core: Core
     reader: BodyReader
     started: int
-    request_id: str
-    key: Key
-    traceparent: str
-
-    def call(self, route: str) -> Call:
-        return Call(method=route, request_id=self.request_id, key=self.key, traceparent=self.traceparent)
+    call: Call
 
     @staticmethod
     def of(request: Request) -> "Context":
@@ -97,7 +92,7 @@ async def create_chat_completion(request: Request) -> Response:
     """Adds the assistant's next message to a conversation."""
     context = Context.of(request)
     body = await context.reader.read(request, ChatBody)
-    return _generate(context, "/v1/chat/completions", body, [from_chat(body)])
+    return _generate(context, body, [from_chat(body)])
 
 
 @app.post(
@@ -107,11 +102,11 @@ async def create_completion(request: Request) -> Response:
     """Continues a prompt, or each of a list."""
     context = Context.of(request)
     body = await context.reader.read(request, CompletionBody)
-    return _generate(context, "/v1/completions", body, from_completion(body))
+    return _generate(context, body, from_completion(body))
 
 
-def _generate(context: Context, route: str, body: GenerationBody, prompts: list[Generation]) -> Response:
-    answering = Answering(context.core, context.call(route), body, prompts)
+def _generate(context: Context, body: GenerationBody, prompts: list[Generation]) -> Response:
+    answering = Answering(context.core, context.call, body, prompts)
     return Events(answering.stream) if body.stream else Whole(answering.whole)
 
 
@@ -119,7 +114,8 @@ def _generate(context: Context, route: str, body: GenerationBody, prompts: list[
 async def list_models(request: Request) -> shapes.ModelList:
     """Lists the models that have a ready verifier."""
     context = Context.of(request)
-    return {"object": "list", "data": [_card(model, context) for model in context.core.models(context.key)]}
+    models = context.core.models(context.call.key)
+    return {"object": "list", "data": [_card(model, context) for model in models]}
 
 
 @app.get("/v1/models/{model:path}")
@@ -127,7 +123,7 @@ async def retrieve_model(request: Request, model: str) -> shapes.Model:
     """Describes one model."""
     context = Context.of(request)
     with in_openai_terms():
-        return _card(context.core.model(model, context.key), context)
+        return _card(context.core.model(model, context.call.key), context)
 
 
 def _card(model: pb.Model, context: Context) -> shapes.Model:
@@ -149,7 +145,7 @@ async def tokenize(request: Request) -> Response:
 
     async def answer() -> shapes.Tokenized:
         with in_openai_terms():
-            reply = await context.core.tokenize(context.call("/tokenize"), question)
+            reply = await context.core.tokenize(context.call, question)
         tokens = list(reply.token_ids)
         return {"count": len(tokens), "max_model_len": reply.max_model_len, "tokens": tokens}
 
