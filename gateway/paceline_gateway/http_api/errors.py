@@ -10,6 +10,7 @@ import grpc
 
 from paceline_gateway.http_api.shapes import ErrorResponse, JsonResponse
 from paceline_services.errors import RequestError
+from paceline_services.transport import MAX_MESSAGE_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -69,8 +70,16 @@ def bad_request(param: str, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{param} {problem}", param, code)
 
 
+def missing(param: str) -> ApiError:
+    return bad_request(param, "is required", "missing_required_parameter")
+
+
 def unsupported(param: str, remedy: str) -> ApiError:
     return bad_request(param, f"is not supported: {remedy}", "unsupported_parameter")
+
+
+def too_large(what: str) -> ApiError:
+    return ApiError(413, f"{what} is larger than {MAX_MESSAGE_BYTES >> 20} MiB", code="request_too_large")
 
 
 def as_api_error(error: BaseException) -> ApiError:

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails, from_json
 from starlette.requests import Request
 
 from paceline_gateway.http_api.bodies import Body
-from paceline_gateway.http_api.errors import ApiError, bad_request, unsupported
+from paceline_gateway.http_api.errors import ApiError, bad_request, missing, too_large, unsupported
 from paceline_gateway.http_api.shapes import to_json
 from paceline_services.transport import MAX_MESSAGE_BYTES
 
@@ -22,10 +22,6 @@ B = TypeVar("B", bound=Body)
 _BODY_SECONDS = 120
 _MAX_LOGGED_NAMES = 100
 _MAX_NAME_CHARACTERS = 64
-
-
-def too_large(what: str) -> ApiError:
-    return ApiError(413, f"{what} is larger than {MAX_MESSAGE_BYTES >> 20} MiB", code="request_too_large")
 
 
 class BodyReader:
@@ -111,7 +107,7 @@ def _explain(errors: list[ErrorDetails], data: dict[str, Any]) -> ApiError:
     ).removeprefix(".")
     there = [error for steps, error in located if steps == path]
     if there[0]["type"] == "missing":
-        return bad_request(param, "is required", "missing_required_parameter")
+        return missing(param)
     wanted = dict.fromkeys(
         "an object"
         if error["type"] in ("model_type", "dict_type")

@@ -1,14 +1,9 @@
-"""The routes, and their OpenAPI description."""
+"""The routes."""
 
-import functools
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.openapi.utils import get_openapi
-from pydantic.json_schema import models_json_schema
+from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse
@@ -19,18 +14,14 @@ from paceline_gateway.call import Call
 from paceline_gateway.core import Core
 from paceline_gateway.http_api import shapes
 from paceline_gateway.http_api.answers import Answering
-from paceline_gateway.http_api.bodies import Body, ChatBody, CompletionBody, GenerationBody, TokenizeBody
+from paceline_gateway.http_api.bodies import ChatBody, CompletionBody, GenerationBody, TokenizeBody
+from paceline_gateway.http_api.description import ANSWER_OR_STREAM, FAILURE, DescribedApp, takes
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.parsing import BodyReader
 from paceline_gateway.http_api.responses import Events, Whole
 from paceline_gateway.http_api.translation import Generation, from_chat, from_completion, from_tokenize
 
 _STATIC = Path(__file__).with_name("static")
-_SCHEMAS = "#/components/schemas/{model}"
-_ERROR = {"model": shapes.ErrorResponse, "description": "A failure. `param` names the parameter at fault."}
-_STREAM: dict[int | str, dict[str, Any]] = {
-    200: {"description": "The answer, or with `stream` its chunks.", "content": {"text/event-stream": {}}}
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,45 +39,21 @@ class Context:
         return context
 
 
-class _App(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        return _describe()
-
-
-app = _App(
+app = DescribedApp(
     docs_url=None,  # FastAPI's pages load their scripts from other sites
     redoc_url=None,
     redirect_slashes=False,
     default_response_class=shapes.JsonResponse,
-    responses={"default": _ERROR},
+    responses={"default": FAILURE},
     generate_unique_id_function=lambda route: route.name,
 )
 
 
-@functools.cache
-def _describe() -> dict[str, Any]:
-    description = get_openapi(
-        title="Paceline",
-        version=version("paceline"),
-        description="The OpenAI API, with speculative decoding that changes no answer.",
-        routes=app.routes,
-    )
-    bodies: list[type[Body]] = [CompletionBody, ChatBody, TokenizeBody]
-    _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_SCHEMAS)
-    description["components"]["schemas"] |= schemas["$defs"]
-    description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    description["security"] = [{}, {"key": []}]  # a gateway may have no keys
-    return description
-
-
-def _takes(body: type[Body]) -> dict[str, Any]:
-    """Handlers read their own bodies: FastAPI's parser lets through NaN and lone surrogates."""
-    schema = {"$ref": _SCHEMAS.format(model=body.__name__)}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
 @app.post(
-    "/v1/chat/completions", response_model=shapes.Answer, responses=_STREAM, openapi_extra=_takes(ChatBody)
+    "/v1/chat/completions",
+    response_model=shapes.Answer,
+    responses=ANSWER_OR_STREAM,
+    openapi_extra=takes(ChatBody),
 )
 async def create_chat_completion(request: Request) -> Response:
     """Adds the assistant's next message to a conversation."""
@@ -96,7 +63,10 @@ async def create_chat_completion(request: Request) -> Response:
 
 
 @app.post(
-    "/v1/completions", response_model=shapes.Answer, responses=_STREAM, openapi_extra=_takes(CompletionBody)
+    "/v1/completions",
+    response_model=shapes.Answer,
+    responses=ANSWER_OR_STREAM,
+    openapi_extra=takes(CompletionBody),
 )
 async def create_completion(request: Request) -> Response:
     """Continues a prompt, or each of a list."""
@@ -137,7 +107,7 @@ def _card(model: pb.Model, context: Context) -> shapes.Model:
     }
 
 
-@app.post("/tokenize", response_model=shapes.Tokenized, openapi_extra=_takes(TokenizeBody))
+@app.post("/tokenize", response_model=shapes.Tokenized, openapi_extra=takes(TokenizeBody))
 async def tokenize(request: Request) -> Response:
     """Returns the token ids that a prompt or a conversation becomes."""
     context = Context.of(request)

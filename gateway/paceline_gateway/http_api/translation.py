@@ -7,8 +7,7 @@ from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.http_api import bodies
-from paceline_gateway.http_api.errors import bad_request, unsupported
-from paceline_gateway.http_api.parsing import too_large
+from paceline_gateway.http_api.errors import bad_request, missing, too_large, unsupported
 from paceline_services.transport import MAX_MESSAGE_BYTES
 
 # For a list of prompts: its length times n.
@@ -146,7 +145,7 @@ def _forms(body: bodies.GenerationBody) -> list[tuple[str, pb.StructuredOutput]]
             param = "response_format.json_schema.schema"
             schemas[param] = wanted.json_schema.definition if wanted.json_schema else None
             if schemas[param] is None:
-                raise bad_request(param, "is required", "missing_required_parameter")
+                raise missing(param)
     form = pb.StructuredOutput
     return [
         *((param, form(json_object=True)) for param, value in objects.items() if value),
@@ -205,7 +204,7 @@ def _text(content: str | list[bodies.Part], path: str, separator: str) -> str:
         if part.type not in ("text", "refusal"):
             raise unsupported(f"{path}[{index}]", f"its type is {part.type[:40]!r}, and only text is served")
         if (text := part.text if part.type == "text" else part.refusal) is None:
-            raise bad_request(f"{path}[{index}].{part.type}", "is required", "missing_required_parameter")
+            raise missing(f"{path}[{index}].{part.type}")
         texts.append(text)
     return separator.join(texts)
 
