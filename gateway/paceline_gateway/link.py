@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import grpc
@@ -12,6 +12,7 @@ import grpc
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.routing import Replica
+from paceline_services.tally import Tally
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +41,9 @@ class VerifierLink:
         self._heartbeats = 0
         self._closing = False
         self._calls: set[grpc.aio.Call] = set()
-        self._requests = self._unanswered = 0  # the latter are generations that have had no token yet
+        self._requests = Tally()
+        self._unanswered = Tally()  # the generations that have had no token yet
         self._window = asyncio.Semaphore(_UNACKNOWLEDGED)
-        self._idle = asyncio.Event()
-        self._idle.set()
         # Other gateways' requests are known only from polls; our own are counted as they happen.
         self._foreign_load = 0
         self._last_used = 0.0
@@ -53,7 +53,7 @@ class VerifierLink:
             address=self.address,
             model=self.status.model,
             ready=self.status.ready and not self.check,
-            load=self._foreign_load + self._requests,
+            load=self._foreign_load + self._requests.count,
             last_used=self._last_used,
             fingerprint=self.status.fingerprint,
             instance=self.instance,
@@ -62,7 +62,7 @@ class VerifierLink:
     @property
     def full(self) -> bool:
         """Known without asking. In a burst its own refusal would wait behind all the earlier calls."""
-        return 0 < self.places <= self._unanswered
+        return 0 < self.places <= self._unanswered.count
 
     async def generate(
         self, request: verifier_pb2.GenerateRequest, seconds_left: float | None
@@ -70,7 +70,7 @@ class VerifierLink:
         """Closing the generator cancels the call, which frees the request."""
         request.heartbeat_seconds = self._timeout * _HEARTBEAT_SHARE
         with self._in_use(), ExitStack() as unanswered, ExitStack() as unacknowledged:
-            unanswered.enter_context(self._awaiting_tokens())
+            unanswered.enter_context(self._unanswered.hold())
             if self.status.fingerprint:  # an older verifier says nothing before its first token
                 await self._window.acquire()
                 unacknowledged.callback(self._window.release)
@@ -114,7 +114,7 @@ class VerifierLink:
         elif self.status.ready and not status.ready:
             logger.warning("verifier %s is not ready: %s", self.address, status.detail)
         self.status = status
-        self._foreign_load = max(0, status.running_requests + status.waiting_requests - self._requests)
+        self._foreign_load = max(0, status.running_requests + status.waiting_requests - self._requests.count)
 
     def doubt(self, cause: str) -> None:
         """A call has broken off, so ask at once whether the verifier is still there."""
@@ -134,32 +134,17 @@ class VerifierLink:
         """Let open calls finish first: a draining verifier leaves DNS before its streams end."""
         self._closing = True
         try:
-            while self._requests:
+            while self._requests.count:
                 await self.refresh()  # it may yet freeze
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._idle.wait(), self._timeout * _HEARTBEAT_SHARE)
+                await self._requests.wait_idle(self._timeout * _HEARTBEAT_SHARE)
         finally:
             await self._channel.close(grace=self._timeout)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        self._requests += 1
         self._last_used = time.monotonic()
-        self._idle.clear()
-        try:
+        with self._requests.hold():
             yield
-        finally:
-            self._requests -= 1
-            if not self._requests:
-                self._idle.set()
-
-    @contextmanager
-    def _awaiting_tokens(self) -> Iterator[None]:
-        self._unanswered += 1
-        try:
-            yield
-        finally:
-            self._unanswered -= 1
 
     @contextmanager
     def _open(self, call: C) -> Iterator[C]:

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 
 from grpc_health.v1 import health, health_pb2
 
 from paceline_services.errors import unavailable
+from paceline_services.tally import Tally
 
 # The health service that says whether the process should be kept. The empty name says whether it is ready.
 LIVENESS = "liveness"
@@ -19,9 +20,7 @@ class Lifecycle:
         self.health = health.aio.HealthServicer()
         self._health_names = [""]
         self._ready = asyncio.Event()
-        self._idle = asyncio.Event()
-        self._idle.set()
-        self._open_requests = 0
+        self._requests = Tally()
         self.draining = False
         self.was_ready = False
         self.alive = True
@@ -77,20 +76,13 @@ class Lifecycle:
         """Hold the drain open for one request. Raises RequestError once the drain has begun."""
         if self.draining:
             raise unavailable("this server is shutting down")
-        self._open_requests += 1
-        self._idle.clear()
-        try:
+        with self._requests.hold():
             yield
-        finally:
-            self._open_requests -= 1
-            if not self._open_requests:
-                self._idle.set()
 
     async def drain(self, seconds: float) -> None:
         """Turn not ready, and wait at most `seconds` for the admitted requests."""
         self.draining = True
         await self.set_ready(False)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), seconds)
+        await self._requests.wait_idle(seconds)
         for hand_over in self.at_drain_end:
             hand_over()
