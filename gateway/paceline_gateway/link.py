@@ -71,11 +71,10 @@ class VerifierLink:
         request.heartbeat_seconds = self._timeout * _HEARTBEAT_SHARE
         with self._in_use(), ExitStack() as unanswered, ExitStack() as unacknowledged:
             unanswered.enter_context(self._unanswered.hold())
-            if self.status.fingerprint:  # an older verifier says nothing before its first token
-                await self._window.acquire()
-                unacknowledged.callback(self._window.release)
-                if not self.status.ready:
-                    raise _unavailable(self.status.detail)
+            await self._window.acquire()
+            unacknowledged.callback(self._window.release)
+            if not self.status.ready:  # it was lost during the wait
+                raise _unavailable(self.status.detail)
             with self._open(self._stub.Generate(request, timeout=seconds_left)) as call:
                 async for reply in call:
                     unacknowledged.close()

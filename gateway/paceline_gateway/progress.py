@@ -26,7 +26,7 @@ class Progress:
         self.advanced = self.in_hand = False
 
     def continues_on(self, fingerprint: str) -> bool:
-        """A verifier of a release without fingerprints continues nothing."""
+        """Only a begun answer is continued, and only by a verifier that says it computes the same."""
         return bool(self._choices and fingerprint) and fingerprint == self._admitted.fingerprint
 
     @property

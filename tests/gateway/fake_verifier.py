@@ -22,7 +22,7 @@ class FakeVerifier:
     """Answers with `words`, texts or choices, one a message. After `pause_after` of them it waits for
     `resume`, and after `fail_after` of them it ends the call with `error`, if there is one.
 
-    With a `fingerprint` it sends heartbeats and can resume. Without, it is of a release that does neither.
+    Only with a `fingerprint` does it report a request as admitted, and can it resume one.
     """
 
     def __init__(self, model="tiny", *, words=("one", " two", " three"), error=None, fail_after=0, **status):
