@@ -39,8 +39,7 @@ class Gateway:
         self._settings = settings
         keys = read_keys(settings.api_keys, settings.api_key_file)
         self._identity = public_identity(settings.ssl_certfile, settings.ssl_keyfile)
-        server.credentials = self._identity.for_server() if self._identity else None
-        server.unguarded_without = "" if keys else "--api-key or --api-key-file"
+        server.guard(self._identity, "" if keys else "--api-key or --api-key-file")
         metrics = GatewayMetrics(server.registry)
         self.fleet = Fleet(server.lifecycle, metrics, settings, server.peer_credentials)
         core = Core(

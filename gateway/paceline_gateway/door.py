@@ -65,16 +65,6 @@ class Door:
     @asynccontextmanager
     async def admit(self, method: str, key: Key) -> AsyncIterator[Attend]:
         """Hold a place, and the drain, for one call. Raises RequestError."""
-        seconds, loop = self._settings.send_timeout, asyncio.get_running_loop()
-        patience = asyncio.timeout(None)
-
-        async def attend(write: Awaitable[None]) -> None:
-            if not patience.expired():
-                patience.reschedule(loop.time() + seconds)
-            await write
-            if not patience.expired():
-                patience.reschedule(None)
-
         with ExitStack() as held:
             try:
                 held.enter_context(self._lifecycle.admit())
@@ -84,14 +74,30 @@ class Door:
                 raise
             async with self._turnstile:
                 await asyncio.sleep(0)
-            try:
-                async with patience:
-                    yield attend
-            except TimeoutError:
-                if not patience.expired():
-                    raise
-                self._metrics.slow_readers.inc()
-                raise SlowReader(seconds) from None
+            async with self._patience() as attend:
+                yield attend
+
+    @asynccontextmanager
+    async def _patience(self) -> AsyncIterator[Attend]:
+        """A write that blocks for too long, in any task, ends the whole block with SlowReader."""
+        seconds, loop = self._settings.send_timeout, asyncio.get_running_loop()
+        limit = asyncio.timeout(None)
+
+        async def attend(write: Awaitable[None]) -> None:
+            if not limit.expired():
+                limit.reschedule(loop.time() + seconds)
+            await write
+            if not limit.expired():
+                limit.reschedule(None)
+
+        try:
+            async with limit:
+                yield attend
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            self._metrics.slow_readers.inc()
+            raise SlowReader(seconds) from None
 
     @contextmanager
     def _place(self, key: Key) -> Iterator[None]:

@@ -13,7 +13,8 @@ PROTOCOL_VERSION = 1
 MAX_TREE_NODES = 256
 MAX_DISTRIBUTION_TOKENS = 64
 EMPTY_PREFIX_HASH = 0xCBF29CE484222325
-_CPUS_A_CORE = max(1, (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1 << 30))
+_CPUS = psutil.cpu_count() or 1
+_CPUS_A_CORE = max(1, _CPUS // (psutil.cpu_count(logical=False) or _CPUS))  # 1 if the cores are unknown
 
 
 def extend_hash(prefix_hash: int, tokens: Iterable[int]) -> int:

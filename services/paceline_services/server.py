@@ -18,7 +18,7 @@ from paceline_services.errors import ListenError
 from paceline_services.lifecycle import Lifecycle
 from paceline_services.metrics import new_registry, serve_metrics
 from paceline_services.settings import ServerSettings
-from paceline_services.tls import mutual_identity
+from paceline_services.tls import Identity, mutual_identity
 from paceline_services.transport import SERVER_OPTIONS
 
 logger = logging.getLogger(__name__)
@@ -46,15 +46,21 @@ class Server:
         identity = mutual_identity(settings)
         # For channels to other services.
         self.peer_credentials = identity.for_channel() if identity else None
-        # Of the gRPC port, and the flags that would guard it, if none do. The gateway sets both itself.
-        self.credentials = identity.for_server() if identity else None
-        self.unguarded_without = "" if identity else "--mtls-certfile, --mtls-keyfile and --mtls-ca-certs"
+        self.guard(identity, "" if identity else "--mtls-certfile, --mtls-keyfile and --mtls-ca-certs")
         self._servers: list[grpc.aio.Server] = []
         self.lifecycle = Lifecycle()
         self.registry = new_registry()
         self.listeners: list[Callable[[str], AbstractAsyncContextManager[None]]] = []
         self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
         self._service_names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
+
+    def guard(self, identity: Identity | None, missing_flags: str) -> None:
+        """Set the gRPC port's TLS, which is mutual TLS unless a service says otherwise.
+
+        `missing_flags` would keep strangers from using the port. It is empty if something does.
+        """
+        self._credentials = identity.for_server() if identity else None
+        self._missing_flags = missing_flags
 
     def add_servicer(
         self, servicer: object, add_to_server: Callable[[Any, Any], None], descriptor: ServiceDescriptor
@@ -70,15 +76,15 @@ class Server:
 
     async def start(self) -> int:
         """Open the gRPC port, not ready, and return its number."""
-        if self.unguarded_without and not is_loopback(self._settings.host):
+        if self._missing_flags and not is_loopback(self._settings.host):
             logger.warning(
                 "anyone who can reach %s can use this service; to prevent that, give %s",
                 self._settings.host,
-                self.unguarded_without,
+                self._missing_flags,
             )
         reflection.enable_server_reflection(self._service_names, self._grpc)
         await self.lifecycle.set_ready(False)
-        return await self._open(self._grpc, self._settings.grpc_port, "--grpc-port", self.credentials)
+        return await self._open(self._grpc, self._settings.grpc_port, "--grpc-port", self._credentials)
 
     async def start_health(self) -> int | None:
         """Open the health port, if there is one. Its own server keeps probes out of the requests' queue."""
