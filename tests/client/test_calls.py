@@ -7,14 +7,8 @@ import pytest
 
 from paceline import AsyncClient, Client, PacelineError
 from paceline_services.errors import unavailable
-from tests.gateway.fake_verifier import FakeVerifier, gateway_over
+from tests.gateway.fake_verifier import FakeVerifier, gateway_over, paused
 from tests.services.eventually import eventually
-
-
-def paused():
-    fake = FakeVerifier()
-    fake.pause_after = 1
-    return fake
 
 
 @pytest.fixture(params=["sync", "async"])

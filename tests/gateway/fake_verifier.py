@@ -17,6 +17,9 @@ from paceline_services.settings import ServerSettings
 from paceline_services.transport import open_channel
 from tests.services.eventually import eventually
 
+# What a FakeVerifier reports of its speculation.
+STATS = {"rounds": 1, "drafted_tokens": 2, "accepted_tokens": 1}
+
 
 class FakeVerifier:
     """Answers with `words`, texts or choices, one a message. After `pause_after` of them it waits for
@@ -80,7 +83,7 @@ class FakeVerifier:
         part.choices[0].finish_reason = part.choices[0].finish_reason or pb.FINISH_REASON_LENGTH
         part.usage.CopyFrom(pb.Usage(prompt_tokens=5, completion_tokens=len(self.words)))
         if speculation.enabled or not speculation.HasField("enabled"):
-            part.speculation.CopyFrom(pb.SpeculationStats(rounds=1, drafted_tokens=2, accepted_tokens=1))
+            part.speculation.CopyFrom(pb.SpeculationStats(**STATS))
 
     async def Tokenize(self, request, context):
         if self.frozen:
@@ -94,6 +97,13 @@ class FakeVerifier:
         if self.frozen:
             await self.resume.wait()
         return verifier_pb2.GetStatusResponse(status=self.status, instance=self.instance, places=self.places)
+
+
+def paused():
+    """A verifier that waits for `resume` after its first word."""
+    fake = FakeVerifier()
+    fake.pause_after = 1
+    return fake
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway import failover, fleet, suspects
 from paceline_services.errors import RequestError, overloaded, read_error, unavailable
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
-from tests.gateway.test_grpc_api import HELLO, STREAM_HELLO, failure, read_all
+from tests.gateway.grpc_client import HELLO, STREAM_HELLO, failure, read_all
 from tests.services.eventually import eventually
 
 CUT = RequestError(grpc.StatusCode.UNAVAILABLE, None, "Socket closed")
@@ -216,3 +216,27 @@ async def test_a_client_cannot_set_what_only_a_gateway_may_say():
             request.ClearField("speculation")
             assert (await stack.stub.Generate(request)).choices[0].text == "one two three"
     assert not [each for each in fake.requests if each.moved or each.HasField("resume")]
+
+
+async def test_a_verifier_that_died_unnoticed_costs_no_request():
+    async with gateway_over(FakeVerifier(), FakeVerifier(running_requests=1), poll_interval=600) as stack:
+        await stack.stops[0]()
+        assert len(await read_all(stack.stub.GenerateStream(STREAM_HELLO))) == 3
+        assert (await stack.stub.Tokenize(pb.TokenizeRequest(prompt="ab"))).token_ids == [97, 98]
+        # Only the first found it out.
+        assert (
+            stack.gateway.registry.get_sample_value("paceline_gateway_retries_total", {"model_name": "tiny"})
+            == 1
+        )
+
+
+async def test_losing_a_verifier_that_cannot_resume_restarts_a_unary_call_and_ends_a_stream():
+    failing = FakeVerifier(error=unavailable("going"), fail_after=1)
+    spare = FakeVerifier(running_requests=1)
+    async with gateway_over(failing, spare) as stack:
+        assert (await stack.stub.Generate(HELLO)).choices[0].text == "one two three"
+        assert failing.requests == spare.requests
+        stream = stack.stub.GenerateStream(STREAM_HELLO)
+        assert (await stream.read()).choices[0].text == "one"
+        assert (await failure(stream.read())).code() == grpc.StatusCode.UNAVAILABLE
+    assert len(spare.requests) == 1

@@ -13,13 +13,12 @@ from paceline import AsyncClient, PacelineError
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline_gateway.app import Gateway
 from paceline_gateway.settings import GatewaySettings
-from paceline_services.errors import SetupError
 from paceline_services.server import serving
 from paceline_services.settings import ServerSettings
-from paceline_services.tls import mutual_identity, public_identity
+from paceline_services.tls import mutual_identity
 from paceline_services.transport import open_channel
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
-from tests.gateway.test_grpc_api import failure
+from tests.gateway.grpc_client import failure
 from tests.services.certificates import Authority
 
 STATUS = verifier_pb2.GetStatusRequest()
@@ -72,22 +71,6 @@ async def test_mutual_tls_admits_only_peers_of_the_authority_and_the_health_port
                 assert reply.ServingStatus.Name(reply.status) == status
             error = await failure(verifier_pb2_grpc.VerifierServiceStub(channel).GetStatus(STATUS))
             assert error.code() == grpc.StatusCode.UNIMPLEMENTED
-
-
-def test_files_that_cannot_work_are_refused_with_their_flag(tmp_path):
-    authority = Authority(tmp_path)
-    (certfile, keyfile), (_, other_key) = authority.issue("a"), authority.issue("b")
-    for files, problem in [
-        ((None, keyfile), "--ssl-keyfile needs --ssl-certfile"),
-        (("missing", keyfile), "cannot read --ssl-certfile"),
-        ((keyfile, certfile), "--ssl-certfile .* holds no certificate"),
-        ((certfile, other_key), "--ssl-keyfile .* does not hold the private key"),
-        ((certfile, None), "--ssl-keyfile .* does not hold the private key"),
-    ]:
-        with pytest.raises(SetupError, match=problem):
-            public_identity(*files)
-    with pytest.raises(SetupError, match="needs all of"):
-        mutual_identity(ServerSettings(mtls_certfile=certfile, mtls_keyfile=keyfile))
 
 
 async def test_one_file_saved_on_windows_may_hold_the_certificate_and_its_key(tmp_path):

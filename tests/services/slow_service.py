@@ -4,6 +4,8 @@ import asyncio
 import sys
 import time
 
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1 import generation_pb2_grpc
 from paceline_services import process
@@ -47,6 +49,11 @@ class StalledService(LoadingService):
         process._EXIT_SECONDS = 0.1
         await self.lifecycle.set_ready(True)
         await super().run()
+
+
+async def is_serving(channel, name=""):
+    reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=name))
+    return reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
 if __name__ == "__main__":

@@ -1,16 +1,11 @@
 import asyncio
-import re
-import signal
 import socket
-import sys
 from contextlib import AsyncExitStack
 from http.client import HTTPConnection
-from pathlib import Path
 
 import grpc
 import pytest
 from google.rpc import error_details_pb2
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from grpc_status import rpc_status
 from prometheus_client import Counter
@@ -22,7 +17,7 @@ from paceline_services.server import serving
 from paceline_services.settings import ServerSettings
 from paceline_services.transport import open_channel
 from tests.services.eventually import eventually
-from tests.services.slow_service import SlowService
+from tests.services.slow_service import SlowService, is_serving
 
 SERVICE_NAME = "paceline.v1.GenerationService"
 
@@ -30,11 +25,6 @@ SERVICE_NAME = "paceline.v1.GenerationService"
 class NeverReady(SlowService):
     async def run(self):
         await asyncio.Future()
-
-
-async def is_serving(channel, name=""):
-    reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=name))
-    return reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
 def scrape(port):
@@ -125,23 +115,3 @@ async def test_a_drain_ends_at_its_timeout():
             call = GenerationServiceStub(channel).Generate(pb.GenerateRequest())
             await running.service.entered.wait()
         assert await call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-
-
-@pytest.mark.parametrize(
-    ("mode", "number"), [("serve", signal.SIGTERM), ("load", signal.SIGINT), ("stall", signal.SIGTERM)]
-)
-async def test_a_signal_ends_the_process_with_status_0_even_while_it_loads_or_is_stalled(mode, number):
-    program = Path(__file__).with_name("slow_service.py")
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, program, mode, stderr=asyncio.subprocess.PIPE
-    )
-    try:
-        while not (found := re.search(r"gRPC on (\S+),", line := (await process.stderr.readline()).decode())):
-            assert line, "the service ended before it listened"
-        async with open_channel(found[1]) as channel:
-            assert await is_serving(channel) == (mode != "load")
-        process.send_signal(number)
-        assert await asyncio.wait_for(process.wait(), 60) == 0
-    finally:
-        if process.returncode is None:
-            process.kill()

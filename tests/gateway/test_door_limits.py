@@ -8,9 +8,9 @@ import grpc
 from paceline.v1 import generation_pb2_grpc
 from paceline_gateway.http_api import parsing
 from paceline_services.errors import read_error
-from tests.gateway.fake_verifier import FakeVerifier, gateway_over
+from tests.gateway.fake_verifier import FakeVerifier, gateway_over, paused
+from tests.gateway.grpc_client import HELLO, STREAM_HELLO, failure, read_all
 from tests.gateway.http_client import COMPLETIONS, error_of, http_over
-from tests.gateway.test_grpc_api import HELLO, STREAM_HELLO, failure, read_all
 from tests.services.eventually import eventually
 
 FLOOD = ["x" * (1 << 18)] * 400  # more than all the buffers on the way
@@ -28,8 +28,7 @@ async def post(stack, body, length=None):
 
 
 async def test_a_full_gateway_refuses_with_a_hint_and_stays_healthy():
-    fake = FakeVerifier()
-    fake.pause_after = 1
+    fake = paused()
     async with http_over(fake, max_open_requests=2) as stack:
         calls = [stack.stub.Generate(HELLO) for _ in range(2)]
         await eventually(lambda: fake.open_calls == 2)

@@ -16,9 +16,9 @@ from paceline_services.errors import read_error
 from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
 from paceline_services.transport import open_channel
-from tests.gateway.fake_verifier import FakeVerifier, gateway_over
+from tests.gateway.fake_verifier import FakeVerifier, gateway_over, paused
+from tests.gateway.grpc_client import HELLO, STREAM_HELLO, failure, read_all
 from tests.gateway.http_client import COMPLETIONS, error_of, http_over
-from tests.gateway.test_grpc_api import HELLO, STREAM_HELLO, failure, read_all
 from tests.services.eventually import eventually
 
 
@@ -90,8 +90,7 @@ async def test_a_key_sees_and_uses_only_its_models(teams):
 
 
 async def test_a_key_at_its_limit_is_refused_on_both_apis_and_holds_up_no_other(teams):
-    fake = FakeVerifier()
-    fake.pause_after = 1
+    fake = paused()
     async with http_over(fake, **teams) as stack:
         red = bearer("sk-red")
         calls = [
