@@ -25,6 +25,9 @@ from paceline_services.lifecycle import Lifecycle
 from paceline_services.request_records import recording
 from paceline_services.validation import validate_generate, validate_tokenize
 
+# All that a client learns of an unexpected exception, on either API.
+FAULT = "the gateway failed; its log has the cause"
+
 Deliver: TypeAlias = Callable[[pb.GenerateStreamResponse], Awaitable[None]]
 
 

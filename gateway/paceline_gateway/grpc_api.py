@@ -1,6 +1,7 @@
 """The public gRPC API, paceline.v1.GenerationService."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeAlias
@@ -9,10 +10,12 @@ import grpc
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
-from paceline_gateway.core import Core
+from paceline_gateway.core import FAULT, Core
 from paceline_gateway.door import Door
 from paceline_services.errors import RequestError, abort
 from paceline_services.tracing import TRACEPARENT_KEY
+
+logger = logging.getLogger(__name__)
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 
@@ -26,8 +29,7 @@ class GenerationApi:
         async with self._serve("Generate", context) as call, self._door.admit(call.method, call.key):
             request = pb.GenerateStreamRequest.FromString(unary.SerializeToString())
             response = await self._core.generate(call, request)
-            with _client_present():
-                await context.send_initial_metadata([(REQUEST_ID_KEY, call.request_id)])
+            await _send_headers(context, call)
             return response
 
     async def GenerateStream(self, request: pb.GenerateStreamRequest, context: Context) -> None:
@@ -39,18 +41,19 @@ class GenerationApi:
 
             async def deliver(part: pb.GenerateStreamResponse) -> None:
                 nonlocal begun
+                if not begun:
+                    begun = True
+                    await _send_headers(context, call)
                 with _client_present():
-                    if not begun:
-                        begun = True
-                        # Not sooner: gRPC clients stop retrying a call once they have its headers.
-                        await context.send_initial_metadata([(REQUEST_ID_KEY, call.request_id)])
                     await attend(context.write(part))
 
             await self._core.stream(call, request, deliver)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._serve("Tokenize", context) as call, self._door.admit(call.method, call.key):
-            return await self._core.tokenize(call, request)
+            response = await self._core.tokenize(call, request)
+            await _send_headers(context, call)
+            return response
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         async with self._serve("ListModels", context) as call:
@@ -64,16 +67,30 @@ class GenerationApi:
     async def _serve(self, method: str, context: Context) -> AsyncIterator[Call]:
         """Describe the call to the core, and turn a failure into its status."""
         metadata = dict(tuple(context.invocation_metadata() or ())[::-1])  # the first of each name
+        trailers = []
         try:
-            yield Call(
+            call = Call(
                 method=method,
                 key=self._door.identify(method, str(metadata.get("authorization", ""))),
                 request_id=request_id(metadata.get(REQUEST_ID_KEY)),
                 traceparent=str(metadata.get(TRACEPARENT_KEY, "")),
                 seconds_left=context.time_remaining,
             )
+            trailers.append((REQUEST_ID_KEY, call.request_id))  # a call may fail before its headers
+            yield call
         except RequestError as error:
-            await abort(context, error)
+            await abort(context, error, *trailers)
+        except grpc.aio.BaseError:  # gRPC has ended the call itself
+            raise
+        except Exception:
+            logger.exception("a gRPC request failed")
+            await abort(context, RequestError(grpc.StatusCode.INTERNAL, None, FAULT), *trailers)
+
+
+async def _send_headers(context: Context, call: Call) -> None:
+    """Only once there is an answer: gRPC clients stop retrying a call when they have its headers."""
+    with _client_present():
+        await context.send_initial_metadata([(REQUEST_ID_KEY, call.request_id)])
 
 
 @contextmanager

@@ -52,10 +52,12 @@ def verifier_full(places: int) -> RequestError:
     return overloaded(f"the verifier is at its limit of {places:,} open choices ({flags})")
 
 
-async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError) -> NoReturn:
+async def abort(
+    context: grpc.aio.ServicerContext[Any, Any], error: RequestError, *trailers: tuple[str, str]
+) -> NoReturn:
     """End the call with the error's status and its google.rpc details."""
     status = _to_status(error)
-    await context.abort(error.status, status.message, ((_DETAILS_KEY, status.SerializeToString()),))
+    await context.abort(error.status, status.message, ((_DETAILS_KEY, status.SerializeToString()), *trailers))
 
 
 def read_error(error: grpc.aio.AioRpcError) -> RequestError:

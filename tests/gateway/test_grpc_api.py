@@ -1,3 +1,5 @@
+import logging
+
 import grpc
 import pytest
 from google.rpc import error_details_pb2
@@ -21,6 +23,28 @@ async def test_the_request_id_is_the_callers_or_a_new_one():
         error = await failure(stack.stub.Generate(HELLO, metadata=[("x-request-id", "a" * 129)]))
     assert fake.requests[0].request_id == "abc"
     assert "x-request-id must be at most 128" in error.details()
+
+
+async def test_a_tokenization_and_a_failure_give_back_the_id_that_the_log_has(caplog):
+    caplog.set_level(logging.INFO, "paceline.requests")
+    async with gateway_over(FakeVerifier()) as stack:
+        headers = await stack.stub.Tokenize(pb.TokenizeRequest(prompt="x")).initial_metadata()
+        error = await failure(stack.stub.Generate(pb.GenerateRequest()))
+    logged = [each.fields["request_id"] for each in caplog.records if each.name == "paceline.requests"]
+    assert logged == [headers["x-request-id"], error.trailing_metadata()["x-request-id"]]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_fault_of_the_gateway_is_logged_and_not_shown(streamed, monkeypatch, caplog):
+    monkeypatch.setattr("paceline_gateway.core.prefix_key", lambda request: {}["secret"])
+    async with gateway_over(FakeVerifier()) as stack:
+        stub = stack.stub
+        error = await failure(
+            read_all(stub.GenerateStream(STREAM_HELLO)) if streamed else stub.Generate(HELLO)
+        )
+    assert error.code() == grpc.StatusCode.INTERNAL
+    assert "secret" in caplog.text
+    assert "secret" not in error.details()
 
 
 async def test_an_invalid_request_never_reaches_a_verifier():

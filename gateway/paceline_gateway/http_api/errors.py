@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import grpc
 
+from paceline_gateway.core import FAULT
 from paceline_gateway.http_api.shapes import ErrorResponse, JsonResponse
 from paceline_services.errors import RequestError
 from paceline_services.transport import MAX_MESSAGE_BYTES
@@ -89,7 +90,7 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     logger.error("an HTTP request failed", exc_info=error)
-    return ApiError(500, "the gateway failed; its log has the cause")
+    return ApiError(500, FAULT)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from starlette.staticfiles import StaticFiles
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.call import Call
-from paceline_gateway.core import Core
+from paceline_gateway.core import FAULT, Core
 from paceline_gateway.http_api import shapes
 from paceline_gateway.http_api.answers import Answering
 from paceline_gateway.http_api.bodies import ChatBody, CompletionBody, GenerationBody, TokenizeBody
@@ -162,4 +162,4 @@ async def _cut_short(request: Request, error: ClientDisconnect) -> Response:
 @app.exception_handler(Exception)
 async def _fail(request: Request, error: Exception) -> Response:
     """The error goes on to uvicorn, which logs it."""
-    return ApiError(500, "the gateway failed; its log has the cause").response()
+    return ApiError(500, FAULT).response()
