@@ -1,5 +1,6 @@
 """The client's one exception, and how a failed call becomes it."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -41,6 +42,12 @@ def translating_errors() -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         raise _translate(error) from error
+    except asyncio.CancelledError as error:
+        # grpc.aio reports a call that `close` has ended as if the awaiting task had been cancelled.
+        task = asyncio.current_task()
+        if task is None or task.cancelling():
+            raise
+        raise PacelineError(grpc.StatusCode.CANCELLED, "the client was closed") from error
 
 
 def _translate(error: grpc.RpcError) -> PacelineError:

@@ -1,6 +1,5 @@
 """Streamed answers. Each loop gets its own generator, whose end cancels the call: so `break` does too."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
@@ -50,10 +49,8 @@ class AsyncStream:
             with translating_errors():
                 async for message in self._call:
                     yield read_response(message)
-        except asyncio.CancelledError:
-            # gRPC reports a cancelled call as if the reading task had been cancelled.
-            task = asyncio.current_task()
-            if not self._closed or (task and task.cancelling()):
+        except PacelineError:
+            if not self._closed:
                 raise
         finally:
             await self.close()

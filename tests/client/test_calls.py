@@ -86,9 +86,24 @@ async def test_the_end_of_a_with_block_cancels_a_stream_and_ends_its_reader_quie
             await eventually(lambda: fake.open_calls == 0)
 
 
-@pytest.mark.parametrize(
+either_call = pytest.mark.parametrize(
     "call", [lambda client: read(client.stream("x")), lambda client: client.generate("x")]
 )
+
+
+@either_call
+async def test_closing_a_client_fails_its_open_calls_and_cancels_no_task(call):
+    fake = paused()
+    async with gateway_over(fake) as stack:
+        async with AsyncClient(stack.gateway.address) as client:
+            task = asyncio.create_task(call(client))
+            await eventually(lambda: fake.open_calls == 1)
+        await asyncio.wait([task])
+    assert not task.cancelled()
+    assert task.exception().code == grpc.StatusCode.CANCELLED
+
+
+@either_call
 async def test_cancelling_a_task_cancels_its_call(call):
     fake = paused()
     async with gateway_over(fake) as stack, AsyncClient(stack.gateway.address) as client:
