@@ -1,6 +1,7 @@
 """The two clients. They differ only in their channel, and in what they await."""
 
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -31,6 +32,8 @@ _CHANNEL_OPTIONS = (
     # An http_proxy variable would otherwise capture calls to localhost too.
     ("grpc.enable_http_proxy", 0),
 )
+# Threads may make their first calls at once, and from Python 3.12 cached_property takes no lock.
+_OPENING = threading.Lock()
 
 
 class _Connection:
@@ -51,13 +54,17 @@ class _Connection:
         self._target = f"dns:///{address}"
         self._credentials = credentials
         self._timeout = timeout
+        self._opened: Any = None
         self._metadata = (("authorization", f"Bearer {_header('api_key', api_key)}"),) if api_key else ()
 
-    def _open(self, api: Any) -> Any:
-        """A channel of `grpc` or `grpc.aio`."""
-        if self._credentials is None:
-            return api.insecure_channel(self._target, options=_CHANNEL_OPTIONS)
-        return api.secure_channel(self._target, self._credentials, options=_CHANNEL_OPTIONS)
+    def _channel(self, api: Any) -> Any:
+        """The client's one channel, of `grpc` or `grpc.aio`. The first call opens it."""
+        with _OPENING:
+            if self._opened is None and self._credentials is None:
+                self._opened = api.insecure_channel(self._target, options=_CHANNEL_OPTIONS)
+            elif self._opened is None:
+                self._opened = api.secure_channel(self._target, self._credentials, options=_CHANNEL_OPTIONS)
+        return self._opened
 
     def _call(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The keyword arguments of a gRPC call."""
@@ -77,13 +84,9 @@ class Client(_Connection):
     """A connection to a gateway, which threads may share. Failures are raised as `PacelineError`."""
 
     @cached_property
-    def _channel(self) -> grpc.Channel:
-        channel: grpc.Channel = self._open(grpc)
-        return channel
-
-    @cached_property
     def _stub(self) -> GenerationServiceStub:
-        return GenerationServiceStub(self._channel)
+        channel: grpc.Channel = self._channel(grpc)
+        return GenerationServiceStub(channel)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Response:
         """The whole answer to text, token ids or a list of chat messages."""
@@ -118,7 +121,7 @@ class Client(_Connection):
 
     def close(self) -> None:
         """End the connection, and any calls on it."""
-        self._channel.close()
+        self._channel(grpc).close()
 
     def __enter__(self) -> Self:
         return self
@@ -131,13 +134,9 @@ class AsyncClient(_Connection):
     """`Client` for asyncio. It can be made anywhere, and belongs to the event loop of its first call."""
 
     @cached_property
-    def _channel(self) -> grpc.aio.Channel:
-        channel: grpc.aio.Channel = self._open(grpc.aio)
-        return channel
-
-    @cached_property
     def _stub(self) -> "GenerationServiceAsyncStub":
-        return GenerationServiceStub(self._channel)
+        channel: grpc.aio.Channel = self._channel(grpc.aio)
+        return GenerationServiceStub(channel)
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Response:
         """The whole answer to text, token ids or a list of chat messages."""
@@ -171,7 +170,7 @@ class AsyncClient(_Connection):
 
     async def close(self) -> None:
         """End the connection, and any calls on it."""
-        await self._channel.close(None)
+        await self._channel(grpc.aio).close(None)
 
     async def __aenter__(self) -> Self:
         return self

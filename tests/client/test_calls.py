@@ -1,6 +1,7 @@
 """Errors, deadlines and cancellation, through a real gateway."""
 
 import asyncio
+import time
 
 import grpc
 import pytest
@@ -113,3 +114,18 @@ async def test_cancelling_a_task_cancels_its_call(call):
         with pytest.raises(asyncio.CancelledError):
             await task
         await eventually(lambda: fake.open_calls == 0)
+
+
+async def test_threads_that_start_together_share_one_channel(monkeypatch):
+    opened, open_channel = [], grpc.insecure_channel
+
+    def slowly(target, options):
+        opened.append(target)
+        time.sleep(0.05)
+        return open_channel(target, options)
+
+    monkeypatch.setattr(grpc, "insecure_channel", slowly)
+    async with gateway_over(FakeVerifier()) as stack:
+        with Client(stack.gateway.address) as client:
+            assert all(await asyncio.gather(*(asyncio.to_thread(client.list_models) for _ in range(4))))
+    assert len(opened) == 1
