@@ -1,20 +1,15 @@
 """Errors, deadlines and cancellation, through a real gateway."""
 
 import asyncio
+import time
 
 import grpc
 import pytest
 
 from paceline import AsyncClient, Client, PacelineError
 from paceline_services.errors import unavailable
-from tests.gateway.fake_verifier import FakeVerifier, gateway_over
+from tests.gateway.fake_verifier import FakeVerifier, gateway_over, paused
 from tests.services.eventually import eventually
-
-
-def paused():
-    fake = FakeVerifier()
-    fake.pause_after = 1
-    return fake
 
 
 @pytest.fixture(params=["sync", "async"])
@@ -92,9 +87,24 @@ async def test_the_end_of_a_with_block_cancels_a_stream_and_ends_its_reader_quie
             await eventually(lambda: fake.open_calls == 0)
 
 
-@pytest.mark.parametrize(
+either_call = pytest.mark.parametrize(
     "call", [lambda client: read(client.stream("x")), lambda client: client.generate("x")]
 )
+
+
+@either_call
+async def test_closing_a_client_fails_its_open_calls_and_cancels_no_task(call):
+    fake = paused()
+    async with gateway_over(fake) as stack:
+        async with AsyncClient(stack.gateway.address) as client:
+            task = asyncio.create_task(call(client))
+            await eventually(lambda: fake.open_calls == 1)
+        await asyncio.wait([task])
+    assert not task.cancelled()
+    assert task.exception().code == grpc.StatusCode.CANCELLED
+
+
+@either_call
 async def test_cancelling_a_task_cancels_its_call(call):
     fake = paused()
     async with gateway_over(fake) as stack, AsyncClient(stack.gateway.address) as client:
@@ -104,3 +114,18 @@ async def test_cancelling_a_task_cancels_its_call(call):
         with pytest.raises(asyncio.CancelledError):
             await task
         await eventually(lambda: fake.open_calls == 0)
+
+
+async def test_threads_that_start_together_share_one_channel(monkeypatch):
+    opened, open_channel = [], grpc.insecure_channel
+
+    def slowly(target, options):
+        opened.append(target)
+        time.sleep(0.05)
+        return open_channel(target, options)
+
+    monkeypatch.setattr(grpc, "insecure_channel", slowly)
+    async with gateway_over(FakeVerifier()) as stack:
+        with Client(stack.gateway.address) as client:
+            assert all(await asyncio.gather(*(asyncio.to_thread(client.list_models) for _ in range(4))))
+    assert len(opened) == 1

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 
 import grpc
 
+from paceline_gateway.core import FAULT
 from paceline_gateway.http_api.shapes import ErrorResponse, JsonResponse
-from paceline_services.errors import RequestError, read_error
+from paceline_services.errors import RequestError
+from paceline_services.transport import MAX_MESSAGE_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -69,8 +71,16 @@ def bad_request(param: str, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{param} {problem}", param, code)
 
 
+def missing(param: str) -> ApiError:
+    return bad_request(param, "is required", "missing_required_parameter")
+
+
 def unsupported(param: str, remedy: str) -> ApiError:
     return bad_request(param, f"is not supported: {remedy}", "unsupported_parameter")
+
+
+def too_large(what: str) -> ApiError:
+    return ApiError(413, f"{what} is larger than {MAX_MESSAGE_BYTES >> 20} MiB", code="request_too_large")
 
 
 def as_api_error(error: BaseException) -> ApiError:
@@ -80,7 +90,7 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     logger.error("an HTTP request failed", exc_info=error)
-    return ApiError(500, "the gateway failed; its log has the cause")
+    return ApiError(500, FAULT)
 
 
 @contextmanager
@@ -90,8 +100,6 @@ def in_openai_terms(parameters: Mapping[str, str] | None = None) -> Iterator[Non
         yield
     except RequestError as error:
         raise _translate(error, parameters or {}) from error
-    except grpc.aio.AioRpcError as error:
-        raise _translate(read_error(error), parameters or {}) from error
 
 
 def _translate(error: RequestError, parameters: Mapping[str, str]) -> ApiError:
