@@ -1,13 +1,27 @@
 """Which device a model runs on, and how much of its memory the model may take."""
 
 import re
+from dataclasses import dataclass
 
 import torch
 
-from paceline_engine import host
+from paceline_engine import host, kernels
 from paceline_engine.errors import ModelError
 from paceline_engine.parallel.place import Place
 from paceline_engine.settings import EngineSettings
+
+# Of the memory that is free after loading. The rest is for activations, logits and the host's other programs.
+_KV_PART_ON_HOST, _KV_PART_ON_GPU = 0.5, 0.8
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory that a rank can still take, and where more is to be had."""
+
+    free_bytes: int
+    kv_part: float  # of those, for KV pages, unless a flag sets their budget
+    holders: str  # what a model too large for it needs more of
+    flag: str = ""  # the one that raises `free_bytes`, if any does
 
 
 def choose_device(name: str, place: Place) -> torch.device:
@@ -32,16 +46,20 @@ def make_current(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" and not kernels.unavailable
+
+
 def activations_on(device: torch.device, weights: torch.dtype) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else weights
 
 
-def memory_left(device: torch.device, settings: EngineSettings, place: Place) -> int:
-    """What this rank can still take: its part of the host's free memory, or of its share of a GPU."""
+def room_on(device: torch.device, settings: EngineSettings, place: Place) -> Room:
+    """This rank's part of the host's free memory, or what is left of its share of a GPU."""
     if device.type == "cpu":
-        return host.free_memory() // place.local_ranks
+        kv_part = _KV_PART_ON_HOST * settings.kv_cache_share
+        return Room(host.free_memory() // place.local_ranks, kv_part, "hosts")
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return max(
-        0, min(free, int(total * settings.gpu_memory_utilization) - torch.cuda.memory_reserved(device))
-    )
+    allowed = int(total * settings.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
+    return Room(max(0, min(free, allowed)), _KV_PART_ON_GPU, "GPUs", "--gpu-memory-utilization")

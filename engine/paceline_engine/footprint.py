@@ -3,8 +3,10 @@
 from typing import Any
 
 from paceline_engine.coded import Kind
+from paceline_engine.devices import Room
 from paceline_engine.errors import ModelError
 from paceline_engine.parallel.cutting import Table
+from paceline_engine.precision import Precision
 from paceline_engine.projections import Experts, Projection, modules_of, rounding_of
 
 
@@ -24,32 +26,26 @@ def weight_bytes(skeleton: Any, stored_bits: float, coded_bits: float | None, ro
     return int(total + values * stored_bits / 8)
 
 
-def check_fit(
-    skeleton: Any,
-    stored_bits: float,
-    coded_bits: float | None,
-    rounding: Kind | None,
-    room: int,
-    on_gpu: bool,
-    *,
-    narrowable: bool,
-) -> None:
-    """`narrowable`: --dtype could halve the weights. It also corrects a config that overstates its files."""
+def check_fit(skeleton: Any, precision: Precision, room: Room, *, widened: bool) -> None:
+    """`widened`: dense weights will take 32 bits, whatever their type."""
+    stored_bits = 32 if widened else precision.stored_bits
+    coded_bits, rounding, free = precision.coded_bits, precision.rounding, room.free_bytes
     needed = weight_bytes(skeleton, stored_bits, coded_bits, rounding)
-    if needed <= room:
+    if needed <= free:
         return
     remedies = []
-    if narrowable and (halved := weight_bytes(skeleton, 16, coded_bits, rounding)) <= room:
+    # --dtype also corrects a config that overstates its files.
+    narrowable = stored_bits == 32 and not widened
+    if narrowable and (halved := weight_bytes(skeleton, 16, coded_bits, rounding)) <= free:
         remedies.append(f"--dtype bfloat16 ({_gigabytes(halved)})")
     for kind in () if coded_bits else ("int8", "int4"):
-        if (smaller := weight_bytes(skeleton, stored_bits, None, kind)) < min(needed, room):
+        if (smaller := weight_bytes(skeleton, stored_bits, None, kind)) < free:
             remedies.append(f"--quantization {kind} ({_gigabytes(smaller)})")
-    if on_gpu:
-        remedies.append("a higher --gpu-memory-utilization (for the draft under `up`, its --draft- form)")
-    times = -(-needed // max(room, 1))
-    remedies.append(f"-tp or -pp over at least {times} times as many {'GPUs' if on_gpu else 'hosts'}")
+    if room.flag:
+        remedies.append(f"a higher {room.flag} (for the draft under `up`, its --draft- form)")
+    remedies.append(f"-tp or -pp over at least {-(-needed // max(free, 1))} times as many {room.holders}")
     raise ModelError(
-        f"its weights need about {_gigabytes(needed)} in this process, which can have {_gigabytes(room)}; "
+        f"its weights need about {_gigabytes(needed)} in this process, which can have {_gigabytes(free)}; "
         f"try {', or '.join(remedies)}"
     )
 

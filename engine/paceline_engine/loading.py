@@ -12,7 +12,7 @@ import torch
 from paceline_engine import footprint, gate, host, kernels
 from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.coded import Unstackable
-from paceline_engine.devices import choose_device, make_current, memory_left
+from paceline_engine.devices import choose_device, has_kernels, make_current, room_on
 from paceline_engine.errors import ModelError
 from paceline_engine.fused import FusedForward, can_fuse
 from paceline_engine.general import GeneralForward
@@ -64,25 +64,15 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, group: 
     place, config = group.place, checkpoint.config
     device = choose_device(settings.device, place)
     make_current(device)
-    packed = device.type == "cpu" and not kernels.unavailable
+    packed = has_kernels(device)
     skeleton = skeleton_of(checkpoint, settings)
     with checkpoint.reading("config"):
         context = context_length(config.get_text_config(), settings.max_model_len)
         precision = Precision.of(checkpoint, settings, cheap=draft and packed)
         experts = footprint.expert_share(skeleton)
         cut(skeleton, place)
-        as_stored = packed or device.type == "cuda"  # torch on a CPU widens dense weights
-        bits = precision.stored_bits if as_stored else 32
-        room = memory_left(device, settings, place)
-        footprint.check_fit(
-            skeleton,
-            bits,
-            precision.coded_bits,
-            precision.rounding,
-            room,
-            device.type == "cuda",
-            narrowable=as_stored and bits == 32,
-        )
+        widened = device.type == "cpu" and not packed  # by torch
+        footprint.check_fit(skeleton, precision, room_on(device, settings, place), widened=widened)
     group.join()
     _check_agreement(checkpoint, settings, device, group)
     group.use(device)
@@ -103,8 +93,8 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, group: 
         del model
         gc.collect()  # closes the checkpoint's mapping before memory is measured
         group.least(0)  # as have the host's other ranks
-        free, page_bytes = memory_left(device, settings, place), forward.kv_shape.page_bytes(kv_dtype)
-        pages, context = group.least(*size_pool(context, page_bytes, free, settings, device.type == "cuda"))
+        room, page_bytes = room_on(device, settings, place), forward.kv_shape.page_bytes(kv_dtype)
+        pages, context = group.least(*size_pool(context, page_bytes, room, settings))
 
     description = _settle(forward, device, threads, precision.describe(dtype), place)
     log.info("loaded %s: %s; context %d; %d KV pages", checkpoint.name, description, context, pages)
@@ -123,7 +113,7 @@ def _check_agreement(
         settings.kv_cache_dtype,
         group.place.shards,
         device.type,
-        device.type == "cpu" and not kernels.unavailable,
+        has_kernels(device),
     )
     digest = hashlib.sha256((checkpoint.folder / "config.json").read_bytes() + repr(flags).encode()).digest()
     mine = int.from_bytes(digest[:7])

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from paceline_engine.devices import Room
 from paceline_engine.errors import ModelError
 from paceline_engine.pages import PAGE_SIZE, pages_for
 from paceline_engine.settings import EngineSettings
@@ -10,8 +11,6 @@ from paceline_engine.settings import EngineSettings
 log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 2048
-# The rest of the free memory is for activations, logits and the host's other programs.
-_KV_PART_OF_FREE_MEMORY, _KV_PART_ON_GPU = 0.5, 0.8
 
 
 def context_length(config: Any, requested: int | None) -> int:
@@ -27,17 +26,10 @@ def context_length(config: Any, requested: int | None) -> int:
     return requested or limit or _UNSTATED_CONTEXT
 
 
-def size_pool(
-    context: int, page_bytes: int, free_bytes: int, settings: EngineSettings, on_gpu: bool = False
-) -> tuple[int, int]:
+def size_pool(context: int, page_bytes: int, room: Room, settings: EngineSettings) -> tuple[int, int]:
     """Returns the number of pages, and the context length, of which they hold at least one."""
-    part = _KV_PART_ON_GPU if on_gpu else _KV_PART_OF_FREE_MEMORY * settings.kv_cache_share
-    budget = settings.kv_cache_memory_bytes or int(free_bytes * part)
-    flag = (
-        "--gpu-memory-utilization"
-        if on_gpu and not settings.kv_cache_memory_bytes
-        else "--kv-cache-memory-bytes"
-    )
+    budget = settings.kv_cache_memory_bytes or int(room.free_bytes * room.kv_part)
+    flag = room.flag if room.flag and not settings.kv_cache_memory_bytes else "--kv-cache-memory-bytes"
     pages = min(budget // page_bytes, settings.max_num_seqs * (pages_for(context) + 1))
     if pages >= pages_for(context):
         return pages, context

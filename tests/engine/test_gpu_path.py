@@ -121,10 +121,10 @@ def test_ranks_take_consecutive_gpus_and_a_process_keeps_to_its_share_of_one(mon
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 300)
     device = devices.choose_device("cuda:2", Place(2, 1, 1, 1, 2))
     assert device == torch.device("cuda:3")
-    left = [
-        devices.memory_left(device, small_settings(gpu_memory_utilization=u), ALONE) for u in (0.2, 0.5, 0.9)
-    ]
-    assert left == [0, 200, 500]
+    rooms = (
+        devices.room_on(device, small_settings(gpu_memory_utilization=u), ALONE) for u in (0.2, 0.5, 0.9)
+    )
+    assert [room.free_bytes for room in rooms] == [0, 200, 500]
 
 
 @pytest.mark.gpu

@@ -1,10 +1,27 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from paceline_engine.devices import room_on
 from paceline_engine.errors import ModelError
+from paceline_engine.parallel.place import ALONE
 from paceline_engine.settings import EngineSettings
 from paceline_engine.sizing import context_length, size_pool
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    """The pages, of 100 bytes each, and the context for a model whose own is 320 tokens."""
+
+    def pool(free_bytes, device="cpu", **options):
+        monkeypatch.setattr("paceline_engine.host.free_memory", lambda: free_bytes)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_bytes, 2 * free_bytes))
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+        settings = EngineSettings(**options)
+        return size_pool(320, 100, room_on(torch.device(device), settings, ALONE), settings)
+
+    return pool
 
 
 @pytest.mark.parametrize(
@@ -32,17 +49,31 @@ def test_the_context_ends_where_the_models_positions_do(limit, rope, requested, 
         ({"kv_cache_share": 0.2}, 100),
         ({"kv_cache_memory_bytes": 1999}, 19),
         ({"max_num_seqs": 2}, 22),
+        ({"device": "cuda", "max_num_seqs": 100, "kv_cache_share": 0.2}, 800),
     ],
 )
-def test_the_pool_takes_its_budget_but_no_more_than_sequences_can_use(options, pages):
-    assert size_pool(320, 100, 100_000, EngineSettings(**options)) == (pages, 320)
+def test_the_pool_takes_its_budget_but_no_more_than_sequences_can_use(pool, options, pages):
+    assert pool(100_000, **options) == (pages, 320)
 
 
-def test_an_unset_context_shrinks_to_the_budget_and_says_so(caplog):
-    assert size_pool(320, 100, 600, EngineSettings()) == (3, 96)
+def test_an_unset_context_shrinks_to_the_budget_and_says_so(pool, caplog):
+    assert pool(600) == (3, 96)
     assert "serving 96 tokens" in caplog.text
 
 
-def test_a_context_that_was_asked_for_does_not_shrink():
+def test_a_context_that_was_asked_for_does_not_shrink(pool):
     with pytest.raises(ModelError, match=r"needs 1,000 bytes .* the budget is 300; lower --max-model-len"):
-        size_pool(320, 100, 600, EngineSettings(max_model_len=320))
+        pool(600, max_model_len=320)
+
+
+@pytest.mark.parametrize(
+    ("device", "budget", "flag"),
+    [
+        ("cpu", None, "--kv-cache-memory-bytes"),
+        ("cuda", None, "--gpu-memory-utilization"),
+        ("cuda", 50, "--kv-cache-memory-bytes"),
+    ],
+)
+def test_a_pool_that_is_too_small_names_the_flag_that_limits_it(pool, device, budget, flag):
+    with pytest.raises(ModelError, match=f"or raise {flag}$"):
+        pool(50, device, kv_cache_memory_bytes=budget)
