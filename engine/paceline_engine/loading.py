@@ -27,13 +27,26 @@ from paceline_engine.projections import round_on_load
 from paceline_engine.runner import Backend, Forward, Runner
 from paceline_engine.settings import EngineSettings
 from paceline_engine.sizing import context_length, size_pool
-from paceline_engine.weights import read_model, skeleton_of
+from paceline_engine.skeleton import skeleton_of
+from paceline_engine.weights import read_model
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class _Plan:
+    """What is known before any weight is fetched."""
+
+    device: torch.device
+    precision: Precision
+    context: int  # at most; the pool may hold less
+    experts: tuple[float, float]  # see footprint.expert_share
+
+
+@dataclass(frozen=True)
 class _Share:
+    """One rank's part of a loaded model."""
+
     forward: Forward
     pool: KVPool
     context: int
@@ -61,18 +74,8 @@ def follow_steps(name: str, settings: EngineSettings, group: Group) -> NoReturn:
 
 
 def _load(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, group: Group) -> _Share:
-    place, config = group.place, checkpoint.config
-    device = choose_device(settings.device, place)
-    make_current(device)
-    packed = has_kernels(device)
-    skeleton = skeleton_of(checkpoint, settings)
-    with checkpoint.reading("config"):
-        context = context_length(config.get_text_config(), settings.max_model_len)
-        precision = Precision.of(checkpoint, settings, cheap=draft and packed)
-        experts = footprint.expert_share(skeleton)
-        cut(skeleton, place)
-        widened = device.type == "cpu" and not packed  # by torch
-        footprint.check_fit(skeleton, precision, room_on(device, settings, place), widened=widened)
+    plan = _checked_plan(checkpoint, settings, draft, group.place)
+    place, device, precision = group.place, plan.device, plan.precision
     group.join()
     _check_agreement(checkpoint, settings, device, group)
     group.use(device)
@@ -89,18 +92,33 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, group: 
         if precision.rounding:
             round_on_load(model, precision.rounding)
         cut(model, place)
-        forward = _forward(model, device, packed, group)
+        forward = _forward(model, device, group)
         del model
         gc.collect()  # closes the checkpoint's mapping before memory is measured
         group.least(0)  # as have the host's other ranks
         room, page_bytes = room_on(device, settings, place), forward.kv_shape.page_bytes(kv_dtype)
-        pages, context = group.least(*size_pool(context, page_bytes, room, settings))
+        pages, context = group.least(*size_pool(plan.context, page_bytes, room, settings))
 
     description = _settle(forward, device, threads, precision.describe(dtype), place)
     log.info("loaded %s: %s; context %d; %d KV pages", checkpoint.name, description, context, pages)
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-    backend = Backend(description, 1 if gpu else threads * at_once, gpu, *experts)
+    backend = Backend(description, 1 if gpu else threads * at_once, gpu, *plan.experts)
     return _Share(forward, KVPool(forward.kv_shape, pages, kv_dtype, device), context, backend)
+
+
+def _checked_plan(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, place: Place) -> _Plan:
+    """Refuses all that the config and the flags show cannot work. It needs no weights and no other rank."""
+    device = choose_device(settings.device, place)
+    make_current(device)
+    skeleton = skeleton_of(checkpoint, settings)
+    with checkpoint.reading("config"):
+        context = context_length(checkpoint.config.get_text_config(), settings.max_model_len)
+        precision = Precision.of(checkpoint, settings, cheap=draft and has_kernels(device))
+        experts = footprint.expert_share(skeleton)
+        cut(skeleton, place)  # in place, so `read_model`, which needs the whole shapes, builds its own
+        widened = device.type == "cpu" and not has_kernels(device)  # by torch
+        footprint.check_fit(skeleton, precision, room_on(device, settings, place), widened=widened)
+    return _Plan(device, precision, context, experts)
 
 
 def _check_agreement(
@@ -124,7 +142,8 @@ def _check_agreement(
         )
 
 
-def _forward(model: Any, device: torch.device, packed: bool, group: Group) -> Forward:
+def _forward(model: Any, device: torch.device, group: Group) -> Forward:
+    packed = has_kernels(device)
     if packed and can_fuse(model):
         fused = None
         with suppress(Unstackable):  # a layer's projections are quantised in different ways
@@ -136,8 +155,7 @@ def _forward(model: Any, device: torch.device, packed: bool, group: Group) -> Fo
     # Only tested families can have more ranks. In 16 bits the gate would refuse some of them, whose plain
     # attention overflows or whose experts are chosen by a rounding.
     if group.place.ranks == 1 and (exact or not is_tested(model)):
-        forward.attach(KVPool(forward.kv_shape, gate.GATE_PAGES, forward.activations, device))
-        gate.check_forward(forward, tolerance=1e-3 if exact else 5e-2)
+        gate.check_forward(forward, device)
     return forward
 
 

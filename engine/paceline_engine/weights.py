@@ -1,6 +1,5 @@
 """Reads a checkpoint into a transformers model. The files are mapped, so only what is used gets read."""
 
-import copy
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -10,9 +9,8 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
-from paceline_engine import gate
 from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.coded import Weight
 from paceline_engine.errors import ModelError
@@ -20,6 +18,7 @@ from paceline_engine.parallel.cutting import is_tested
 from paceline_engine.prequantised import Scheme
 from paceline_engine.projections import Experts, Projection, adopt, modules_of
 from paceline_engine.settings import EngineSettings
+from paceline_engine.skeleton import WITH_VISION, plain_config, skeleton_of
 
 Tensors = dict[str, torch.Tensor]
 
@@ -37,26 +36,7 @@ _STORED_NAMES = (
     (r"^model\.", ""),
 )
 _MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
-# From 4B up, Gemma 3 comes with a vision tower. Only its language model is read.
-_WITH_VISION = ("gemma3",)
 _LANGUAGE_PART = re.compile(r"(model\.)?language_model\.(model\.)?(?P<name>.+)|lm_head\..+")
-
-
-def skeleton_of(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedModel:
-    """The model's shapes, from its config alone. Refuses an architecture that cannot be served."""
-    config = _plain_config(checkpoint)
-    with checkpoint.reading("config"):
-        gate.check_config(config)
-        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-            gate.check_class(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
-        elif not settings.trust_remote_code:
-            raise ModelError(f"{config.model_type} is not a causal language model")
-        with torch.device("meta"):
-            model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                config, attn_implementation="eager", trust_remote_code=settings.trust_remote_code
-            )
-    adopt(model)
-    return model
 
 
 def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme | None) -> PreTrainedModel:
@@ -65,7 +45,7 @@ def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme 
     for path in checkpoint.weight_files():
         with checkpoint.reading(f"file {path.name}"):
             tensors |= _map(path)
-    if checkpoint.config.model_type in _WITH_VISION:
+    if checkpoint.config.model_type in WITH_VISION:
         tensors = _language_model(tensors)
     with checkpoint.reading("weights"):
         dtype = _exact_dtype(tensors) if settings.dtype == "auto" else getattr(torch, settings.dtype)
@@ -76,23 +56,12 @@ def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme 
             if name not in taken and not name.endswith(_UNUSED)
         }
         rest |= {name: torch.zeros((), dtype=dtype).expand(shape) for name, shape in stand_ins.items()}
-        model = _assemble(type(skeleton), _plain_config(checkpoint), rest, dtype)
+        model = _assemble(type(skeleton), plain_config(checkpoint), rest, dtype)
     adopt(model)
     for name, projection in modules_of(model, Projection):
         if name in sources:
             projection.source = partial(_in_dtype, sources[name], dtype)
     return model
-
-
-def _plain_config(checkpoint: Checkpoint) -> Any:
-    config = copy.deepcopy(checkpoint.config)
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
-    if config.model_type not in _WITH_VISION:
-        return config
-    text = config.get_text_config()
-    text.tie_word_embeddings = config.tie_word_embeddings is not False
-    return text
 
 
 def _language_model(tensors: Tensors) -> Tensors:
