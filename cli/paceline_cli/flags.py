@@ -7,7 +7,8 @@ from typing import Any, get_args, get_type_hints
 
 import click
 
-from paceline_cli.options import F, address, dtype, duration, option, seconds, share, size
+from paceline_cli.options import F, address, duration, one_of, option, seconds, share, size
+from paceline_cli.vllm import DTYPE_ALIASES, QUANTIZATION_ALIASES
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.keys import secret
 from paceline_gateway.settings import GatewaySettings
@@ -102,8 +103,9 @@ def _choice_flag(field: str, help: str) -> Flag:
     return Flag(field, click.Choice(_choices(field)), None, help)
 
 
-def _dtype_flag(field: str, help: str, short: str | None = None) -> Flag:
-    return Flag(field, dtype(*_choices(field)), f"[{'|'.join(_choices(field))}]", help, short=short)
+def _aliased_flag(field: str, aliases: Mapping[str, str], help: str, short: str | None = None) -> Flag:
+    names = _choices(field)
+    return Flag(field, one_of(names, aliases), f"[{'|'.join(names)}]", help, short=short)
 
 
 _PORT = click.IntRange(0, 65535)
@@ -147,10 +149,15 @@ GATEWAY = FlagGroup(
 ENGINE = FlagGroup(
     EngineSettings,
     Flag("device", str, "DEVICE", "Where the model runs, such as cpu or cuda:0."),
-    _dtype_flag("dtype", "The weights' type; auto keeps the checkpoint's."),
+    _aliased_flag("dtype", DTYPE_ALIASES, "The weights' type; auto keeps the checkpoint's."),
     Flag("threads", _COUNT, "N", "CPU threads for the model."),
-    _dtype_flag("quantization", "Round the weights on load; auto makes only CPU drafts int8.", short="-q"),
-    _dtype_flag("kv_cache_dtype", "The KV cache's type."),
+    _aliased_flag(
+        "quantization",
+        QUANTIZATION_ALIASES,
+        "Round the weights on load; auto makes only CPU drafts int8.",
+        short="-q",
+    ),
+    _aliased_flag("kv_cache_dtype", DTYPE_ALIASES, "The KV cache's type."),
     Flag("kv_cache_memory_bytes", size, "SIZE", "The KV cache's budget, such as 2G; else from free memory."),
     Flag("kv_cache_share", share, "SHARE", "This service's part of the host's default KV budget."),
     Flag("gpu_memory_utilization", share, "SHARE", "The part of a GPU's memory that may be used."),

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -71,22 +71,12 @@ def share(text: str) -> float:
     return value
 
 
-_DTYPE_SPELLINGS = {
-    "half": "float16",
-    "fp16": "float16",
-    "float": "float32",
-    "fp32": "float32",
-    "bf16": "bfloat16",
-    "fp8_e4m3": "fp8",
-    "gptq_marlin": "gptq",
-    "awq_marlin": "awq",
-}
+def one_of(names: Sequence[str], aliases: Mapping[str, str]) -> Callable[[str], str]:
+    """A choice whose names have other spellings, which the help does not list."""
 
-
-def dtype(*allowed: str) -> Callable[[str], str]:
-    def dtype(text: str) -> str:
-        if (name := _DTYPE_SPELLINGS.get(text, text)) not in allowed:
-            raise ValueError(f"{text!r} is not one of {', '.join(allowed)}")
+    def choice(text: str) -> str:
+        if (name := aliases.get(text, text)) not in names:
+            raise ValueError(f"{text!r} is not one of {', '.join(names)}")
         return name
 
-    return dtype
+    return choice

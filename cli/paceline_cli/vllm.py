@@ -20,6 +20,17 @@ IGNORED_FLAGS = {
     "--uvloop": False,
 }
 
+# Their names for values of --dtype and --kv-cache-dtype, and of --quantization.
+DTYPE_ALIASES = {
+    "half": "float16",
+    "fp16": "float16",
+    "float": "float32",
+    "fp32": "float32",
+    "bf16": "bfloat16",
+    "fp8_e4m3": "fp8",
+}
+QUANTIZATION_ALIASES = {"gptq_marlin": "gptq", "awq_marlin": "awq", "fp8_e4m3": "fp8"}
+
 
 def model_option(command: F) -> F:
     add = option("--model", "model_flags", metavar="MODEL", multiple=True, help="The same as the argument.")

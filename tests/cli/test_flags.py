@@ -109,6 +109,21 @@ def test_flags_take_underscores_variables_and_vllms_spellings(started):
     assert started[0][0] == VerifierSettings(model="m", engine=engine, proposers=("a:1", "b:2"))
 
 
+@pytest.mark.parametrize(
+    ("field", "alias", "name"),
+    [
+        ("dtype", "fp32", "float32"),
+        ("kv_cache_dtype", "half", "float16"),
+        ("kv_cache_dtype", "fp8_e4m3", "fp8"),
+        ("quantization", "gptq_marlin", "gptq"),
+        ("quantization", "awq_marlin", "awq"),
+    ],
+)
+def test_a_value_may_have_vllms_name_for_it(started, field, alias, name):
+    paceline("verifier", "m", f"--{field}={alias}")
+    assert started[0][0].engine == EngineSettings(**{field: name})
+
+
 def test_an_argument_overrides_the_model_variable(started):
     paceline("proposer", "a", "b", PACELINE_MODEL="other")
     assert started[0][0] == ProposerSettings(models=("a", "b"))
