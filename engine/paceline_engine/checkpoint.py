@@ -39,6 +39,7 @@ class Checkpoint:
         self.name = name
         self._settings = settings
         self._local = Path(name).expanduser().is_dir()
+        self._repository, _, self._revision = name.partition("@")
         code = ["*.py"] if settings.trust_remote_code else []
         self.folder = self._fetch(_SMALL_FILES + code)
         if not (self.folder / "config.json").is_file():
@@ -96,7 +97,7 @@ class Checkpoint:
                 if index.exists()
                 else [single]
             )
-        self.folder = self._fetch(names)
+        self._fetch(names)
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             hint = "; pickle weights can run code, so they load only with --load-format pt"
             raise ModelError(f"{self.name} has no {missing[0]}{'' if pickled or index.exists() else hint}")
@@ -110,9 +111,9 @@ class Checkpoint:
             return Path(self.name).expanduser()
         if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
             raise ModelError(f"{self.name} is not a folder")
-        repository, _, revision = self.name.partition("@")
+        repository, revision = self._repository, self._revision
         try:
-            return Path(
+            snapshot = Path(
                 huggingface_hub.snapshot_download(
                     repository,
                     revision=revision or None,
@@ -133,6 +134,9 @@ class Checkpoint:
             ) from error
         except Exception as error:  # the HTTP client's errors share no base class with the Hub's
             raise ModelError(f"{self.name} is not a folder, and downloading it failed: {error}") from error
+        # A branch can move between two fetches, so later ones ask for this commit, which names the folder.
+        self._revision = snapshot.name
+        return snapshot
 
 
 def _damaged(path: Path) -> bool:

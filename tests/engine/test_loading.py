@@ -9,8 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from paceline_engine import loading
+from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.errors import ModelError
 from paceline_engine.projections import adopt
+from paceline_engine.settings import EngineSettings
 from paceline_engine.step import Span
 from tests.engine.running import assert_close, assert_same_bits, load, random_tokens
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
@@ -103,6 +105,21 @@ def test_pickled_weights_load_only_when_asked_for(original, folder):
     (folder / "model.safetensors").unlink()
     assert "--load-format pt" in refusal(folder)
     assert_close(logits_of(load(folder, load_format="pt")), logits_of(load(original)))
+
+
+@pytest.mark.parametrize("name", ["org/model", "org/model@branch"])
+def test_all_files_come_from_one_commit_even_if_the_branch_moves(original, tmp_path, monkeypatch, name):
+    commits = ["a" * 40, "b" * 40, "c" * 40]
+    heads = iter(commits)
+
+    def download(repository, revision, **options):
+        snapshot = tmp_path / (revision if revision in commits else next(heads))
+        return shutil.copytree(original, snapshot, dirs_exist_ok=True)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    checkpoint = Checkpoint(name, EngineSettings())
+    loaded, fingerprinted = checkpoint.weight_files(), checkpoint.weight_files()
+    assert loaded == fingerprinted == [tmp_path / commits[0] / "model.safetensors"]
 
 
 def test_a_missing_folder_is_refused(tmp_path):
