@@ -19,8 +19,8 @@ from paceline_cli.connection import (
     model_option,
 )
 from paceline_cli.display import Display
+from paceline_cli.failures import Failure
 from paceline_cli.request_flags import request_flags, request_options
-from paceline_services.logs import printable
 
 _PROMPT = ">>> "
 
@@ -72,7 +72,7 @@ class Conversation:
             timeout=QUERY_TIMEOUT,
         )
         if len(tokens) >= self._model.max_model_len:
-            raise click.ClickException(
+            raise Failure(
                 f"with this message the conversation has {len(tokens)} tokens, which leaves no room in the "
                 f"model's context of {self._model.max_model_len}. "
                 + ("Type /clear to start over." if self._turns else "Send a shorter one.")
@@ -92,8 +92,8 @@ def chat(endpoint: Endpoint, system: str | None, color: bool | None, **flags: An
     with connect(endpoint) as client:
         model = find_model(client, flags["model"])
         if not model.has_chat_template:
-            raise click.ClickException(
-                f"{printable(model.id)} has no chat template. Continue text with `paceline generate`, "
+            raise Failure(
+                f"{model.id} has no chat template. Continue text with `paceline generate`, "
                 "serve a model that was tuned for chat, or serve this one with --chat-template."
             )
         options = request_options(flags | {"model": model.id}, spans=display.colours_tokens)
@@ -118,12 +118,12 @@ def _ask_and_go_on(conversation: Conversation, text: str, display: Display, addr
         conversation.ask(text)
     except KeyboardInterrupt:
         display.note("interrupted")
-    except click.ClickException as error:
+    except Failure as error:
         error.show()
     except PacelineError as error:
         if error.code == grpc.StatusCode.INVALID_ARGUMENT and not (error.field or "").startswith("chat"):
             raise  # A flag is at fault, so every message would fail.
-        click.ClickException(explain(error, address)).show()
+        explain(error, address).show()
 
 
 def _typed_lines() -> Iterator[str]:

@@ -6,15 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import click
 import grpc
 
 from paceline import Client, Model, PacelineError
 from paceline_cli import options
+from paceline_cli.failures import Failure, startup_errors
 from paceline_cli.flags import DEFAULT_PORTS
 from paceline_gateway.keys import read_key_file, secret
-from paceline_services.errors import SetupError
-from paceline_services.logs import printable
 from paceline_services.tls import read_authorities
 
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORTS['gateway']['grpc_port']}"
@@ -53,11 +51,9 @@ def endpoint_options(command: Callable[..., None]) -> Callable[..., None]:
         ssl_ca_certs: str | None,
         **others: Any,
     ) -> None:
-        try:
+        with startup_errors():
             key = api_key or (read_key_file(api_key_file)[0].secret if api_key_file else None)
             trusted = read_authorities("--ssl-ca-certs", ssl_ca_certs) if ssl_ca_certs else None
-        except SetupError as error:
-            raise click.ClickException(printable(str(error))) from error
         credentials = grpc.ssl_channel_credentials(trusted) if tls or trusted else None
         command(endpoint=Endpoint(address, credentials, key), **others)
 
@@ -82,10 +78,10 @@ def connect(endpoint: Endpoint) -> Iterator[Client]:
         with Client(endpoint.address, api_key=endpoint.api_key, credentials=endpoint.credentials) as client:
             yield client
     except PacelineError as error:
-        raise click.ClickException(explain(error, endpoint.address)) from error
+        raise explain(error, endpoint.address) from error
 
 
-def explain(error: PacelineError, address: str) -> str:
+def explain(error: PacelineError, address: str) -> Failure:
     # The gateway's own UNAVAILABLE says when to retry; gRPC's transport errors do not.
     if error.code == grpc.StatusCode.UNAVAILABLE and error.retry_after is None:
         text = (
@@ -98,7 +94,7 @@ def explain(error: PacelineError, address: str) -> str:
         text = f"the server at {address} is not a Paceline gateway"
     else:
         text = str(error)
-    return printable(text)
+    return Failure(text)
 
 
 def find_model(client: Client, name: str) -> Model:
@@ -108,4 +104,4 @@ def find_model(client: Client, name: str) -> Model:
         return matches[0]
     # The gateway's refusal has the cause: an unknown name, several models, or none that is ready.
     client.tokenize("", model=name, timeout=QUERY_TIMEOUT)
-    raise click.ClickException("the served models have just changed; try again")
+    raise Failure("the served models have just changed; try again")

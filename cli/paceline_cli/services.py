@@ -1,13 +1,13 @@
 """The commands that run one service, and `check`. Only these import torch, and only when they run."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
 from paceline_cli import vllm
+from paceline_cli.failures import startup_errors
 from paceline_cli.flags import (
     DEFAULT_PORTS,
     ENGINE,
@@ -20,27 +20,16 @@ from paceline_cli.flags import (
     VERIFIER_PEERS,
 )
 from paceline_cli.ranks import leave_signals_to_rank_0, local_ranks
-from paceline_engine.errors import ModelError
 from paceline_engine.parallel.place import given_place
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.settings import GatewaySettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.addresses import available_port
-from paceline_services.errors import SetupError
 from paceline_services.logs import configure_logging, printable
 from paceline_services.settings import ServerSettings
 from paceline_services.tls import mutual_identity
 from paceline_services.tracing import exporting_spans
 from paceline_verifier.settings import VerifierSettings
-
-
-@contextmanager
-def startup_errors() -> Iterator[None]:
-    """Show an expected failure as its message, without a traceback."""
-    try:
-        yield
-    except (SetupError, ModelError) as error:
-        raise click.ClickException(printable(str(error))) from error
 
 
 def server_settings(parameters: dict[str, Any]) -> ServerSettings:

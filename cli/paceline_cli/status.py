@@ -56,8 +56,8 @@ async def _is_serving(endpoint: Endpoint, service: str, wait: float) -> bool:
                 health_pb2.HealthCheckRequest(service=service), timeout=wait
             )
         except grpc.aio.AioRpcError as error:
-            failure = PacelineError(error.code(), error.details() or "")
-            raise click.ClickException(explain(failure, endpoint.address)) from error
+            refusal = PacelineError(error.code(), error.details() or "")
+            raise explain(refusal, endpoint.address) from error
     return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
 
 

@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from paceline_cli.failures import Failure
 from paceline_cli.options import VARIABLE_PREFIX
 
 T = TypeVar("T")
 
 
-class ChildError(Exception):
+class ChildError(Failure):
     """A child ended when it should not have."""
 
 

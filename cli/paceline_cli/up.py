@@ -9,15 +9,15 @@ from typing import Any
 import click
 
 from paceline_cli import vllm
+from paceline_cli.failures import startup_errors
 from paceline_cli.flags import DEFAULT_PORTS, ENGINE, ENGINE_FILES, GATEWAY, SERVER, VERIFIER
 from paceline_cli.local_stack import StackPlan, run_stack
 from paceline_cli.options import option
-from paceline_cli.services import server_settings, startup_errors
-from paceline_cli.supervisor import ChildError, supervise
+from paceline_cli.services import server_settings
+from paceline_cli.supervisor import supervise
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.keys import read_keys
 from paceline_gateway.settings import GatewaySettings
-from paceline_services.logs import printable
 from paceline_services.tls import public_identity
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -64,10 +64,7 @@ def up(**parameters: Any) -> None:
     """
     vllm.warn_of_ignored(parameters)
     plan = _plan(parameters)
-    try:
-        asyncio.run(supervise(partial(run_stack, plan), plan.gateway.drain_timeout + _EXIT_SECONDS))
-    except ChildError as error:
-        raise click.ClickException(printable(str(error))) from error
+    asyncio.run(supervise(partial(run_stack, plan), plan.gateway.drain_timeout + _EXIT_SECONDS))
 
 
 def _plan(parameters: dict[str, Any]) -> StackPlan:

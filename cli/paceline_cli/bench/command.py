@@ -24,6 +24,7 @@ from paceline_cli.connection import (
     find_model,
     model_option,
 )
+from paceline_cli.failures import Failure
 from paceline_cli.options import option
 from paceline_cli.timing import summarize
 from paceline_services.logs import printable
@@ -94,7 +95,7 @@ def bench(
         if source:
             for prompt, request in zip(prompts, requests, strict=True):
                 if cause := _refusal(client, served, request):
-                    raise click.ClickException(printable(f"{source}, line {prompt.line}: {cause}"))
+                    raise Failure(f"{source}, line {prompt.line}: {cause}")
         result = asyncio.run(_measure(endpoint, requests, concurrency))
 
     prompt_file = str(source) if source else None
@@ -118,7 +119,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise click.ClickException(printable(f"cannot write {path}: {error.strerror}")) from error
+        raise Failure(f"cannot write {path}: {error.strerror}") from error
 
 
 def _check_outputs(source: Path | None, json_path: Path | None, plot_path: Path | None) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from paceline_cli.bench.prompts import Messages, Prompt
+from paceline_cli.failures import Failure
 from paceline_services.files import decode_text
-from paceline_services.logs import printable
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # Read as plain text, these would give their headers and markup as prompts.
@@ -29,21 +29,21 @@ class _BadLine(Exception):
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """At least one prompt; or a ClickException that gives the line and the cause."""
+    """At least one prompt; or a Failure that gives the line and the cause."""
     try:
         prompts = _read(path)
     except OSError as error:
-        raise click.ClickException(printable(f"{path}: {error.strerror}")) from error
+        raise Failure(f"{path}: {error.strerror}") from error
     except _BadLine as error:
-        raise click.ClickException(printable(f"{path}, {error}")) from error
+        raise Failure(f"{path}, {error}") from error
     if not prompts:
-        raise click.ClickException(printable(f"{path} holds no prompts. It must be {_FORMS}."))
+        raise Failure(f"{path} holds no prompts. It must be {_FORMS}.")
     return prompts
 
 
 def _read(path: Path) -> list[Prompt]:
     if path.suffix.lower() in _OTHER_SUFFIXES:
-        raise click.ClickException(printable(f"{path}: {path.suffix} files are not read. Give {_FORMS}."))
+        raise Failure(f"{path}: {path.suffix} files are not read. Give {_FORMS}.")
     text = _decode(path.read_bytes())
     if path.suffix.lower() not in _JSON_SUFFIXES and not _JSON_START.match(text):
         lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
