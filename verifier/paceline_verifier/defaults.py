@@ -1,6 +1,5 @@
-"""What a model's files and the flags say about requests: EOS, default sampling, the chat template."""
+"""What a model's files and the flags say about requests: EOS, BOS and default sampling."""
 
-import json
 import logging
 import sys
 from collections.abc import Callable
@@ -8,14 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-
 from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.errors import ModelError
-from paceline_services.files import decode_text
+from paceline_verifier.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +33,13 @@ class Defaults:
 def read_defaults(checkpoint: Checkpoint, source: str) -> Defaults:
     """`source` is --generation-config. The model's own EOS tokens stop a request whatever it says."""
     own_path = checkpoint.folder / _FILE
-    own = _read_json(own_path) if own_path.is_file() else {}
+    own = read_json(own_path) if own_path.is_file() else {}
     if source in ("auto", "none", "vllm"):
         path, chosen = own_path, own if source == "auto" else {}
     else:
         path = Path(source).expanduser()
         path = path / _FILE if path.is_dir() else path
-        chosen = _read_json(path)
+        chosen = read_json(path)
 
     def number(name: str, default: float, valid: Callable[[float], bool], rule: str) -> float:
         value = default if chosen.get(name) is None else chosen[name]
@@ -86,29 +80,6 @@ def read_defaults(checkpoint: Checkpoint, source: str) -> Defaults:
     )
 
 
-def read_chat_template(given: str) -> str:
-    """`given` is --chat-template: a template, or the path of one."""
-    inline = "{{" in given or "{%" in given
-    template = given if inline else _read_text(Path(given).expanduser())
-    try:
-        jinja2.Environment(extensions=[loopcontrols, _GenerationTag]).parse(template)
-    except jinja2.TemplateSyntaxError as error:
-        raise ModelError(f"--chat-template, line {error.lineno}: {error.message}") from error
-    if "{{" not in template:
-        raise ModelError(f"--chat-template {given} is not a Jinja template: it prints nothing with {{{{ }}}}")
-    return template
-
-
-class _GenerationTag(Extension):
-    """Lets the syntax check pass the block with which transformers marks an assistant's text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
 def _understood(option: str) -> bool:
     return (
         option in _SAMPLING + _HARMLESS or option.endswith("_token_id") or option.startswith(("_", "output_"))
@@ -120,22 +91,3 @@ def _token_ids(value: Any, path: Path) -> set[int]:
     if not all(isinstance(token, int) for token in ids):
         raise ModelError(f"{path}: eos_token_id must be a token id or a list of them, not {value!r}")
     return set(ids)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(_read_text(path))
-    except json.JSONDecodeError as error:
-        raise ModelError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from error
-    if not isinstance(fields, dict):
-        raise ModelError(f"{path} must hold one JSON object")
-    return fields
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return decode_text(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ModelError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error

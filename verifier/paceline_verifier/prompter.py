@@ -7,9 +7,10 @@ from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.grammar import Grammars
 from paceline_services.errors import invalid_argument
 from paceline_verifier import chat
-from paceline_verifier.defaults import read_chat_template, read_defaults
+from paceline_verifier.defaults import read_defaults
 from paceline_verifier.markup import MARKERS
 from paceline_verifier.settings import VerifierSettings
+from paceline_verifier.template import read_chat_template
 
 Input = pb.GenerateStreamRequest | pb.TokenizeRequest
 
