@@ -16,6 +16,7 @@ from paceline_gateway.routing import prefix_key
 from paceline_services.errors import RequestError
 from paceline_services.validation import validate_generate, validate_tokenize
 from paceline_verifier.admission import Admission
+from paceline_verifier.compiling import Compiler
 from paceline_verifier.prompter import Prompter
 from paceline_verifier.resuming import admitted
 from paceline_verifier.settings import VerifierSettings
@@ -79,7 +80,8 @@ def run():
 def admit(tiny, run):
     """All that a gateway and a verifier do to a request before the model sees it."""
     settings = VerifierSettings(model=tiny())
-    admission = Admission(Prompter(Checkpoint(tiny(), settings.engine), settings), VOCABULARY, 2048, settings)
+    prompter = Prompter(Checkpoint(tiny(), settings.engine), settings)
+    admission, compiler = Admission(prompter, VOCABULARY, 2048, settings), Compiler(prompter.grammars)
 
     def admit(request):
         if isinstance(request, pb.TokenizeRequest):
@@ -89,7 +91,7 @@ def admit(tiny, run):
         validate_generate(request)
         call = prepare(request, "id", "tiny", "team")
         prefix_key(call.request)
-        choices = admission.admit(call, (), run(admission.compiler.compile(call.request)))
+        choices = admission.admit(call, (), run(compiler.compile(call.request)))
         terms = admitted(choices[0], "")
         assert 0 <= min(terms.prompt) <= max(terms.prompt) < VOCABULARY
         assert 0 <= terms.max_tokens <= 2048 - len(terms.prompt)

@@ -12,7 +12,7 @@ from paceline_engine.steering import Penalties
 from paceline_services.errors import invalid_argument
 from paceline_services.request_records import current_traceparent
 from paceline_verifier.chat import offered_tools
-from paceline_verifier.compiling import Compiled, Compiler
+from paceline_verifier.compiling import Compiled
 from paceline_verifier.markup import THINK
 from paceline_verifier.prompter import Input, Prompter
 from paceline_verifier.request import GRAMMAR, LOOKUP, PREDICTION, Request
@@ -27,15 +27,14 @@ class Admission:
     def __init__(
         self, prompter: Prompter, vocabulary_size: int, max_model_len: int, settings: VerifierSettings
     ) -> None:
-        self.prompter = prompter
-        self.compiler = Compiler(prompter.grammars)
+        self._prompter = prompter
         self._vocabulary_size = vocabulary_size
         self._max_model_len = max_model_len
         self._max_characters = max_model_len * prompter.longest_token
         self._settings = settings
 
     def tokenize(self, message: Input) -> list[int]:
-        return self.prompter.prompt(message, max(self._max_characters, _TOKENIZE_CHARACTERS))
+        return self._prompter.prompt(message, max(self._max_characters, _TOKENIZE_CHARACTERS))
 
     def admit(
         self, call: verifier_pb2.GenerateRequest, drafts: Collection[str], compiled: Compiled | None = None
@@ -64,7 +63,7 @@ class Admission:
         ]
 
     def _with_sampling(self, call: verifier_pb2.GenerateRequest, prompt: list[int]) -> Request:
-        options, defaults = call.request.sampling, self.prompter.defaults
+        options, defaults = call.request.sampling, self._prompter.defaults
         chosen = vars(defaults) | {field.name: value for field, value in options.ListFields()}
         self._check_ids(options.logit_bias, "sampling.logit_bias")
         self._check_ids(options.stop_token_ids, "sampling.stop_token_ids")
@@ -100,7 +99,7 @@ class Admission:
         options, chat, prompt = message.sampling, message.chat, list(request.prompt)
         echo = message.prompt
         if options.echo and message.HasField("tokens"):
-            echo = self.prompter.decode(prompt, special_tokens=True)
+            echo = self._prompter.decode(prompt, special_tokens=True)
         return replace(
             request,
             max_unread=_UNREAD_ENTRIES // ((options.n or 1) * (1 + options.logprobs)),
@@ -109,7 +108,7 @@ class Admission:
             prompt_logprobs=options.prompt_logprobs if options.HasField("prompt_logprobs") else None,
             chat=message.HasField("chat"),
             reasoning_is_open=message.HasField("chat")
-            and self.prompter.decode_chat(prompt[-16:]).rstrip().endswith(THINK),
+            and self._prompter.decode_chat(prompt[-16:]).rstrip().endswith(THINK),
             tools=frozenset(tool.name for tool in offered_tools(chat)),
             parallel_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
         )
@@ -129,7 +128,7 @@ class Admission:
                 f"names {unknown[0][:200]!r}; the sources are: {', '.join(sorted(sources))}",
             )
         predicted = message.prediction.content[: self._max_characters] if depth else ""
-        prediction = [token for token in self.prompter.encode(predicted) if token < self._vocabulary_size]
+        prediction = [token for token in self._prompter.encode(predicted) if token < self._vocabulary_size]
         return replace(
             request,
             max_depth=depth,

@@ -22,10 +22,12 @@ from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
 from paceline_services.subset import stable_subset
 from paceline_verifier.admission import Admission
+from paceline_verifier.compiling import Compiler
 from paceline_verifier.decoder import Decoder
 from paceline_verifier.fingerprint import fingerprint
-from paceline_verifier.grpc_api import Loaded, VerifierApi
+from paceline_verifier.grpc_api import VerifierApi
 from paceline_verifier.handshake import Target
+from paceline_verifier.loaded import Loaded
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.prompter import Prompter
 from paceline_verifier.proposers import Proposers
@@ -52,10 +54,10 @@ class Verifier:
 
     async def run(self) -> None:
         checkpoint, prompter, runner, cost = await asyncio.to_thread(self._load)
-        self._fingerprint = await asyncio.to_thread(
+        computes = await asyncio.to_thread(
             fingerprint, checkpoint, self._settings.engine, runner.backend.description
         )
-        loaded = self._assemble(checkpoint, prompter, runner, cost)
+        loaded = self._assemble(checkpoint, prompter, runner, cost, computes)
         resolve = stable_subset(resolve_host, self._settings.max_proposers, secrets.token_bytes(16))
         tasks = [
             asyncio.create_task(loaded.decoder.run()),
@@ -82,7 +84,9 @@ class Verifier:
         runner = load_runner(checkpoint, self._settings.engine, group=self._group)
         return checkpoint, prompter, runner, measure_cost(runner)
 
-    def _assemble(self, checkpoint: Checkpoint, prompter: Prompter, runner: Runner, cost: StepCost) -> Loaded:
+    def _assemble(
+        self, checkpoint: Checkpoint, prompter: Prompter, runner: Runner, cost: StepCost, fingerprint: str
+    ) -> Loaded:
         settings, metrics, size = self._settings, self._metrics, runner.vocabulary_size
         placement = own_placement(runner.backend.threads, runner.backend.gpu, usable_cores())
         target = Target(settings.model, checkpoint.vocabulary, size, placement, settings.drafts)
@@ -94,7 +98,7 @@ class Verifier:
         speculation = Speculation(proposers, cost, size, settings, metrics)
         decoder = Decoder(runner, cost, prompter, speculation, settings, self._lifecycle, metrics)
         admission = Admission(prompter, size, runner.max_model_len, settings)
-        return Loaded(admission, decoder, proposers, self._fingerprint)
+        return Loaded(prompter, Compiler(prompter.grammars), admission, decoder, proposers, fingerprint)
 
     async def _warm_up(self, loaded: Loaded) -> None:
         """Ready only once a request has gone the whole way."""

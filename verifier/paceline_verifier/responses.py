@@ -1,11 +1,11 @@
 """From a request's sequences to the messages of its stream."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+from collections.abc import Callable
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
+from paceline_verifier.heartbeats import Write, heartbeat_seconds
 from paceline_verifier.logprobs import Logprob
 from paceline_verifier.sequence import Sequence
 
@@ -14,14 +14,6 @@ _FINISH_REASONS = {
     "length": pb.FINISH_REASON_LENGTH,
     "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
 }
-_QUICKEST_HEARTBEAT = 0.01
-
-Write: TypeAlias = Callable[[verifier_pb2.GenerateResponse], Awaitable[None]]
-
-
-def heartbeat_seconds(call: verifier_pb2.GenerateRequest) -> float | None:
-    """None for a gateway that would hand a heartbeat on to its client."""
-    return max(call.heartbeat_seconds, _QUICKEST_HEARTBEAT) if call.heartbeat_seconds > 0 else None
 
 
 class Responses:

@@ -1,0 +1,75 @@
+"""A verifier whose model has loaded: its parts, and a request's way through them up to the decoder."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+import grpc
+
+from paceline.internal.v1 import verifier_pb2
+from paceline.v1 import generation_pb2 as pb
+from paceline_services.errors import RequestError
+from paceline_verifier.admission import Admission
+from paceline_verifier.compiling import Compiled, Compiler
+from paceline_verifier.decoder import Decoder
+from paceline_verifier.prompter import Prompter
+from paceline_verifier.proposers import Proposers
+from paceline_verifier.resuming import cannot_continue, replay
+from paceline_verifier.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    prompter: Prompter
+    compiler: Compiler
+    admission: Admission
+    decoder: Decoder
+    proposers: Proposers
+    fingerprint: str
+
+    async def admit(self, call: verifier_pb2.GenerateRequest) -> list[Sequence]:
+        """One for each choice, with any delivered tokens replayed. Raises RequestError."""
+        resuming = call.HasField("resume")
+        if resuming and call.resume.admitted.fingerprint != self.fingerprint:
+            raise cannot_continue("its fingerprint differs")
+        drafts = self.proposers.known_drafts(call.request.speculation.drafts)
+        try:
+            compiled = await self.compiler.compile(call.request)
+            return await asyncio.to_thread(self._sequences, call, drafts, compiled)
+        except RequestError as error:
+            if resuming and error.status is grpc.StatusCode.INVALID_ARGUMENT:  # the first verifier took it
+                raise cannot_continue(error.message) from error
+            raise
+        except Exception as error:
+            log.exception("request %s failed in admission", call.request_id)
+            raise RequestError(
+                grpc.StatusCode.INTERNAL, None, "the verifier failed on this request"
+            ) from error
+
+    def status(self) -> pb.VerifierStatus:
+        """The fields that only a loaded verifier has."""
+        runner, scheduler, pages = self.decoder.runner, self.decoder.scheduler, self.decoder.allocator
+        return pb.VerifierStatus(
+            max_model_len=runner.max_model_len,
+            has_chat_template=self.prompter.has_chat_template,
+            backend=runner.backend.description,
+            fingerprint=self.fingerprint,
+            running_requests=len(scheduler.running),
+            waiting_requests=len(scheduler.waiting),
+            kv_pages_used=pages.used,
+            kv_pages_cached=pages.idle,
+            kv_pages_total=pages.total,
+            kv_bytes_used=(pages.used + pages.idle) * runner.pool.page_bytes,
+            weight_bytes=runner.weight_bytes,
+            proposers=self.proposers.statuses(),
+        )
+
+    def _sequences(
+        self, call: verifier_pb2.GenerateRequest, drafts: set[str], compiled: Compiled | None
+    ) -> list[Sequence]:
+        sequences = self.decoder.sequences(self.admission.admit(call, drafts, compiled))
+        if call.HasField("resume"):
+            replay(sequences, call.resume, self.decoder.runner.vocabulary_size)
+        return sequences
