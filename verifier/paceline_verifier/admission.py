@@ -11,7 +11,7 @@ from paceline_engine.sampling import Sampling
 from paceline_engine.steering import Penalties
 from paceline_services.errors import invalid_argument
 from paceline_services.request_records import current_traceparent
-from paceline_verifier.chat import offered_tools
+from paceline_verifier.chat import allows_parallel_calls, offered_tools
 from paceline_verifier.compiling import Compiled
 from paceline_verifier.markup import THINK
 from paceline_verifier.prompter import Input, Prompter
@@ -44,11 +44,9 @@ class Admission:
         prompt = list(call.resume.admitted.prompt) if resuming else self.tokenize(message)
         self._check_prompt(prompt, message.WhichOneof("input") or "input")
         request = self._with_sampling(call, prompt)
-        request = self._with_output(request, message)
+        request = self._with_output(request, message, constrained=compiled is not None)
         known = {*drafts, *message.speculation.drafts} if call.moved else drafts
         request = self._with_speculation(request, message, known)
-        if compiled:
-            request = replace(request, draft_grammar=compiled.for_drafts, reasoning_is_open=False)
         if resuming:
             request = as_admitted(request, call.resume.admitted)
         seed = options.seed if options.HasField("seed") else secrets.randbits(63)
@@ -57,6 +55,7 @@ class Admission:
                 request,
                 sampling=replace(request.sampling, key=noise_key(seed, choice, prompt)),
                 grammar=compiled.grammars[choice] if compiled else None,
+                draft_grammar=compiled.for_drafts if compiled else "",
                 prompt_logprobs=None if choice else request.prompt_logprobs,
             )
             for choice in range(options.n or 1)
@@ -95,7 +94,10 @@ class Admission:
             ),
         )
 
-    def _with_output(self, request: Request, message: pb.GenerateStreamRequest) -> Request:
+    def _with_output(
+        self, request: Request, message: pb.GenerateStreamRequest, *, constrained: bool
+    ) -> Request:
+        """`constrained`: a grammar rules the output from its first token, which leaves no place to reason."""
         options, chat, prompt = message.sampling, message.chat, list(request.prompt)
         echo = message.prompt
         if options.echo and message.HasField("tokens"):
@@ -108,9 +110,10 @@ class Admission:
             prompt_logprobs=options.prompt_logprobs if options.HasField("prompt_logprobs") else None,
             chat=message.HasField("chat"),
             reasoning_is_open=message.HasField("chat")
+            and not constrained
             and self._prompter.decode_chat(prompt[-16:]).rstrip().endswith(THINK),
             tools=frozenset(tool.name for tool in offered_tools(chat)),
-            parallel_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+            parallel_calls=allows_parallel_calls(chat),
         )
 
     def _with_speculation(

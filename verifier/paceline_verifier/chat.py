@@ -24,6 +24,10 @@ def offered_tools(chat: pb.Chat) -> Sequence[pb.Tool]:
     return () if chat.tool_choice == pb.TOOL_CHOICE_NONE else chat.tools
 
 
+def allows_parallel_calls(chat: pb.Chat) -> bool:
+    return chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
+
+
 def parameters_of(tool: pb.Tool) -> dict[str, Any]:
     schema: dict[str, Any] = json.loads(tool.parameters or "{}")
     return schema or {"type": "object", "properties": {}, "additionalProperties": False}

@@ -20,7 +20,7 @@ def admitted(request: Request, fingerprint: str) -> verifier_pb2.Admitted:
         fingerprint=fingerprint,
         prompt=request.prompt,
         temperature=how.temperature,
-        top_k=min(how.top_k, 2**31 - 1),
+        top_k=how.top_k,
         top_p=how.top_p,
         min_p=how.min_p,
         repetition_penalty=request.penalties.repetition_penalty,

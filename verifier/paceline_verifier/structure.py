@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
-from paceline_verifier.chat import offered_tools, parameters_of
+from paceline_verifier.chat import allows_parallel_calls, offered_tools, parameters_of
 
 # One layout: free whitespace lets a model stall in it for ever, and leaves no token for the grammar to force.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
@@ -17,7 +17,7 @@ _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", 
 def grammar_of(message: pb.GenerateStreamRequest) -> tuple[str, str]:
     """The field that asks for a grammar, and its source. Both are empty if any text will do."""
     chat, tools = message.chat, offered_tools(message.chat)
-    several = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
+    several = allows_parallel_calls(chat)
     if chat.tool_choice == pb.TOOL_CHOICE_NAMED:
         named = [tool for tool in tools if tool.name == chat.tool_name]
         return "chat.tools", f"start: calls\n{_calls(named, several=False)}"
