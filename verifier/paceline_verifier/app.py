@@ -17,6 +17,7 @@ from paceline_engine.parallel.place import ALONE, Place
 from paceline_engine.runner import Runner
 from paceline_services.discovery import follow_addresses, resolve_host
 from paceline_services.draft_protocol import own_placement
+from paceline_services.errors import RequestError
 from paceline_services.process import run_service
 from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
@@ -102,21 +103,31 @@ class Verifier:
 
     async def _warm_up(self, loaded: Loaded) -> None:
         """Ready only once a request has gone the whole way."""
-        message = pb.GenerateStreamRequest(
-            tokens=pb.TokenIds(ids=[0]),
-            sampling=pb.SamplingOptions(max_tokens=2),
-            speculation=pb.SpeculationOptions(enabled=False),
-        )
-        (request,) = loaded.admission.admit(verifier_pb2.GenerateRequest(request=message), ())
-        sequences = loaded.decoder.sequences([replace(request, counted=False)])
-        with loaded.decoder.generating(sequences) as (sequence,):
-            while not sequence.finish_reason:
-                await sequence.changed.wait()
-                sequence.changed.clear()
-        if sequence.error:
-            raise ModelError(f"cannot serve {self._settings.model}: in the warm-up, {sequence.error.message}")
+        try:
+            await _try_request(loaded)
+        except RequestError as error:
+            raise ModelError(
+                f"cannot serve {self._settings.model}: in the warm-up, {error.message}"
+            ) from error
         self.api.loaded = loaded
         await self._lifecycle.set_ready(True)
+
+
+async def _try_request(loaded: Loaded) -> None:
+    """Raises RequestError if it is refused, or fails."""
+    message = pb.GenerateStreamRequest(
+        tokens=pb.TokenIds(ids=[0]),
+        sampling=pb.SamplingOptions(max_tokens=2),
+        speculation=pb.SpeculationOptions(enabled=False),
+    )
+    (request,) = loaded.admission.admit(verifier_pb2.GenerateRequest(request=message), ())
+    sequences = loaded.decoder.sequences([replace(request, counted=False)])
+    with loaded.decoder.generating(sequences) as (sequence,):
+        while not sequence.finish_reason:
+            await sequence.changed.wait()
+            sequence.changed.clear()
+    if sequence.error:
+        raise sequence.error
 
 
 def run(settings: VerifierSettings, server: ServerSettings, place: Place = ALONE) -> None:
