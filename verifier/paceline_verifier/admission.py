@@ -11,8 +11,8 @@ from paceline_engine.sampling import Sampling
 from paceline_engine.steering import Penalties
 from paceline_services.errors import invalid_argument
 from paceline_services.request_records import current_traceparent
-from paceline_verifier.chat import offered_tools
-from paceline_verifier.compiling import Compiled, Compiler
+from paceline_verifier.chat import allows_parallel_calls, offered_tools
+from paceline_verifier.compiling import Compiled
 from paceline_verifier.markup import THINK
 from paceline_verifier.prompter import Input, Prompter
 from paceline_verifier.request import GRAMMAR, LOOKUP, PREDICTION, Request
@@ -27,15 +27,14 @@ class Admission:
     def __init__(
         self, prompter: Prompter, vocabulary_size: int, max_model_len: int, settings: VerifierSettings
     ) -> None:
-        self.prompter = prompter
-        self.compiler = Compiler(prompter.grammars)
+        self._prompter = prompter
         self._vocabulary_size = vocabulary_size
         self._max_model_len = max_model_len
         self._max_characters = max_model_len * prompter.longest_token
         self._settings = settings
 
     def tokenize(self, message: Input) -> list[int]:
-        return self.prompter.prompt(message, max(self._max_characters, _TOKENIZE_CHARACTERS))
+        return self._prompter.prompt(message, max(self._max_characters, _TOKENIZE_CHARACTERS))
 
     def admit(
         self, call: verifier_pb2.GenerateRequest, drafts: Collection[str], compiled: Compiled | None = None
@@ -45,11 +44,9 @@ class Admission:
         prompt = list(call.resume.admitted.prompt) if resuming else self.tokenize(message)
         self._check_prompt(prompt, message.WhichOneof("input") or "input")
         request = self._with_sampling(call, prompt)
-        request = self._with_output(request, message)
+        request = self._with_output(request, message, constrained=compiled is not None)
         known = {*drafts, *message.speculation.drafts} if call.moved else drafts
         request = self._with_speculation(request, message, known)
-        if compiled:
-            request = replace(request, draft_grammar=compiled.for_drafts, reasoning_is_open=False)
         if resuming:
             request = as_admitted(request, call.resume.admitted)
         seed = options.seed if options.HasField("seed") else secrets.randbits(63)
@@ -58,13 +55,14 @@ class Admission:
                 request,
                 sampling=replace(request.sampling, key=noise_key(seed, choice, prompt)),
                 grammar=compiled.grammars[choice] if compiled else None,
+                draft_grammar=compiled.for_drafts if compiled else "",
                 prompt_logprobs=None if choice else request.prompt_logprobs,
             )
             for choice in range(options.n or 1)
         ]
 
     def _with_sampling(self, call: verifier_pb2.GenerateRequest, prompt: list[int]) -> Request:
-        options, defaults = call.request.sampling, self.prompter.defaults
+        options, defaults = call.request.sampling, self._prompter.defaults
         chosen = vars(defaults) | {field.name: value for field, value in options.ListFields()}
         self._check_ids(options.logit_bias, "sampling.logit_bias")
         self._check_ids(options.stop_token_ids, "sampling.stop_token_ids")
@@ -96,11 +94,14 @@ class Admission:
             ),
         )
 
-    def _with_output(self, request: Request, message: pb.GenerateStreamRequest) -> Request:
+    def _with_output(
+        self, request: Request, message: pb.GenerateStreamRequest, *, constrained: bool
+    ) -> Request:
+        """`constrained`: a grammar rules the output from its first token, which leaves no place to reason."""
         options, chat, prompt = message.sampling, message.chat, list(request.prompt)
         echo = message.prompt
         if options.echo and message.HasField("tokens"):
-            echo = self.prompter.decode(prompt, special_tokens=True)
+            echo = self._prompter.decode(prompt, special_tokens=True)
         return replace(
             request,
             max_unread=_UNREAD_ENTRIES // ((options.n or 1) * (1 + options.logprobs)),
@@ -109,9 +110,10 @@ class Admission:
             prompt_logprobs=options.prompt_logprobs if options.HasField("prompt_logprobs") else None,
             chat=message.HasField("chat"),
             reasoning_is_open=message.HasField("chat")
-            and self.prompter.decode_chat(prompt[-16:]).rstrip().endswith(THINK),
+            and not constrained
+            and self._prompter.decode_chat(prompt[-16:]).rstrip().endswith(THINK),
             tools=frozenset(tool.name for tool in offered_tools(chat)),
-            parallel_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+            parallel_calls=allows_parallel_calls(chat),
         )
 
     def _with_speculation(
@@ -129,7 +131,7 @@ class Admission:
                 f"names {unknown[0][:200]!r}; the sources are: {', '.join(sorted(sources))}",
             )
         predicted = message.prediction.content[: self._max_characters] if depth else ""
-        prediction = [token for token in self.prompter.encode(predicted) if token < self._vocabulary_size]
+        prediction = [token for token in self._prompter.encode(predicted) if token < self._vocabulary_size]
         return replace(
             request,
             max_depth=depth,
