@@ -26,10 +26,18 @@ INLINE vec look_up(const uint8_t table[16], vec bytes) {
 }
 INLINE vec as_pairs(vec shorts) { return shorts; }
 INLINE vec load_pairs(const void *p) { return (vec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
+INLINE vec in_register(vec x) {
+    __asm__("" : "+x"(x));
+    return x;
+}
+/* A tile fills all 16 registers. Given intrinsics, GCC reorders its work and copies its sums, and it spills. */
+INLINE vec multiply_add_in_place(vec a, vec b, vec c) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "xm"(b));
+    return c;
+}
 INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
-    /* Given intrinsics, GCC copies each accumulator out and back, and the tile spills. */
     vec products;
-    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(c), "=&x"(products) : "x"(a), "x"(b));
+    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(c), "=&x"(products) : "x"(a), "x"(b));
     return c;
 }
 INLINE bool any_above(vec a, vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)); }

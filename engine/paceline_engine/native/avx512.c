@@ -26,9 +26,11 @@ INLINE vec look_up(const uint8_t table[16], vec bytes) {
 }
 INLINE vec as_pairs(vec shorts) { return shorts; }
 INLINE vec load_pairs(const void *p) { return (vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
+INLINE vec in_register(vec x) { return x; }
+INLINE vec multiply_add_in_place(vec a, vec b, vec c) { return multiply_add(a, b, c); }
 INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
     /* Given the intrinsic, GCC copies each accumulator out and back, and the tile spills. */
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
     return c;
 }
 INLINE bool any_above(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }

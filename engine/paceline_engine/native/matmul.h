@@ -9,15 +9,19 @@ enum { TILE_ROWS = 6, BLOCK_ROWS = 96, HALF = PANEL / 2 };
 /* A multiply-add takes one input, or a pair in integer arithmetic. A line can hold several such steps. */
 INLINE size_t step_inputs(format f) { return is_integer(f) ? 2 : 1; }
 
-/* The one place that knows the weight formats: widens LANES columns from `column`, for one step of a line. */
-INLINE vec decode(format f, const uint8_t *line, size_t step, size_t column) {
+/* Where a tile's vector `v` starts, if the tile starts at `first`. Pairs are half a panel apart, as in BF16. */
+INLINE size_t tile_column(size_t first, size_t v) { return first + v / 2 * LANES + v % 2 * HALF; }
+
+/* The one place that knows the weight formats: widens a tile's vector, for one step of a line. */
+INLINE vec decode(format f, const uint8_t *line, size_t step, size_t first, size_t v) {
     static const uint8_t fp4_values[16] = {0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24, 24};
+    const size_t column = tile_column(first, v);
     switch (f) {
     case FP32: return load(line + column * 4);
     case FP16: return load_fp16(line + column * 2);
     case BF16: {
-        uvec words = (uvec)load(line + column % HALF * 4);
-        return (vec)(column < HALF ? words << 16 : words & 0xffff0000u);
+        uvec words = (uvec)in_register(load(line + tile_column(first, v - v % 2) * 4));
+        return (vec)(v % 2 ? words & 0xffff0000u : words << 16);
     }
     case FP8: return load_fp8(line + column);
     case INT8: return load_pairs(line + column * 2);
@@ -29,7 +33,7 @@ INLINE vec decode(format f, const uint8_t *line, size_t step, size_t column) {
 }
 
 INLINE vec accumulate(format f, vec input, vec weights, vec sum) {
-    return is_integer(f) ? multiply_add_pairs(input, weights, sum) : multiply_add(input, weights, sum);
+    return is_integer(f) ? multiply_add_pairs(input, weights, sum) : multiply_add_in_place(input, weights, sum);
 }
 
 /* A group's sums in real units. `x` is the row's staged chunk, and `scales` those of these columns. */
@@ -50,66 +54,93 @@ INLINE size_t tile_pairs(size_t rows) {
     return smaller(HALF / LANES, fit >= 8 ? 8 : fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
 }
 
-/* Adds one chunk's product to sums[rows][PANEL], a group at a time. */
-INLINE void tile(const format f, const size_t rows, const matrix *w, const float *x, const uint8_t *weights,
-                 size_t inputs, float *sums, lookahead *shared) {
-    const size_t pairs = tile_pairs(rows), passes = HALF / LANES / pairs, steps = line_inputs(f) / step_inputs(f);
-    const size_t prefetches = ceil_div(line_bytes(f) / 64, passes), size = is_scaled(f) ? w->group : CHUNK;
-    const size_t pace = ceil_div(shared->pace * line_bytes(f) / 64, passes * prefetches);
+INLINE size_t tile_passes(size_t rows) { return HALF / LANES / tile_pairs(rows); }
+
+typedef vec tile_sums[TILE_ROWS][PANEL / LANES];
+
+/* Of a step's inputs and its weights, the fewer stay in registers while the others pass. */
+INLINE void add_line(const format f, const size_t rows, const uint8_t *line, size_t column, const float *x,
+                     tile_sums sums) {
+    const size_t vecs = 2 * tile_pairs(rows);
+    UNROLLED for (size_t step = 0; step < line_inputs(f) / step_inputs(f); step++) {
+        vec held[TILE_ROWS];
+        if (rows < vecs) {
+            UNROLLED for (size_t r = 0; r < rows; r++) held[r] = splat(x[r * CHUNK + step]);
+            UNROLLED for (size_t v = 0; v < vecs; v++) {
+                vec weights = decode(f, line, step, column, v);
+                UNROLLED for (size_t r = 0; r < rows; r++) sums[r][v] = accumulate(f, held[r], weights, sums[r][v]);
+            }
+        } else {
+            UNROLLED for (size_t v = 0; v < vecs; v++) held[v] = decode(f, line, step, column, v);
+            UNROLLED for (size_t r = 0; r < rows; r++) {
+                vec input = splat(x[r * CHUNK + step]);
+                UNROLLED for (size_t v = 0; v < vecs; v++) sums[r][v] = accumulate(f, input, held[v], sums[r][v]);
+            }
+        }
+        /* Loading a line again is cheaper than the spills that keeping it in registers causes. */
+        if (f >= INT4 && rows > 3) __asm__("" : "+r"(line));
+    }
+}
+
+/* The inner loop. Each instruction in it counts, most of all on a core that is shared with another thread, so
+ * `interleaved` is a constant and a turn takes as many lines as one prefetch is worth: 1, 2 or 4. */
+INLINE void add_lines(const format f, const size_t rows, const bool interleaved, const uint8_t *line, size_t lines,
+                      size_t column, const float *x, tile_sums sums, lookahead *ahead) {
+    const size_t steps = line_inputs(f) / step_inputs(f), turn = ceil_div(64 * tile_passes(rows), line_bytes(f));
+    for (const uint8_t *end = line + lines * line_bytes(f); line != end;) {
+        prefetch(ahead, turn * line_bytes(f) / tile_passes(rows) / 64, interleaved);
+        UNROLLED for (size_t i = 0; i < turn; i++) {
+            add_line(f, rows, line + i * line_bytes(f), column, x + i * steps, sums);
+        }
+        line += turn * line_bytes(f), x += turn * steps;
+    }
+}
+
+/* Adds one chunk's product to sums[rows][PANEL], a group at a time.
+ * Unless there is just one row, `inputs` is a multiple of 8, and so a whole number of turns. */
+INLINE void tile(const format f, const size_t rows, const bool interleaved, const matrix *w, const float *x,
+                 const uint8_t *weights, size_t inputs, float *sums, lookahead *shared) {
+    const size_t vecs = 2 * tile_pairs(rows), size = is_scaled(f) ? w->group : CHUNK;
     const bool zeros = f >= INT4 || (f == INT8 && w->zeros);
     lookahead ahead = *shared;
     for (size_t first = 0, group = 0; first < inputs; first += size, group++) {
         const size_t lines = ceil_div(smaller(size, inputs - first), line_inputs(f));
-        prefetch(&ahead, scale_bytes(f) / 64, ahead.pace);
-        for (size_t column = 0; column < HALF; column += pairs * LANES) {
-            vec low[TILE_ROWS][HALF / LANES], high[TILE_ROWS][HALF / LANES];
+        const uint8_t *line = weights + scale_bytes(f);
+        const float *at = x + first / step_inputs(f);
+        prefetch(&ahead, scale_bytes(f) / 64, interleaved);
+        for (size_t column = 0; column < HALF; column += vecs / 2 * LANES) {
+            tile_sums part;
             UNROLLED for (size_t r = 0; r < rows; r++)
-                UNROLLED for (size_t p = 0; p < pairs; p++) low[r][p] = high[r][p] = splat(0);
-            const uint8_t *line = weights + scale_bytes(f);
-            const float *at = x + first / step_inputs(f);
-            for (size_t k = 0; k < lines; k++, line += line_bytes(f), at += steps) {
-                prefetch(&ahead, prefetches, pace);
-                UNROLLED for (size_t step = 0; step < steps; step++) {
-                    vec a[HALF / LANES], b[HALF / LANES];
-                    UNROLLED for (size_t p = 0; p < pairs; p++) {
-                        size_t c = (column + p * LANES) % HALF;
-                        a[p] = decode(f, line, step, c), b[p] = decode(f, line, step, c + HALF);
-                    }
-                    UNROLLED for (size_t r = 0; r < rows; r++) {
-                        vec input = splat(at[r * CHUNK + step]);
-                        UNROLLED for (size_t p = 0; p < pairs; p++) {
-                            low[r][p] = accumulate(f, input, a[p], low[r][p]);
-                            high[r][p] = accumulate(f, input, b[p], high[r][p]);
-                        }
-                    }
-                    /* Loading a line again is cheaper than the spills that keeping it in registers causes. */
-                    if (steps > 1 && rows > 3) __asm__("" : "+r"(line));
-                }
-            }
+                UNROLLED for (size_t v = 0; v < vecs; v++) part[r][v] = splat(0);
+            add_lines(f, rows, interleaved, line, lines, column, at, part, &ahead);
+            __asm__("" ::: "memory"); /* or GCC keeps `sums` in registers, and spills `part` */
             UNROLLED for (size_t r = 0; r < rows; r++)
-                UNROLLED for (size_t p = 0; p < 2 * pairs; p++) {
-                    size_t c = column + p / 2 * LANES + p % 2 * HALF;
-                    vec sum = p % 2 ? high[r][p / 2] : low[r][p / 2];
+                UNROLLED for (size_t v = 0; v < vecs; v++) {
+                    size_t c = tile_column(column, v);
+                    vec sum = part[r][v];
                     if (is_scaled(f)) sum = scaled(f, zeros, sum, load(weights + c * 4), x + r * CHUNK, group);
                     store(sums + r * PANEL + c, load(sums + r * PANEL + c) + sum);
                 }
         }
-        weights += scale_bytes(f) + lines * line_bytes(f);
+        weights = line + lines * line_bytes(f);
     }
     *shared = ahead;
 }
 
+/* A function for each tile: with two loops in one, GCC keeps the sums of neither in registers. */
 typedef void (*tile_kernel)(const matrix *, const float *, const uint8_t *, size_t, float *, lookahead *);
-#define TILE(f, rows)                                                                                       \
-    static void tile_##f##_##rows(const matrix *w, const float *x, const uint8_t *chunk, size_t inputs,     \
-                                  float *sums, lookahead *ahead) {                                          \
-        tile(f, rows, w, x, chunk, inputs, sums, ahead);                                                    \
+#define TILE(f, rows, interleaved)                                                                          \
+    static void tile_##f##_##rows##_##interleaved(const matrix *w, const float *x, const uint8_t *chunk,    \
+                                                  size_t inputs, float *sums, lookahead *ahead) {           \
+        tile(f, rows, interleaved, w, x, chunk, inputs, sums, ahead);                                       \
     }
-#define TILES(f) TILE(f, 1) TILE(f, 2) TILE(f, 3) TILE(f, 4) TILE(f, 5) TILE(f, 6)
-#define TILES_OF(f) [f] = {tile_##f##_1, tile_##f##_2, tile_##f##_3, tile_##f##_4, tile_##f##_5, tile_##f##_6},
+#define ENTRY(f, rows, interleaved) [f][rows - 1][interleaved] = tile_##f##_##rows##_##interleaved,
+#define EACH_HEIGHT(DO, f, i) DO(f, 1, i) DO(f, 2, i) DO(f, 3, i) DO(f, 4, i) DO(f, 5, i) DO(f, 6, i)
+#define TILES(f) EACH_HEIGHT(TILE, f, 0) EACH_HEIGHT(TILE, f, 1)
+#define ENTRIES(f) EACH_HEIGHT(ENTRY, f, 0) EACH_HEIGHT(ENTRY, f, 1)
 #define EACH_FORMAT(DO) DO(FP32) DO(FP16) DO(BF16) DO(FP8) DO(INT8) DO(INT4) DO(FP4)
 EACH_FORMAT(TILES)
-static const tile_kernel tiles[][TILE_ROWS] = {EACH_FORMAT(TILES_OF)};
+static const tile_kernel tiles[][TILE_ROWS][2] = {EACH_FORMAT(ENTRIES)};
 
 /* What becomes of a product: it replaces out[rows][outputs], is added to it, or has each panel's halves
  * combined as silu(gate) * up and staged for the next product. */
@@ -146,7 +177,7 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
     size_t first = index / panels * block_rows, rows = smaller(block_rows, p->rows - first);
     size_t count = ceil_div(rows, TILE_ROWS), height = rows / count, taller = rows % count;
     size_t chunk_bytes = panel_bytes(w, CHUNK);
-    bool one_pass = count == 1 && tile_pairs(rows) * LANES == HALF;
+    bool one_pass = count == 1 && tile_passes(rows) == 1;
     _Alignas(64) float sums[BLOCK_ROWS * PANEL];
     (void)thread;
 
@@ -157,10 +188,11 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
     for (size_t k = 0; k < w->stored_inputs; k += CHUNK) {
         const uint8_t *chunk = start + k / CHUNK * chunk_bytes;
         lookahead ahead = plan_prefetch(chunk, chunk_bytes, rows, count, one_pass);
-        for (size_t t = 0, r = 0; t < count; t++) {
-            size_t tall = height + (t < taller);
-            tiles[w->format][tall - 1](w, p->staged + staged_at(p->rows, first + r, k), chunk,
-                                       smaller(CHUNK, w->stored_inputs - k), sums + r * PANEL, &ahead);
+        size_t inputs = smaller(CHUNK, w->stored_inputs - k);
+        for (size_t t = 0, r = 0; r < rows; t++) {
+            size_t tall = inputs % 8 ? 1 : height + (t < taller);
+            tiles[w->format][tall - 1][ahead.interleaved](w, p->staged + staged_at(p->rows, first + r, k), chunk,
+                                                          inputs, sums + r * PANEL, &ahead);
             r += tall;
         }
     }

@@ -28,6 +28,8 @@ INLINE vec as_pairs(vec shorts) {
 INLINE vec load_pairs(const void *p) {
     return vreinterpretq_f32_s16(vmovl_s8(vtbl1_s8(vld1_s8(p), vcreate_s8(0x0705030106040200))));
 }
+INLINE vec in_register(vec x) { return x; }
+INLINE vec multiply_add_in_place(vec a, vec b, vec c) { return multiply_add(a, b, c); }
 INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
     int16x8_t x = vreinterpretq_s16_f32(a), w = vreinterpretq_s16_f32(b);
     int32x4_t sum = vmlal_laneq_s16(vreinterpretq_s32_f32(c), vget_low_s16(w), x, 0);

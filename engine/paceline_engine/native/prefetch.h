@@ -10,12 +10,12 @@ typedef struct {
 /* Reorders each 16 KiB, in pieces of 128 bytes, into a stream for each of its 4 KiB pages. */
 INLINE uintptr_t interleave(uintptr_t at) { return (at & ~(uintptr_t)0x3f80) | (at << 5 & 0x3000) | (at >> 2 & 0xf80); }
 
-INLINE void prefetch(lookahead *ahead, const size_t count, size_t pace) {
+INLINE void prefetch(lookahead *ahead, const size_t count, bool interleaved) {
     UNROLLED for (size_t i = 0; i < count; i += 2) {
-        const char *front = (const char *)(ahead->interleaved ? interleave(ahead->at) : ahead->at);
+        const char *front = (const char *)(interleaved ? interleave(ahead->at) : ahead->at);
         __builtin_prefetch(front);
         if (count > 1) __builtin_prefetch(front + 64);
-        ahead->at += smaller(count, 2) * pace;
+        ahead->at += smaller(count, 2) * ahead->pace;
     }
 }
 
