@@ -57,6 +57,17 @@ class Node:
     def child(self, token: int) -> "Node | None":
         return next((child for child in self.children or () if child.token == token), None)
 
+    def join(self) -> bool:
+        """Takes the place of the parent's child with the same token. False if there is no such child."""
+        siblings = self.parent.children or [] if self.parent else []
+        if self in siblings:
+            return True
+        for place, sibling in enumerate(siblings):
+            if sibling.token == self.token:
+                siblings[place], self.probability = self, sibling.probability
+                return True
+        return False
+
 
 @dataclass(order=True)
 class Ranked:

@@ -16,6 +16,7 @@ from paceline_engine.steering import Steering
 from paceline_engine.step import Span
 from paceline_engine.tree import Distribution, Tree
 from paceline_proposer import growth
+from paceline_proposer.echo import Echo
 from paceline_proposer.growth import Limits, Node
 from paceline_services.draft_protocol import (
     EMPTY_PREFIX_HASH,
@@ -62,6 +63,7 @@ class Session:
         self.prefix_hash = EMPTY_PREFIX_HASH
         self.goal: Goal | None = None
         self._window: list[int] = []  # the end of the context, as much as the draft can take
+        self._echo = Echo()
         self._root = Node(0)
         self._run: list[Node] = []
         self._growing: list[Node] = []
@@ -76,6 +78,7 @@ class Session:
         trunk = len(self._window)
         # A token that only the target has cannot be embedded; a stand-in only makes the guess poorer.
         self._window += [token if 0 <= token < self._runner.vocabulary_size else 0 for token in tokens]
+        self._echo.extend(self._window[trunk:])
 
         path: list[Node] = []
         for token in tokens:
@@ -133,30 +136,39 @@ class Session:
 
         The caller has reserved `slots_needed`. `width` is how many leaves cost no more to grow than one.
         """
-        if self.backlog:
-            start = self.table.cached
-            return Span(
-                self._window[start : start + rows], start, self.table.pages, outputs=int(rows >= self.backlog)
-            )
-        room = min(rows, self.table.reach - self.slots_needed, MAX_TREE_NODES - len(self._run))
+        start = self.table.cached
+        if self.backlog > rows:
+            return Span(self._window[start : start + rows], start, self.table.pages, outputs=0)
+        trunk = self._window[start:]
+        room = min(rows - len(trunk), self.table.reach - self.slots_needed, MAX_TREE_NODES - len(self._run))
         deepest = self._runner.max_model_len - len(self._window)
-        self._growing = [leaf for leaf in self._leaves(width) if leaf.depth <= deepest][:room]
-        if not self._growing:
+        leaves = [] if trunk else [leaf for leaf in self._leaves(width) if leaf.depth <= deepest][:room]
+        if not (trunk or leaves):
             return None
+        tip = leaves[0] if leaves else self._root
+        # The last of the free rows is not quite free, and a hunch is mostly wrong.
+        spare = min(min(room, width - 1 - len(trunk)) - len(leaves), deepest - tip.depth)
+        self._growing = leaves + self._hunches(tip, spare)
         self.table.reserve(self.slots_needed + len(self._growing))
-        tokens = [leaf.token for leaf in self._growing]
-        parents = growth.parent_indices(self._run + self._growing)
-        return Span(tokens, self.slots_needed, self.table.pages, parents, outputs=len(tokens))
+        return Span(
+            trunk + [node.token for node in self._growing],
+            start + len(self._run),
+            self.table.pages,
+            growth.parent_indices(self._run + self._growing),
+            outputs=bool(trunk) + len(self._growing),
+        )
 
     def absorb(self, span: Span, logits: NDArray[np.float32]) -> None:
-        if span.parents:
-            self._run += self._growing
-            for leaf, row in zip(self._growing, logits, strict=True):
-                self._branch(leaf, row)
-        else:
-            self.table.fill(self._window, span.end)
-            if span.outputs:
-                self._branch(self._root, logits[0])
+        if self.backlog:
+            self.table.fill(self._window, span.trunk)
+            if not span.outputs:
+                return
+            self._branch(self._root, logits[0])
+            logits = logits[1:]
+        self._run += self._growing
+        for node, row in zip(self._growing, logits, strict=True):
+            if node.join():
+                self._branch(node, row)
 
     def proposal(self) -> tuple[Tree, list[Distribution]]:
         """The tree that answers the goal, with the distributions that a drawn tree came from."""
@@ -179,6 +191,17 @@ class Session:
         if time.monotonic() - self.goal.started >= self.goal.seconds:
             return []
         return growth.leaves_to_grow_ahead(self._root, self.goal.verifying, limits, width)
+
+    def _hunches(self, tip: Node, most: int) -> list[Node]:
+        """A chain under `tip`, run before the draft has guessed it. What it does not guess is ignored."""
+        assert self.goal
+        most = min(most, self.goal.limits.max_depth - 1 - tip.depth)
+        if most <= 0 or self.goal.limits.branching:
+            return []
+        chain = [tip]
+        for token in self._echo.after(tip.path)[:most]:
+            chain.append(Node(token, parent=chain[-1]))
+        return chain[1:]
 
     def _branch(self, node: Node, logits: NDArray[np.float32]) -> None:
         assert self.goal

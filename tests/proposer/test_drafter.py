@@ -196,3 +196,20 @@ async def test_a_failed_step_drops_its_sessions_and_their_pages(tiny, monkeypatc
     ask(stream, 1, prompt_of(9))
     await work(drafter)
     assert (stream.outbox[1].outcome, drafter.allocator.used) == (pb.TREE_OUTCOME_DECLINED, 0)
+
+
+async def test_where_text_repeats_a_step_grows_several_levels_of_the_same_tree(tiny):
+    options = {"penalties": {"logit_bias": {7: 100, 8: 100}}}  # so the draft goes round in short loops
+    limits = {"max_depth": 12, "max_nodes": 12, "max_children": 1}
+    trees, steps = [], []
+    for per_row in (8e-3, 1e-3):  # no row to spare, and several
+        drafter = drafter_of(tiny())
+        drafter.cost.per_row, drafter.cost.observe = per_row, lambda rows, seconds: None
+        stream = connect(drafter)
+        ask(stream, 1, [7, 7, 7, 8, 8, 8, 7, 8], options=options, limits=limits)
+        steps.append(len(await work(drafter)))
+        trees.append(stream.outbox[1].tree)
+    assert len(trees[0].tokens) == 12
+    assert trees[0] == trees[1]
+    assert steps[0] == 12
+    assert steps[1] <= 9
