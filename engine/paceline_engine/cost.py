@@ -8,9 +8,9 @@ from paceline_engine.pages import PAGE_SIZE, pages_for
 from paceline_engine.runner import Runner
 from paceline_engine.step import Span
 
-# Fitted to benchmarks/steps.py: the corner between the two limits, and the part of a row's arithmetic that
-# reading the weights does not hide.
-_SHARPNESS, _UNHIDDEN = 6, 0.25
+# Fitted to benchmarks/steps.py: the corner between the two limits, the part of a row's arithmetic that
+# reading the weights does not hide, and the part of a full tile's work that is done for any number of rows.
+_SHARPNESS, _UNHIDDEN, _TILE_OVERHEAD = 8, 0.1, 0.25
 _LEARNING_RATE, _FASTEST_LEARNING = 0.15, 0.5
 _LARGEST_SURPRISE = 0.5  # in log time; one stall must not rewrite the model
 _PROBE_ROWS = 24
@@ -24,10 +24,13 @@ class StepCost:
     per_row: float
     in_experts: float = 0.0  # the part of the weights
     experts_used: float = 1.0  # the part of those that one row reads
+    tile_rows: int = 1  # the kernels take this many together, so the one after costs most
 
     def seconds(self, rows: float) -> float:
         reading = self._reading(rows) + _UNHIDDEN * self.per_row * max(0.0, rows - 1)
-        return float(reading * (1 + (rows * self.per_row / reading) ** _SHARPNESS) ** (1 / _SHARPNESS))
+        empty = -rows % self.tile_rows
+        computing = (rows + _TILE_OVERHEAD * empty) * self.per_row
+        return float(reading * (1 + (computing / reading) ** _SHARPNESS) ** (1 / _SHARPNESS))
 
     def _reading(self, rows: float) -> float:
         """More rows touch more experts, as if each chose its own at random."""
@@ -73,7 +76,8 @@ def measure_cost(runner: Runner) -> StepCost:
 
     rows = min(_PROBE_ROWS, runner.max_model_len, runner.pool.pages * PAGE_SIZE)
     floor, wide = best_of(3, 1), best_of(2, rows)
-    cost = StepCost(floor, 0.0, runner.backend.in_experts, runner.backend.experts_used)
+    backend = runner.backend
+    cost = StepCost(floor, 0.0, backend.in_experts, backend.experts_used, backend.tile_rows)
     # If these rows were still free, where the corner lies is unknown; larger steps will tell.
     cost.per_row = wide / rows / (1 if wide > 1.3 * cost.seconds(rows) else 2)
     return cost

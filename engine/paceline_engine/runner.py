@@ -34,6 +34,7 @@ class Backend:
     gpu: str = ""  # its UUID, if the model runs on one
     in_experts: float = 0.0  # the part of the weights
     experts_used: float = 1.0  # the part of those that one token reads
+    tile_rows: int = 1  # how many rows its products take together
 
 
 class Runner:

@@ -38,3 +38,11 @@ def test_more_rows_read_more_experts_until_all_are_read(tmp_path):
     assert (cost.in_experts, cost.experts_used) == pytest.approx((experts / (experts + others), 0.25))
     sparse = StepCost(floor=1.0, per_row=1e-12, in_experts=1.0, experts_used=0.25)
     assert [sparse.seconds(rows) for rows in (1, 2, 100)] == pytest.approx([1, 1.75, 4])
+
+
+def test_the_row_that_opens_a_tile_costs_most():
+    cost = StepCost(floor=0.1, per_row=0.02, tile_rows=6)
+    added = {rows: cost.seconds(rows) - cost.seconds(rows - 1) for rows in range(2, 19)}
+    assert sorted(added, key=added.get)[-2:] == [7, 13]
+    assert min(added.values()) > 0
+    assert cost.seconds(600) == StepCost(floor=0.1, per_row=0.02).seconds(600)

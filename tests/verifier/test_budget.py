@@ -6,7 +6,7 @@ import pytest
 from paceline_engine.cost import StepCost
 from paceline_verifier.budget import MARGIN, best_yield, forecast, share_rows, typical_values
 
-TARGET = StepCost(floor=0.1, per_row=0.015)  # five rows cost about what one does
+TARGET = StepCost(floor=0.1, per_row=0.018)  # five rows cost about what one does
 DRAFT = StepCost(floor=0.005, per_row=0.0015)
 
 
@@ -18,7 +18,7 @@ def plain_rate(batch):
 def test_the_chosen_nodes_are_the_best_of_all_choices_across_the_batch(seed):
     rng = random.Random(seed)
     values = [sorted((rng.random() for _ in range(rng.randrange(5))), reverse=True) for _ in range(3)]
-    cost = StepCost(0.1, rng.choice([0.005, 0.015, 0.04]))
+    cost = StepCost(0.1, rng.choice([0.005, 0.015, 0.04]), tile_rows=rng.choice([1, 3, 6]))
 
     def rate(counts):
         gain = sum(sum(nodes[:count]) for nodes, count in zip(values, counts, strict=True))

@@ -29,8 +29,8 @@ def best_yield(values: Values, cost: StepCost, wait: float = 0.0) -> Yield:
         rate = (batch + gain / MARGIN) / (cost.seconds(batch + nodes) + wait)
         if rate > best.rate:
             best = Yield(rate, nodes)
-        elif not cost.in_experts:
-            break  # values fall, and only rows that share experts get cheaper, so there is no other peak
+        elif nodes >= best.nodes + cost.tile_rows and not cost.in_experts:
+            break  # values fall, and only rows that share a tile or experts get cheaper: no peak follows
     return best
 
 

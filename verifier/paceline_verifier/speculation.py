@@ -119,7 +119,7 @@ class Speculation:
             if count := min(count, sequence.table.reach - len(sequence.tokens)):
                 sequence.table.reserve(len(sequence.tokens) + count)
                 chosen[sequence] = draft.first(count)
-        rows, nodes = sum(plan.values()), sum(len(draft.tree) for draft in chosen.values())
+        nodes = sum(len(draft.tree) for draft in chosen.values())
         self._metrics.spent.inc(max(0.0, self._cost.seconds(rows + nodes) - self._cost.seconds(rows)))
         self._token_seconds = self._cost.seconds(len(decoding)) / len(decoding)
         return chosen
