@@ -17,6 +17,7 @@ _PRIORS = tuple(
 CLASSES = len(_PRIORS)
 
 _PRIOR_WEIGHT = 6  # in observations
+_HOPE, _HOPE_WEIGHT = 0.7, 40  # what an untried source's first guesses are taken to be worth
 _CLASS_MEMORY = 0.995  # per position: a few hundred tokens
 _RECENT_MEMORY = 0.95  # a few dozen
 
@@ -40,13 +41,19 @@ class Calibration:
         self._hits = [0.0] * CLASSES
         self._trials = [0.0] * CLASSES
         self._recent_hits = self._recent_expected = 0.0
-        self._first_hits, self._first_trials = 2.8, 4.0  # a hopeful start, soon forgotten
+        self._first_hits, self._first_trials = _HOPE * 4, 4.0  # soon forgotten
         self.table: Sequence[float] = _PRIORS
 
     @property
     def first_child_rate(self) -> float:
         """How often, lately, a first guess was right."""
         return self._first_hits / self._first_trials
+
+    @property
+    def lasting_rate(self) -> float:
+        """The same over a few hundred tokens, which evens out easy and hard passages."""
+        first = slice(len(_FIRST_EDGES) + 1)
+        return (sum(self._hits[first]) + _HOPE * _HOPE_WEIGHT) / (sum(self._trials[first]) + _HOPE_WEIGHT)
 
     def chances(self, tree: Tree) -> list[float]:
         """Each node's chance of acceptance, given its parent's."""

@@ -50,3 +50,9 @@ def test_giving_no_guess_counts_as_a_miss():
     for _ in range(50):
         calibration.observe_nothing()
     assert calibration.first_child_rate < 0.1
+
+
+def test_a_hard_passage_hardly_moves_the_lasting_rate():
+    calibration = taught([1, 1, 1, 3] * 75 + [3] * 12)
+    assert calibration.first_child_rate < 0.45
+    assert calibration.lasting_rate == pytest.approx(0.7, abs=0.03)

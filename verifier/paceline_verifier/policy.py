@@ -112,12 +112,12 @@ class AdaptivePolicy:
     def orders(self, offers: list[list[Candidate]], have: budget.Values) -> list[Order]:
         """`offers` has each draft's candidates; `have` covers the whole decoding batch."""
         now = budget.best_yield(have, self._cost).rate
-        ranked = sorted(
-            ((self._forecast(each, have), each) for each in offers), key=lambda pair: -pair[0].rate
-        )
+        if len(offers) > 1:
+            offers = sorted(offers, key=lambda each: -self._promise(each, have))
         orders: list[Order] = []
         idle = []
-        for expected, candidates in ranked:
+        for candidates in offers:
+            expected = self._forecast(candidates, have)
             self._warn_if_useless(candidates[0])
             pays = expected.rate > now * budget.MARGIN
             new = self._orders_of(candidates, expected, have, now, orders) if pays else []
@@ -170,6 +170,11 @@ class AdaptivePolicy:
         acceptance = acceptance or sum(each.acceptance for each in candidates) / len(candidates)
         depth, first = max(each.guesses.sequence.max_depth for each in candidates), candidates[0]
         return budget.forecast(asked, acceptance, depth, self._cost, first.cost, first.link.overhead, others)
+
+    def _promise(self, candidates: list[Candidate], have: budget.Values) -> float:
+        """Ranks drafts. A hard passage is hard for them all, and a change of draft costs a prefill."""
+        rates = [each.guesses.calibration(each.draft).lasting_rate for each in candidates]
+        return self._forecast(candidates, have, sum(rates) / len(rates)).rate
 
     def _adds(self, candidate: Candidate, expected: Forecast, orders: list[Order]) -> bool:
         """A second draft is asked only if it runs elsewhere and is done by the time that the first is."""
