@@ -11,7 +11,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --edita
 # .tools holds programs for the slow tests; see .ci/run.
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/grpcurl/bin:$(PATH)
 
-.PHONY: run install test test-slow test-all test-deploy lint format stubs monitoring
+.PHONY: run install test test-slow test-all test-deploy benchmark lint format stubs monitoring
 
 run: $(VENV)/.installed
 	exec $(BIN)/paceline up $(ARGS)
@@ -30,6 +30,9 @@ test-all: $(VENV)/.installed-dev
 # .ci/install-deploy-programs installs what these tests run.
 test-deploy: $(VENV)/.installed-dev
 	PATH="$$PATH:$(CURDIR)/.tools/deploy/bin:/usr/sbin" $(BIN)/pytest -m deploy tests/deploy $(ARGS)
+
+benchmark: $(VENV)/.installed-peers
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -62,3 +65,7 @@ $(VENV)/.installed: $(INSTALL_INPUTS) | $(BIN)/pip
 $(VENV)/.installed-dev: $(INSTALL_INPUTS) | $(BIN)/pip
 	$(PIP_INSTALL) '.[dev]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-peers: benchmarks/peers/requirements.txt $(VENV)/.installed
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/python -m pip install --constraint constraints.txt --requirement $<
+	touch $@

@@ -1,0 +1,1 @@
+"""Paceline beside transformers and llama.cpp."""

@@ -1,0 +1,59 @@
+"""The peers, and the settings among which each one's best is sought."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks.peers.entrant import Library, Setting
+
+LLAMA_FORMS = ("F16", "Q8_0", "Q4_0")
+
+# On a CPU a step's cost rises with every few rows, so the best lengths are far below the libraries' defaults.
+_LLAMA_SETTINGS = (
+    *(Setting("lookup", length, match=match) for length, match in ((1, 3), (3, 3), (7, 3))),
+    *(Setting("draft", length) for length in (1, 2, 3, 4)),
+    *(Setting("draft", length, confidence) for length, confidence in ((3, 0.4), (7, 0.6))),
+)
+_TRANSFORMERS_SETTINGS = (
+    *(Setting("lookup", length, match=3) for length in (1, 3)),
+    Setting("draft", 1),
+    Setting("draft", 20, 0.4),  # its default
+)
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    variants: dict[str, Callable[[], Library]]  # the ways to load it
+    settings: tuple[Setting, ...]
+
+
+def contenders(target: str, draft: str, end: int, threads: int, folder: Path) -> list[Contender]:
+    from benchmarks.peers.gguf_files import gguf_file
+
+    def llama(form: str) -> Contender:
+        files = gguf_file(target, form, folder), gguf_file(draft, "Q8_0", folder)
+        variants = {
+            f"flash attention {'on' if flash else 'off'}": partial(_llama, *files, end, threads, flash)
+            for flash in (False, True)
+        }
+        return Contender(f"llama.cpp {form}", variants, _LLAMA_SETTINGS)
+
+    dtypes = {
+        dtype: partial(_transformers, target, draft, threads, dtype) for dtype in ("bfloat16", "float16")
+    }
+    return [*map(llama, LLAMA_FORMS), Contender("transformers", dtypes, _TRANSFORMERS_SETTINGS)]
+
+
+# These run in a peer's process, which must import its own library alone.
+def _llama(target: Path, draft: Path, end: int, threads: int, flash: bool) -> Library:
+    from benchmarks.peers.llama import LlamaCpp
+
+    return LlamaCpp(target, draft, end, threads, flash)
+
+
+def _transformers(target: str, draft: str, threads: int, dtype: str) -> Library:
+    from benchmarks.peers.hugging_face import Transformers
+
+    return Transformers(target, draft, threads, dtype)

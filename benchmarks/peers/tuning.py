@@ -1,0 +1,68 @@
+"""Finds a peer's best settings, on prompts that the comparison does not use."""
+
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from benchmarks.peers.entrant import PLAIN, Answer, Setting, peer
+from benchmarks.peers.field import Contender
+
+_TOKENS = 32
+_VARIANT_TOKENS, _VARIANT_CONTEXT = 8, 256
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Tuned:
+    variant: str
+    settings: tuple[Setting, ...]  # plain, and the best of each other mode
+
+
+async def tuned(contender: Contender, prompts: list[list[int]], folder: Path) -> Tuned:
+    """The result is kept in `folder`."""
+    file = folder / f"{contender.name}.json"
+    if not file.exists():
+        variant = await _best_variant(contender, max(prompts, key=len)[:_VARIANT_CONTEXT])
+        file.write_text(json.dumps(asdict(Tuned(variant, await _best_settings(contender, variant, prompts)))))
+    kept = json.loads(file.read_text())
+    return Tuned(kept["variant"], tuple(Setting(**each) for each in kept["settings"]))
+
+
+async def _best_variant(contender: Contender, prompt: list[int]) -> str:
+    """By plain and speculative decoding together, twice in turn."""
+    answers: dict[str, list[Answer]] = {name: [] for name in contender.variants}
+    async with AsyncExitStack() as stack:
+        loaded = {
+            name: await stack.enter_async_context(peer(load)) for name, load in contender.variants.items()
+        }
+        for name, entrant in [*loaded.items()] * 2:
+            answers[name] += await entrant.answer(prompt, [PLAIN, Setting("draft", 3)], _VARIANT_TOKENS)
+    speeds = _speeds(contender, answers)
+    return max(speeds, key=speeds.__getitem__)
+
+
+async def _best_settings(contender: Contender, variant: str, prompts: list[list[int]]) -> tuple[Setting, ...]:
+    async with peer(contender.variants[variant]) as entrant:
+        await entrant.answer(prompts[0][:8], [Setting("draft", 1)], 3)  # touches the weights
+        by_prompt = [await entrant.answer(prompt, contender.settings, _TOKENS) for prompt in prompts]
+    speeds = _speeds(contender, dict(zip(contender.settings, zip(*by_prompt, strict=True), strict=True)))
+    fastest_last = sorted(speeds, key=speeds.__getitem__)
+    best = {setting.mode: setting for setting in fastest_last}
+    return PLAIN, best["lookup"], best["draft"]
+
+
+def _speeds(contender: Contender, answers: Mapping[T, Sequence[Answer]]) -> dict[T, float]:
+    speeds = {
+        option: statistics.fmean(answer.decode_speed for answer in each if answer.decode_speed)
+        for option, each in answers.items()
+    }
+    for option, speed in speeds.items():
+        click.echo(f"Tuning {contender.name}, {option}: {speed:.1f} tokens/s", err=True)
+    return speeds
