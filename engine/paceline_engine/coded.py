@@ -10,6 +10,7 @@ import torch.nn.functional as F
 Kind = Literal["int8", "int4", "fp8", "fp4"]
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+BITS: dict[Kind, int] = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
 GROUP_SIZES: dict[Kind, int] = {"int8": 128, "int4": 64, "fp8": 128, "fp4": 64}  # when rounding on load
 _FP8_LARGEST = 448.0
 _ROWS_AT_ONCE = 256  # keeps the temporaries in cache
@@ -103,7 +104,7 @@ def _round(block: torch.Tensor, kind: Kind) -> tuple[torch.Tensor, torch.Tensor,
         scales = (high - low) / 15
     else:
         scales = torch.maximum(high, -low) / {"int8": 127, "fp8": _FP8_LARGEST, "fp4": 6}[kind]
-    if kind in ("int4", "fp4"):
+    if BITS[kind] == 4:
         scales = scales.bfloat16().float()  # a size that every device keeps exactly
     divisors = scales.clamp(min=1e-30)
     steps, zeros = block / divisors, (-low / divisors).round()

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from paceline_engine.coded import Coded, Weight, by_rows
+from paceline_engine.coded import BITS, Coded, Weight, by_rows
 from paceline_engine.kernels import native
 from paceline_engine.memory import Arena
 
@@ -85,7 +85,7 @@ class Packer:
 
     def _pack_coded(self, weight: Coded, bias: torch.Tensor | None) -> "native.Matrix":
         (outputs, inputs), layout = weight.shape, _lay_out(weight)
-        line, bits = _LINE_INPUTS[weight.kind], 4 if "4" in weight.kind else 8
+        line, bits = _LINE_INPUTS[weight.kind], BITS[weight.kind]
         stored = inputs if layout.order is None else len(layout.order)
         data = self._take(outputs, -(-stored // line) * line * bits // 8 + 4 * len(layout.groups))
         for index, to in enumerate(data.split(_PANELS_AT_ONCE)):
@@ -120,7 +120,7 @@ class _Layout:
 
 def _lay_out(weight: Coded) -> _Layout:
     groups, options = weight.groups, []
-    counts, bits = torch.bincount(groups), 4 if "4" in weight.kind else 8
+    counts, bits = torch.bincount(groups), BITS[weight.kind]
     for size in _GROUP_SIZES:
         if torch.equal(groups, groups[::size].repeat_interleave(size)[: len(groups)]):
             options.append((len(groups) * bits + 32 * len(groups[::size]), False, size))
@@ -142,7 +142,7 @@ def _scale_words(weight: Coded, rows: slice, layout: _Layout) -> torch.Tensor:
     words = scales.contiguous().view(torch.int32)
     if weight.zeros is not None:
         words = (words + 0x80) & ~0xFF | weight.zeros[rows][:, layout.groups].int() & 0xFF
-    elif "4" in weight.kind:
+    elif BITS[weight.kind] == 4:
         words = (words + 0x80) & ~0xFF | (12 if weight.kind == "fp4" else 0)
     return words[:, :, None]
 
@@ -155,7 +155,7 @@ def _lines(weight: Coded, rows: slice, layout: _Layout) -> torch.Tensor:
     if weight.kind == "fp4":
         codes = _FP4_RANKS[codes.int()]
     codes = F.pad(codes, (0, -codes.shape[1] % layout.size)).contiguous()
-    if "4" in weight.kind:
+    if BITS[weight.kind] == 4:
         eights = codes.view(len(codes), -1, 2, 2, 2)  # input 4a + 2b + c goes to byte 2c + a, nibble b
         codes = (eights[:, :, :, 0] | eights[:, :, :, 1] << 4).transpose(2, 3).flatten(1)
     word = {"fp8": torch.uint8, "int8": torch.int16}.get(weight.kind, torch.int32)

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.integrations import moe
 from transformers.pytorch_utils import Conv1D
 
-from paceline_engine.coded import GROUP_SIZES, Coded, Kind, Weight, by_rows, columns, quantise
+from paceline_engine.coded import BITS, GROUP_SIZES, Coded, Kind, Weight, by_rows, columns, quantise
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -49,7 +49,7 @@ class Projection(nn.Module):
         return columns(weight, self._columns) if self._columns else weight
 
     def estimated_bytes(self, kind: Kind | None, stored_bits: float) -> float:
-        bits = int(kind[-1]) + 32 / GROUP_SIZES[kind] if kind else stored_bits
+        bits = BITS[kind] + 32 / GROUP_SIZES[kind] if kind else stored_bits
         return self.outputs * self.inputs * bits / 8
 
     def _pick(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -105,7 +105,7 @@ def rounding_of(name: str, is_head: bool, kind: Kind) -> Kind | None:
     """The head takes no less than 8 bits: it is a small part of a model, and its errors go straight out."""
     if name.rpartition(".")[2] in _ROUTERS:
         return None
-    return "int8" if is_head and "4" in kind else kind
+    return "int8" if is_head and BITS[kind] == 4 else kind
 
 
 def modules_of(model: nn.Module, kind: type[M]) -> list[tuple[str, M]]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from paceline_engine.coded import FP4_VALUES, Coded, Kind, Unstackable, Weight, stacked
+from paceline_engine.coded import BITS, FP4_VALUES, Coded, Kind, Unstackable, Weight, stacked
 from paceline_engine.projections import Experts, Projection
 
 _DECODED_AT_ONCE = 1 << 25  # weights; decoding takes about ten bytes for each, and a layer can have billions
@@ -81,7 +81,7 @@ class _Kept(nn.Module):
             self.register_buffer("codes", weight.contiguous().to(device, dtype, copy=True))
             return
         codes, scales = weight.codes, weight.scales
-        if "4" in weight.kind:
+        if BITS[weight.kind] == 4:
             codes = F.pad(codes, (0, codes.shape[1] % 2))
             codes = codes[:, ::2] | codes[:, 1::2] << 4
         exact = (scales.to(narrow) for narrow in (torch.float16, torch.bfloat16))
@@ -104,6 +104,6 @@ class _Kept(nn.Module):
 
     def _decode(self, kind: Kind, rows: slice) -> torch.Tensor:
         codes, zeros = self.codes[rows], None if self.zeros is None else self.zeros[rows]
-        if "4" in kind:
+        if BITS[kind] == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, : len(self.groups)]
         return Coded(kind, codes, self.scales[rows], self.groups, zeros).dense(self._dtype, self.fp4_values)

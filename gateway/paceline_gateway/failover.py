@@ -17,7 +17,7 @@ from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.progress import Progress
 from paceline_gateway.routing import Replica, choose_replica
 from paceline_gateway.suspects import REMEMBERED_SECONDS, Record, Suspects
-from paceline_services.errors import RequestError, read_error, unavailable, verifier_full
+from paceline_services.errors import RequestError, internal, read_error, unavailable, verifier_full
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ class Failover:
                 "two verifiers were lost while they worked on this request, so it is suspected of crashing "
                 f"them; this gateway refuses it for {REMEMBERED_SECONDS // 60} minutes"
             )
-            raise RequestError(grpc.StatusCode.INTERNAL, None, message)
+            raise internal(message)
         # Clients retry by themselves. A lone verifier is always the last, so it is not spared a retry.
         return bool(journey.blamed_by - serving or (victims and record.left_others))
 

@@ -12,7 +12,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
 from paceline_gateway.core import FAULT, Core
 from paceline_gateway.door import Door
-from paceline_services.errors import RequestError, abort
+from paceline_services.errors import RequestError, abort, internal
 from paceline_services.tracing import TRACEPARENT_KEY
 
 logger = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class GenerationApi:
             raise
         except Exception:
             logger.exception("a gRPC request failed")
-            await abort(context, RequestError(grpc.StatusCode.INTERNAL, None, FAULT), *trailers)
+            await abort(context, internal(FAULT), *trailers)
 
 
 async def _send_headers(context: Context, call: Call) -> None:

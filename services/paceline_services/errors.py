@@ -43,6 +43,10 @@ def unavailable(message: str) -> RequestError:
     return RequestError(grpc.StatusCode.UNAVAILABLE, None, message, retry_after=1.0)
 
 
+def internal(message: str) -> RequestError:
+    return RequestError(grpc.StatusCode.INTERNAL, None, message)
+
+
 def overloaded(message: str) -> RequestError:
     return RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, None, message, retry_after=1.0)
 

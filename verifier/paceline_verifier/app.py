@@ -16,8 +16,8 @@ from paceline_engine.parallel.group import Group
 from paceline_engine.parallel.place import ALONE, Place
 from paceline_engine.runner import Runner
 from paceline_services.discovery import follow_addresses, resolve_host
-from paceline_services.draft_protocol import own_placement
 from paceline_services.errors import RequestError
+from paceline_services.placement import own_placement
 from paceline_services.process import run_service
 from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
@@ -92,10 +92,6 @@ class Verifier:
         placement = own_placement(runner.backend.threads, runner.backend.gpu, usable_cores())
         target = Target(settings.model, checkpoint.vocabulary, size, placement, settings.drafts)
         proposers = Proposers(target, settings.max_draft_wait, metrics, self._credentials)
-        metrics.proposers.set_function(
-            lambda: sum(status.state == pb.PROPOSER_STATE_READY for status in proposers.statuses())
-        )
-        metrics.known_proposers.set_function(lambda: len(proposers.statuses()))
         speculation = Speculation(proposers, cost, size, settings, metrics)
         decoder = Decoder(runner, cost, prompter, speculation, settings, self._lifecycle, metrics)
         admission = Admission(prompter, size, runner.max_model_len, settings)

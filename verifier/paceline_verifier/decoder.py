@@ -19,7 +19,7 @@ from paceline_engine.pages import PageAllocator, PageTable
 from paceline_engine.runner import Runner
 from paceline_engine.step import Span
 from paceline_engine.tree import ROOT
-from paceline_services.errors import RequestError, invalid_argument, unavailable, verifier_full
+from paceline_services.errors import RequestError, internal, invalid_argument, unavailable, verifier_full
 from paceline_services.lifecycle import Lifecycle
 from paceline_verifier import acceptance
 from paceline_verifier.draft import Draft
@@ -137,7 +137,7 @@ class Decoder:
         if outputs is None:
             for sequence, span in spans.items():
                 if len(spans) == 1:
-                    sequence.fail(_internal("the model's forward pass failed"))
+                    sequence.fail(internal("the model's forward pass failed"))
                 elif not sequence.finish_reason:
                     await self._run({sequence: span}, drafts)
             return
@@ -247,16 +247,12 @@ def _contained(sequence: Sequence) -> Iterator[None]:
     try:
         yield
     except acceptance.UnusableLogits:
-        sequence.fail(_internal("the model's logits are not finite"))
+        sequence.fail(internal("the model's logits are not finite"))
     except GrammarError as error:
         sequence.fail(invalid_argument("structured_output", f"cannot be followed further: {error}"))
     except Exception:
         log.exception("request %s failed", sequence.request.id)
-        sequence.fail(_internal("the verifier failed on this request"))
-
-
-def _internal(message: str) -> RequestError:
-    return RequestError(grpc.StatusCode.INTERNAL, None, message)
+        sequence.fail(internal("the verifier failed on this request"))
 
 
 def _rows(spans: dict[Sequence, Span]) -> int:

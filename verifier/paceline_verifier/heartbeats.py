@@ -13,7 +13,7 @@ Write: TypeAlias = Callable[[verifier_pb2.GenerateResponse], Awaitable[None]]
 
 
 def heartbeat_seconds(call: verifier_pb2.GenerateRequest) -> float | None:
-    """None for a gateway that would hand a heartbeat on to its client."""
+    """None if the caller wants none."""
     return max(call.heartbeat_seconds, _QUICKEST_HEARTBEAT) if call.heartbeat_seconds > 0 else None
 
 

@@ -8,7 +8,7 @@ import grpc
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.errors import RequestError
+from paceline_services.errors import RequestError, internal
 from paceline_verifier.admission import Admission
 from paceline_verifier.compiling import Compiled, Compiler
 from paceline_verifier.decoder import Decoder
@@ -44,9 +44,7 @@ class Loaded:
             raise
         except Exception as error:
             log.exception("request %s failed in admission", call.request_id)
-            raise RequestError(
-                grpc.StatusCode.INTERNAL, None, "the verifier failed on this request"
-            ) from error
+            raise internal("the verifier failed on this request") from error
 
     def status(self) -> pb.VerifierStatus:
         """The fields that only a loaded verifier has."""

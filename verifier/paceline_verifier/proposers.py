@@ -26,6 +26,10 @@ class Proposers:
         self._credentials = credentials
         self._links: dict[str, ProposerLink] = {}
         self._seen = set(target.wanted_drafts)
+        metrics.proposers.set_function(
+            lambda: sum(status.state == public.PROPOSER_STATE_READY for status in self.statuses())
+        )
+        metrics.known_proposers.set_function(lambda: len(self._links))
 
     async def follow(self, address: str, host: str) -> None:
         """Keeps a stream to the proposer at this address, until cancelled."""

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel, Field, PositiveInt
 
-from paceline_engine.coded import Coded, Kind
+from paceline_engine.coded import BITS, Coded, Kind
 from paceline_engine.errors import ModelError
 from paceline_engine.prequantised.scheme import Scheme
 from paceline_engine.prequantised.stored import ALL, Block, Stored, from_unsigned, unpacked, words
@@ -73,7 +73,7 @@ class _Form:
         groups = stored.groups(block, "weight_g_idx" if ordered else None)
         if self.kind == "fp8":
             return Coded("fp8", stored.fp8_codes(), scales, groups)
-        bits, shape = int(self.kind[-1]), (stored.outputs, stored.inputs)
+        bits, shape = BITS[self.kind], (stored.outputs, stored.inputs)
         if stored.has("weight"):
             codes = _unsigned(stored, "weight", bits, shape)
         else:

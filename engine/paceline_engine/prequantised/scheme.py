@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import torch
 
-from paceline_engine.coded import Coded, Kind
+from paceline_engine.coded import BITS, Coded, Kind
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Scheme(ABC):
 
     @property
     def bits(self) -> int:
-        return int(self.kind[-1])
+        return BITS[self.kind]
 
     @abstractmethod
     def holds(self, tensors: Mapping[str, torch.Tensor], prefix: str) -> bool:
