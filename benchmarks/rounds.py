@@ -24,11 +24,13 @@ _COLUMNS = ("Tokens", "Rows", "Draft steps", "Round, ms", "Target", "Drafting", 
 
 def between(log: Path, start: float, end: float) -> NDArray[np.void]:
     calls = read_calls(log)
-    return calls[(calls["end"] > start) & (calls["start"] < end)]
+    calls = calls[(calls["end"] > start) & (calls["start"] < end)]
+    calls["start"], calls["end"] = calls["start"].clip(min=start), calls["end"].clip(max=end)
+    return calls
 
 
 def profile(target: NDArray[np.void], draft: NDArray[np.void], tokens: int, seconds: float) -> list[float]:
-    """A request's figures, in the order of the columns."""
+    """A request's figures, in the order of the columns. The two models share cores, and so take turns."""
     heads, reading = target[target["head"] == 1], draft["rows"] > _PREFILL_ROWS
     shares = [
         (each["end"] - each["start"]).sum() / seconds for each in (target, draft[~reading], draft[reading])

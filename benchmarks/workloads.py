@@ -81,7 +81,7 @@ def options(per_task: int) -> Callable[[Callable[..., None]], Callable[..., None
         @click.option(
             "--questions",
             type=click.Path(exists=True, dir_okay=False, path_type=Path),
-            help="Spec-Bench's question.jsonl. Without it, one built-in prompt for each task.",
+            help="Spec-Bench's question.jsonl. Without it, six built-in prompts serve for tuning too.",
         )
         @click.option("--per-task", type=click.IntRange(1), default=per_task, show_default=True)
         @click.option(

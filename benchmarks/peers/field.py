@@ -11,8 +11,8 @@ LLAMA_FORMS = ("F16", "Q8_0", "Q4_0")
 
 # On a CPU a step's cost rises with every few rows, so the best lengths are far below the libraries' defaults.
 _LLAMA_SETTINGS = (
-    *(Setting("lookup", length, match=match) for length, match in ((1, 3), (3, 3), (7, 3))),
-    *(Setting("draft", length) for length in (1, 2, 3, 4)),
+    *(Setting("lookup", length, match=3) for length in (1, 3, 5)),
+    *(Setting("draft", length) for length in (2, 3, 4)),
     *(Setting("draft", length, confidence) for length, confidence in ((3, 0.4), (7, 0.6))),
 )
 _TRANSFORMERS_SETTINGS = (

@@ -1,15 +1,16 @@
 """transformers, through `generate`."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.generation import BaseStreamer
 
 from benchmarks.peers.entrant import Setting
+
+_NARROW_ROWS = 24  # widening a weight has a cost of its own
 
 
 class _Stream(BaseStreamer):
@@ -25,18 +26,19 @@ class _Stream(BaseStreamer):
         """`generate` is about to return."""
 
 
-class _WideProducts(TorchFunctionMode):
-    """Without 16-bit instructions torch decodes best in 16 bits, and prefills four times as fast in 32."""
-
-    def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.linear:
-            return function(*(each if each is None else each.float() for each in args)).to(args[0].dtype)
-        return function(*args, **kwargs or {})
+def _widening_linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    """Without bf16 instructions, torch is fastest in 16 bits up to about ten rows, and in 32 from there."""
+    if x.shape[-2] <= _NARROW_ROWS:
+        return F.linear(x, layer.weight, layer.bias)
+    bias = None if layer.bias is None else layer.bias.float()
+    return F.linear(x.float(), layer.weight.float(), bias).to(x.dtype)
 
 
 class Transformers:
     def __init__(self, target: str, draft: str, threads: int, dtype: str) -> None:
         torch.set_num_threads(threads)
+        if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            torch.nn.Linear.forward = _widening_linear
         self._target, self._draft = (
             AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name in (target, draft)
         )
@@ -52,8 +54,7 @@ class Transformers:
     def read(self, prompt: list[int]) -> None:
         """All but the last token, which `generate` needs to start from."""
         self._prompt, self._cache = torch.tensor([prompt]), DynamicCache(config=self._target.config)
-        with nullcontext() if torch.ops.mkldnn._is_mkldnn_bf16_supported() else _WideProducts():
-            self._target(self._prompt[:, :-1], cache=self._cache, logits_to_keep=1)
+        self._target(self._prompt[:, :-1], cache=self._cache, logits_to_keep=1)
 
     @torch.inference_mode()
     def generate(self, setting: Setting, limit: int, emit: Callable[[list[int]], None]) -> None:

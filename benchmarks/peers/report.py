@@ -1,7 +1,8 @@
 """The comparison's tables. Every task has the same number of prompts, and so the same weight."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
+from operator import attrgetter
 
 import numpy as np
 
@@ -31,14 +32,14 @@ def print_speeds(answers: Answers, peaks: Mapping[str, int]) -> None:
         "Decode, tokens/s",
         "First token, s",
         "End to end, tokens/s",
-        "Peak GB",
-        "Same text",
+        "Peak GB, with the draft",
+        "Common start",
     )
     for (name, setting), each in answers.items():
         row(
             name,
             setting,
-            spread(_decode_speeds(each), ".1f"),
+            spread([answer.decode_speed for answer in each if answer.decode_speed], ".1f"),
             spread([answer.first_seconds for answer in each], ".1f"),
             spread([answer.end_to_end_speed for answer in each], ".1f"),
             f"{peaks[name] / 1e9:.1f}",
@@ -47,30 +48,25 @@ def print_speeds(answers: Answers, peaks: Mapping[str, int]) -> None:
 
 
 def print_ratios(answers: Answers) -> None:
-    """Of each prompt's speeds. A peer's best mode is chosen on these very prompts, in its favour."""
+    """Of each prompt's speeds. In each column a peer has the mode that did best on these very prompts."""
     header("Speculating", "Against", "Decode", "Its mean", "End to end")
     for ours, theirs, at_best in _PAIRS:
-        rivals = [run for run in answers if run[0] == theirs and (at_best or run[1] == PLAIN)]
-        if not rivals or (ours, SPECULATION) not in answers:
-            continue
         mine = answers[ours, SPECULATION]
-        rival = min(rivals, key=lambda run: np.median(_decode_ratios(mine, answers[run])))
-        pairs, ratios = zip(mine, answers[rival], strict=True), _decode_ratios(mine, answers[rival])
-        row(
-            ours,
-            f"{theirs}, {rival[1].mode}",
-            spread(ratios, ".2f"),
-            f"{np.mean(ratios):.2f}",
-            spread([one.end_to_end_speed / other.end_to_end_speed for one, other in pairs], ".2f"),
+        rivals = [
+            each for (name, how), each in answers.items() if name == theirs and (at_best or how == PLAIN)
+        ]
+        decode, end_to_end = (
+            min((_ratios(mine, rival, attrgetter(speed)) for rival in rivals), key=np.median)
+            for speed in ("decode_speed", "end_to_end_speed")
         )
+        against = f"{theirs}, {'at its best' if at_best else 'plain'}"
+        row(ours, against, spread(decode, ".2f"), f"{np.mean(decode):.2f}", spread(end_to_end, ".2f"))
 
 
-def _decode_speeds(answers: Iterable[Answer]) -> list[float]:
-    return [answer.decode_speed for answer in answers if answer.decode_speed]
-
-
-def _decode_ratios(ours: Sequence[Answer], theirs: Sequence[Answer]) -> list[float]:
-    pairs = ((one.decode_speed, other.decode_speed) for one, other in zip(ours, theirs, strict=True))
+def _ratios(
+    ours: Sequence[Answer], theirs: Sequence[Answer], speed: Callable[[Answer], float | None]
+) -> list[float]:
+    pairs = zip(map(speed, ours), map(speed, theirs), strict=True)
     return [one / other for one, other in pairs if one and other]
 
 

@@ -1,7 +1,8 @@
-"""Finds a peer's best settings, on prompts that the comparison does not use."""
+"""Finds a peer's best settings."""
 
 import json
 import statistics
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
@@ -13,8 +14,8 @@ import click
 from benchmarks.peers.entrant import PLAIN, Answer, Setting, peer
 from benchmarks.peers.field import Contender
 
-_TOKENS = 32
-_VARIANT_TOKENS, _VARIANT_CONTEXT = 8, 256
+_TOKENS, _CONTEXT = 32, 256
+_VARIANT_TOKENS, _VARIANT_TURNS = 6, 3
 
 T = TypeVar("T")
 
@@ -26,24 +27,27 @@ class Tuned:
 
 
 async def tuned(contender: Contender, prompts: list[list[int]], folder: Path) -> Tuned:
-    """The result is kept in `folder`."""
-    file = folder / f"{contender.name}.json"
+    """The result is kept in `folder`, for these prompts and candidates."""
+    key = zlib.crc32(repr((prompts, list(contender.variants), contender.settings)).encode())
+    file = folder / f"{contender.name} {key:08x}.json"
     if not file.exists():
-        variant = await _best_variant(contender, max(prompts, key=len)[:_VARIANT_CONTEXT])
+        variant = await _best_variant(contender, max(prompts, key=len))
         file.write_text(json.dumps(asdict(Tuned(variant, await _best_settings(contender, variant, prompts)))))
     kept = json.loads(file.read_text())
     return Tuned(kept["variant"], tuple(Setting(**each) for each in kept["settings"]))
 
 
 async def _best_variant(contender: Contender, prompt: list[int]) -> str:
-    """By plain and speculative decoding together, twice in turn."""
+    """By steps of one row and of four, after a long prompt, where attention matters."""
     answers: dict[str, list[Answer]] = {name: [] for name in contender.variants}
     async with AsyncExitStack() as stack:
         loaded = {
             name: await stack.enter_async_context(peer(load)) for name, load in contender.variants.items()
         }
-        for name, entrant in [*loaded.items()] * 2:
-            answers[name] += await entrant.answer(prompt, [PLAIN, Setting("draft", 3)], _VARIANT_TOKENS)
+        for name, entrant in [*loaded.items()] * _VARIANT_TURNS:
+            answers[name] += await entrant.answer(
+                prompt, [PLAIN, Setting("lookup", 3, match=3)], _VARIANT_TOKENS
+            )
     speeds = _speeds(contender, answers)
     return max(speeds, key=speeds.__getitem__)
 
@@ -51,7 +55,9 @@ async def _best_variant(contender: Contender, prompt: list[int]) -> str:
 async def _best_settings(contender: Contender, variant: str, prompts: list[list[int]]) -> tuple[Setting, ...]:
     async with peer(contender.variants[variant]) as entrant:
         await entrant.answer(prompts[0][:8], [Setting("draft", 1)], 3)  # touches the weights
-        by_prompt = [await entrant.answer(prompt, contender.settings, _TOKENS) for prompt in prompts]
+        by_prompt = [
+            await entrant.answer(prompt[-_CONTEXT:], contender.settings, _TOKENS) for prompt in prompts
+        ]
     speeds = _speeds(contender, dict(zip(contender.settings, zip(*by_prompt, strict=True), strict=True)))
     fastest_last = sorted(speeds, key=speeds.__getitem__)
     best = {setting.mode: setting for setting in fastest_last}
