@@ -8,6 +8,8 @@ Matrix = NewType("Matrix", object)
 Attention = NewType("Attention", object)
 Block = NewType("Block", object)
 
+TILE_ROWS: int
+
 def variants() -> tuple[str, ...]:
     """The instruction sets that this processor can run, fastest first. The first is in use at import."""
 

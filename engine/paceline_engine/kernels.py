@@ -3,9 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["TILE_ROWS", "native", "unavailable"]
+__all__ = ["native", "unavailable"]
 
-TILE_ROWS = 6  # as in native/matmul.h
 unavailable: str | None = None  # why `native` cannot be used
 
 if TYPE_CHECKING:

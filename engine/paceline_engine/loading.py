@@ -102,7 +102,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, group: 
     description = _settle(forward, device, threads, precision.describe(dtype), place)
     log.info("loaded %s: %s; context %d; %d KV pages", checkpoint.name, description, context, pages)
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-    tile_rows = kernels.TILE_ROWS if has_kernels(device) else 1
+    tile_rows = kernels.native.TILE_ROWS if has_kernels(device) else 1
     backend = Backend(description, 1 if gpu else threads * at_once, gpu, *plan.experts, tile_rows)
     return _Share(forward, KVPool(forward.kv_shape, pages, kv_dtype, device), context, backend)
 

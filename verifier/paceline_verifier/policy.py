@@ -44,6 +44,11 @@ class Candidate:
         return len(self.guesses.sequence.tokens) - known
 
     @property
+    def behind(self) -> bool:
+        """Whether it has more to read than one round could have committed."""
+        return self.backlog > 2 + self.guesses.sequence.request.max_depth
+
+    @property
     def acceptance(self) -> float:
         return self.guesses.calibration(self.draft).first_child_rate
 
@@ -192,7 +197,7 @@ class AdaptivePolicy:
         limits = self._limits(candidate, expected, min_gain=expected.rate / batch * cost.seconds(batch))
         produced, max_catch_up, afresh = sequence.produced, 0, False
         longest = _WAIT_SHARE * self._settings.max_draft_wait / batch
-        if backlog <= 2 + sequence.request.max_depth:
+        if not candidate.behind:
             # Once what the missing context has cost would have paid for reading it, read it.
             lost = _WINDOW_LOSS * self._cost.floor * min(produced, sequence.remaining)
             afresh = bool(

@@ -141,9 +141,8 @@ class Speculation:
                     candidate.link.competes and not (mode == "on" and sequence.produced)
                 ):
                     continue
-                catching_up = candidate.backlog > 2 + sequence.request.max_depth
                 drafting = mode != "off" and count == sequence.uncached
-                if not (drafting or catching_up):
+                if not (drafting or candidate.behind):
                     continue
                 kind = draft, candidate.link, sequence.request.sampling.greedy, sequence.max_depth
                 if kind not in known:
@@ -180,9 +179,8 @@ class Speculation:
     def _session(self, candidate: Candidate) -> Session:
         guesses, draft, link = candidate.guesses, candidate.draft, candidate.link
         if guesses.session(draft) is None:
-            link = (
-                self._proposers.choose(draft) or link
-            )  # the batch's earlier sessions have changed the loads
+            # The batch's earlier sessions have changed the loads.
+            link = self._proposers.choose(draft) or link
         create = partial(Session, link, draft, guesses.sequence, self._vocabulary_size, self._metrics)
         return guesses.session_on(draft, link, create)
 

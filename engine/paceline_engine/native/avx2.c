@@ -32,8 +32,12 @@ INLINE vec in_register(vec x) {
 }
 /* A tile fills all 16 registers. Given intrinsics, GCC reorders its work and copies its sums, and it spills. */
 INLINE vec multiply_add_in_place(vec a, vec b, vec c) {
+#if defined(__clang__) /* which would take "xm" to mean memory */
+    return multiply_add(a, b, c);
+#else
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "xm"(b));
     return c;
+#endif
 }
 INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
     vec products;

@@ -4,7 +4,7 @@
  * them prefetch the next chunk at an even pace, so memory stays busy at any number of rows. An output is its
  * bias plus its groups' sums in order, and a group's sum runs over its inputs in order. */
 
-enum { TILE_ROWS = 6, BLOCK_ROWS = 96, HALF = PANEL / 2 };
+enum { BLOCK_ROWS = 96, HALF = PANEL / 2 };
 
 /* A multiply-add takes one input, or a pair in integer arithmetic. A line can hold several such steps. */
 INLINE size_t step_inputs(format f) { return is_integer(f) ? 2 : 1; }

@@ -277,5 +277,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     const kernels *found[MAX_VARIANTS];
     if (!usable_kernels(found)) return PyErr_Format(PyExc_ImportError, "this processor has neither AVX2 nor NEON");
     active = found[0];
-    return PyModule_Create(&module);
+    PyObject *created = PyModule_Create(&module);
+    if (created && PyModule_AddIntConstant(created, "TILE_ROWS", TILE_ROWS)) Py_CLEAR(created);
+    return created;
 }

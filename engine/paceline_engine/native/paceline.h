@@ -12,9 +12,10 @@
 #include <stdint.h>
 
 enum {
-    PANEL = 64,  /* output columns that are stored together */
-    CHUNK = 128, /* inputs that are staged together, and the most that share a scale */
-    PAGE = 32,   /* tokens in a KV page */
+    PANEL = 64,    /* output columns that are stored together */
+    CHUNK = 128,   /* inputs that are staged together, and the most that share a scale */
+    PAGE = 32,     /* tokens in a KV page */
+    TILE_ROWS = 6, /* the most rows that share one pass over a weight */
     MAX_THREADS = 256,
 };
 
