@@ -12,7 +12,7 @@ from benchmarks import workloads
 from benchmarks.peers import field, memory, report
 from benchmarks.peers.entrant import CONTEXT, PLAIN, Answer, Entrant, Setting, peer
 from benchmarks.peers.ours import SPECULATION, paceline
-from benchmarks.peers.tuning import tuned
+from benchmarks.peers.tuning import Tuned, tuned
 from paceline_cli.up import DEFAULT_DRAFT, DEFAULT_TARGET
 from paceline_engine.host import usable_cores
 
@@ -46,26 +46,18 @@ async def take_turns(lineup: Lineup, prompts: list[list[int]], limit: int) -> re
 
 
 async def compare(
-    target: str,
-    contenders: list[field.Contender],
-    tuning: list[list[int]],
-    prompts: list[list[int]],
-    limit: int,
-    folder: Path,
-) -> None:
-    best = [await tuned(contender, tuning, folder) for contender in contenders]
+    target: str, peers: list[tuple[field.Contender, Tuned]], prompts: list[list[int]], limit: int
+) -> tuple[report.Answers, dict[str, int]]:
+    """The answers, and each entrant's peak memory."""
     async with AsyncExitStack() as stack:
         ours = await stack.enter_async_context(paceline(target, DEFAULT_DRAFT, list(_OUR_FORMS)))
         lineup: Lineup = {f"Paceline {form}": (ours[form], settings) for form, settings in _OUR_FORMS.items()}
-        for contender, found in zip(contenders, best, strict=True):
-            print(f"{contender.name}: {found.variant}")
-            entrant = await stack.enter_async_context(peer(contender.variants[found.variant]))
-            lineup[contender.name] = entrant, found.settings
+        for contender, best in peers:
+            print(f"{contender.name}: {best.variant}")
+            entrant = await stack.enter_async_context(peer(contender.variants[best.variant]))
+            lineup[contender.name] = entrant, best.settings
         answers = await take_turns(lineup, prompts, limit)
-        print(f"Medians of {len(prompts)} prompts, with quartiles in brackets.")
-        peaks = {name: sum(map(memory.peak_bytes, entrant.pids)) for name, (entrant, _) in lineup.items()}
-        report.print_speeds(answers, peaks)
-        report.print_ratios(answers)
+        return answers, {name: sum(map(memory.peak_bytes, each.pids)) for name, (each, _) in lineup.items()}
 
 
 @click.command(help=__doc__)
@@ -91,7 +83,12 @@ def main(workload: workloads.Workload, target: str, folder: Path) -> None:
     tuning, prompts = encode(workload.for_tuning), encode(workload.prompts)
     folder /= Path(target).name
     contenders = field.contenders(target, DEFAULT_DRAFT, tokenizer.eos_token_id, usable_cores(), folder)
-    asyncio.run(compare(target, contenders, tuning, prompts, workload.max_tokens, folder))
+    peers = [(each, asyncio.run(tuned(each, tuning, folder))) for each in contenders]
+    answers, peaks = asyncio.run(compare(target, peers, prompts, workload.max_tokens))
+    print(f"Medians of {len(prompts)} prompts, with quartiles in brackets.")
+    report.print_speeds(answers, peaks)
+    report.print_ratios(answers)
+    report.print_tasks(answers, [task for task, _ in workloads.in_turns(workload.prompts)])
 
 
 if __name__ == "__main__":

@@ -63,6 +63,17 @@ def print_ratios(answers: Answers) -> None:
         row(ours, against, spread(decode, ".2f"), f"{np.mean(decode):.2f}", spread(end_to_end, ".2f"))
 
 
+def print_tasks(answers: Answers, tasks: Sequence[str]) -> None:
+    """`tasks` has each prompt's."""
+    header("Task", "Decode speed with speculation, against without")
+    for task in dict.fromkeys(tasks):
+        on, off = (
+            [answer for answer, its in zip(answers[OURS, how], tasks, strict=True) if its == task]
+            for how in (SPECULATION, PLAIN)
+        )
+        row(task, ", ".join(f"{ratio:.2f}" for ratio in _ratios(on, off, attrgetter("decode_speed"))))
+
+
 def _ratios(
     ours: Sequence[Answer], theirs: Sequence[Answer], speed: Callable[[Answer], float | None]
 ) -> list[float]:
