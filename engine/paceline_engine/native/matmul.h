@@ -61,8 +61,8 @@ typedef vec tile_sums[TILE_ROWS][PANEL / LANES];
 /* Of a step's inputs and its weights, the fewer stay in registers while the others pass. */
 INLINE void add_line(const format f, const size_t rows, const uint8_t *line, size_t column, const float *x,
                      tile_sums sums) {
-    const size_t vecs = 2 * tile_pairs(rows);
-    UNROLLED for (size_t step = 0; step < line_inputs(f) / step_inputs(f); step++) {
+    const size_t vecs = 2 * tile_pairs(rows), steps = line_inputs(f) / step_inputs(f);
+    UNROLLED for (size_t step = 0; step < steps; step++) {
         vec held[TILE_ROWS];
         if (rows < vecs) {
             UNROLLED for (size_t r = 0; r < rows; r++) held[r] = splat(x[r * CHUNK + step]);
