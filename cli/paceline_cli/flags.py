@@ -179,6 +179,7 @@ VERIFIER = FlagGroup(
     Flag("pipeline_parallel_size", _COUNT, "N", "The stages that the layers are divided into.", short="-pp"),
     Flag("served_model_name", str, "NAME", "The name that clients use; else MODEL."),
     Flag("chat_template", str, "TEMPLATE", "A Jinja chat template, or a file that holds one."),
+    Flag("trust_message_tokens", bool, None, "Read control tokens typed in messages as tokens, not as text."),
     Flag("generation_config", str, "auto|none|PATH", "Where unset sampling options come from."),
     Flag("num_speculative_tokens", click.IntRange(min=0), "N", "The ceiling on a draft's depth."),
     Flag("speculative_width", click.IntRange(1, 16), "N", "The most children of a node; 1 drafts chains."),

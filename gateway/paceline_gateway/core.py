@@ -64,7 +64,7 @@ class Core:
     async def tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._counted(call, request.model) as model:
             validate_tokenize(request)
-            prepared = verifier_pb2.TokenizeRequest(request=request)
+            prepared = verifier_pb2.TokenizeRequest(request=request, tenant=call.key.tenant)
             prepared.request.model = model
             journey = Journey(request_id=call.request_id, model=model)
             return await self._failover.run(
@@ -99,6 +99,7 @@ class Core:
         with self._counted(call, request.model) as model:
             validate_generate(request)
             prepared = prepare(request, call.request_id, model, call.key.team)
+            prepared.tenant = call.key.tenant
             progress = Progress(prepared, whole=deliver is None)
             journey = Journey(
                 request_id=call.request_id,

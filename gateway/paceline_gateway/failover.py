@@ -56,7 +56,11 @@ class Failover:
         """Raises RequestError: when no verifier is left, or one finds fault with the request."""
         while True:
             link = await self._next_link(journey)
-            if link.full and journey.progress and not journey.progress.was_admitted:
+            if (
+                (progress := journey.progress)
+                and link.full_for(progress.tenant)
+                and not progress.was_admitted
+            ):
                 journey.full[link.address] = verifier_full(link.places)
                 continue
             if journey.last_failure:

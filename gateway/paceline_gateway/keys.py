@@ -1,5 +1,6 @@
 """API keys, and the file that lists them. No error here quotes what may be a key."""
 
+import hashlib
 import re
 import shlex
 from collections.abc import Iterable
@@ -22,6 +23,13 @@ class Key:
     team: str = ""
     models: frozenset[str] | None = None  # None for all
     concurrency: int | None = None
+
+    @property
+    def tenant(self) -> str:
+        """Who shares a verifier with whom: the key's team, or else the key alone. Gateways agree on it."""
+        if self.team or not self.secret:
+            return self.team
+        return "key:" + hashlib.sha256(self.secret.encode()).hexdigest()[:8]
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
@@ -42,7 +43,8 @@ class VerifierLink:
         self._closing = False
         self._calls: set[grpc.aio.Call] = set()
         self._requests = Tally()
-        self._unanswered = Tally()  # the generations that have had no token yet
+        # By tenant, the generations that have had no token yet.
+        self._unanswered: defaultdict[str, Tally] = defaultdict(Tally)
         self._window = asyncio.Semaphore(_UNACKNOWLEDGED)
         # Other gateways' requests are known only from polls; our own are counted as they happen.
         self._foreign_load = 0
@@ -59,10 +61,9 @@ class VerifierLink:
             instance=self.instance,
         )
 
-    @property
-    def full(self) -> bool:
+    def full_for(self, tenant: str) -> bool:
         """Known without asking. In a burst its own refusal would wait behind all the earlier calls."""
-        return 0 < self.places <= self._unanswered.count
+        return 0 < self.places <= self._unanswered[tenant].count
 
     async def generate(
         self, request: verifier_pb2.GenerateRequest, seconds_left: float | None
@@ -70,7 +71,7 @@ class VerifierLink:
         """Closing the generator cancels the call, which frees the request."""
         request.heartbeat_seconds = self._timeout * _HEARTBEAT_SHARE
         with self._in_use(), ExitStack() as unanswered, ExitStack() as unacknowledged:
-            unanswered.enter_context(self._unanswered.hold())
+            unanswered.enter_context(self._unanswered[request.tenant].hold())
             await self._window.acquire()
             unacknowledged.callback(self._window.release)
             if not self.status.ready:  # it was lost during the wait

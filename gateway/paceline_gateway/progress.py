@@ -25,6 +25,10 @@ class Progress:
         # working on the request when it last spoke.
         self.advanced = self.in_hand = False
 
+    @property
+    def tenant(self) -> str:
+        return self._request.tenant
+
     def continues_on(self, fingerprint: str) -> bool:
         """Only a begun answer is continued, and only by a verifier that says it computes the same."""
         return bool(self._choices and fingerprint) and fingerprint == self._admitted.fingerprint

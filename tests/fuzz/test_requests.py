@@ -8,6 +8,7 @@ from starlette.requests import Request
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.grammar import Grammars
 from paceline_gateway.generation import prepare
 from paceline_gateway.http_api import bodies, translation
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
@@ -80,8 +81,12 @@ def run():
 def admit(tiny, run):
     """All that a gateway and a verifier do to a request before the model sees it."""
     settings = VerifierSettings(model=tiny())
-    prompter = Prompter(Checkpoint(tiny(), settings.engine), settings)
-    admission, compiler = Admission(prompter, VOCABULARY, 2048, settings), Compiler(prompter.grammars)
+    checkpoint = Checkpoint(tiny(), settings.engine)
+    prompter = Prompter(checkpoint, settings)
+    admission, compiler = (
+        Admission(prompter, VOCABULARY, 2048, settings),
+        Compiler(Grammars(checkpoint.tokenizer, VOCABULARY)),
+    )
 
     def admit(request):
         if isinstance(request, pb.TokenizeRequest):

@@ -65,7 +65,7 @@ async def test_a_queued_request_has_heartbeats_and_says_so_when_it_leaves_the_qu
 async def test_a_grammar_that_takes_too_long_is_refused_and_holds_up_no_other_request(tiny, monkeypatch):
     monkeypatch.setattr(compiling, "_SECONDS", 0.05)
     async with serve(tiny()) as stack:
-        grammars, done = stack.verifier.service.api.loaded.prompter.grammars, threading.Event()
+        grammars, done = stack.verifier.service.api.loaded.grammars, threading.Event()
         start = grammars.start
         grammars.start = lambda source: done.wait() and start(source)
         try:
@@ -83,7 +83,7 @@ async def test_a_grammar_that_takes_too_long_is_refused_and_holds_up_no_other_re
 
 async def test_a_drain_hands_back_a_request_that_is_still_being_admitted(tiny):
     async with serve(tiny()) as stack, open_channel(stack.verifier.address) as channel:
-        grammars, done = stack.verifier.service.api.loaded.prompter.grammars, threading.Event()
+        grammars, done = stack.verifier.service.api.loaded.grammars, threading.Event()
         start = grammars.start
         grammars.start = lambda source: done.wait() and start(source)
         asked = request(PROMPT, pb.GenerateStreamRequest, structured_output={"regex": "a"})

@@ -74,6 +74,7 @@ class Admission:
             id=call.request_id,
             traceparent=current_traceparent(),
             moved=call.moved,
+            tenant=call.tenant,
             prompt=tuple(prompt),
             cache_salt=call.request.cache_salt,
             sampling=sampling,

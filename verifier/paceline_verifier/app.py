@@ -10,6 +10,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.cost import StepCost, measure_cost
 from paceline_engine.errors import ModelError
+from paceline_engine.grammar import Grammars
 from paceline_engine.host import usable_cores
 from paceline_engine.loading import follow_steps, load_runner
 from paceline_engine.parallel.group import Group
@@ -95,7 +96,8 @@ class Verifier:
         speculation = Speculation(proposers, cost, size, settings, metrics)
         decoder = Decoder(runner, cost, prompter, speculation, settings, self._lifecycle, metrics)
         admission = Admission(prompter, size, runner.max_model_len, settings)
-        return Loaded(prompter, Compiler(prompter.grammars), admission, decoder, proposers, fingerprint)
+        grammars = Grammars(checkpoint.tokenizer, len(checkpoint.vocabulary.tokens))
+        return Loaded(prompter, grammars, Compiler(grammars), admission, decoder, proposers, fingerprint)
 
     async def _warm_up(self, loaded: Loaded) -> None:
         """Ready only once a request has gone the whole way."""

@@ -48,7 +48,7 @@ class VerifierApi:
                     raise unavailable("the verifier is shutting down")
                 if not self._lifecycle.alive:
                     raise unavailable("the verifier has stalled")
-                responses = Responses(sequences, call, loaded.prompter.token_bytes)
+                responses = Responses(sequences, call, loaded.token_bytes)
                 queued = decoder.scheduler.crowded
                 with decoder.generating(sequences), summarizing(record, sequences):
                     terms = admitted(sequences[0].request, loaded.fingerprint)

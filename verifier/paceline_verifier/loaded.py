@@ -8,6 +8,7 @@ import grpc
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
+from paceline_engine.grammar import Grammars
 from paceline_services.errors import RequestError, internal
 from paceline_verifier.admission import Admission
 from paceline_verifier.compiling import Compiled, Compiler
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loaded:
     prompter: Prompter
+    grammars: Grammars
     compiler: Compiler
     admission: Admission
     decoder: Decoder
@@ -45,6 +47,9 @@ class Loaded:
         except Exception as error:
             log.exception("request %s failed in admission", call.request_id)
             raise internal("the verifier failed on this request") from error
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.grammars.token_bytes(token) or self.prompter.decode([token], special_tokens=True).encode()
 
     def status(self) -> pb.VerifierStatus:
         """The fields that only a loaded verifier has."""

@@ -4,7 +4,6 @@ from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.checkpoint import Checkpoint
-from paceline_engine.grammar import Grammars
 from paceline_services.errors import invalid_argument
 from paceline_verifier import chat
 from paceline_verifier.defaults import read_defaults
@@ -23,7 +22,6 @@ class Prompter:
         self._template = read_chat_template(settings.chat_template) if settings.chat_template else None
         self.has_chat_template = bool(self._template or self._tokenizer.chat_template)
         self.defaults = read_defaults(checkpoint, settings.generation_config)
-        self.grammars = Grammars(self._tokenizer, len(checkpoint.vocabulary.tokens))
         self.longest_token = max(map(len, checkpoint.vocabulary.tokens))  # in characters, at most
         self._hidden_in_chat = {
             index
@@ -44,9 +42,6 @@ class Prompter:
     def decode_chat(self, tokens: list[int]) -> str:
         """Keeps the special tokens that mark reasoning and tool calls."""
         return self.decode([each for each in tokens if each not in self._hidden_in_chat], special_tokens=True)
-
-    def token_bytes(self, token: int) -> bytes:
-        return self.grammars.token_bytes(token) or self.decode([token], special_tokens=True).encode()
 
     def prompt(self, message: Input, max_characters: int) -> list[int]:
         """A longer text is refused unread: tokenizing megabytes takes seconds."""

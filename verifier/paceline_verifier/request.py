@@ -17,6 +17,7 @@ class Request:
     traceparent: str = ""
     prompt: tuple[int, ...]
     cache_salt: str = ""
+    tenant: str = ""
     counted: bool = True  # in the metrics; the warm-up is not
     moved: bool = False  # from another verifier
 

@@ -26,6 +26,7 @@ def admitted(request: Request, fingerprint: str) -> verifier_pb2.Admitted:
         repetition_penalty=request.penalties.repetition_penalty,
         max_tokens=request.max_tokens,
         end_tokens=request.end_tokens,
+        rejection=request.rejection,
     )
 
 
@@ -37,6 +38,7 @@ def as_admitted(request: Request, first: verifier_pb2.Admitted) -> Request:
         penalties=replace(request.penalties, repetition_penalty=first.repetition_penalty),
         max_tokens=min(first.max_tokens, request.max_tokens),
         end_tokens=frozenset(first.end_tokens),
+        rejection=first.rejection and request.rejection,
         prompt_logprobs=None,  # the gateway has them
     )
 

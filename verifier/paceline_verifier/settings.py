@@ -15,6 +15,8 @@ class VerifierSettings:
     served_model_name: str | None = None
     # A Jinja template, or the path of a file that holds one.
     chat_template: str | None = None
+    # Control tokens typed inside a chat's messages count as tokens, not as text.
+    trust_message_tokens: bool = False
     # "auto" for the model's own generation_config.json, "none" (or "vllm") for neutral defaults, or a path.
     generation_config: str = "auto"
     proposers: tuple[str, ...] = ()

@@ -32,6 +32,7 @@ class GenerateRequest(_message.Message):
     MOVED_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs. Clients can choose it, so two requests may share one."""
     seed_is_random: _builtins.bool
@@ -44,6 +45,8 @@ class GenerateRequest(_message.Message):
     """True if another verifier had admitted the request. It may then take the queue's reserved places."""
     traceparent: _builtins.str
     """The gateway's span, as a W3C `traceparent`; empty for none."""
+    tenant: _builtins.str
+    """Who sent the request. Tenants share a verifier equally. Empty on a gateway without API keys."""
     @_builtins.property
     def request(self) -> _generation_pb2.GenerateStreamRequest:
         """The client's request. The gateway fills in `model` and `sampling.seed`."""
@@ -62,10 +65,11 @@ class GenerateRequest(_message.Message):
         moved: _builtins.bool = ...,
         resume: Global___Resume | None = ...,
         traceparent: _builtins.str = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "moved", b"moved", "request", b"request", "request_id", b"request_id", "resume", b"resume", "seed_is_random", b"seed_is_random", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "moved", b"moved", "request", b"request", "request_id", b"request_id", "resume", b"resume", "seed_is_random", b"seed_is_random", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -86,6 +90,7 @@ class Admitted(_message.Message):
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     END_TOKENS_FIELD_NUMBER: _builtins.int
+    REJECTION_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """The verifier's fingerprint."""
     temperature: _builtins.float
@@ -100,6 +105,8 @@ class Admitted(_message.Message):
     """The same."""
     max_tokens: _builtins.int
     """No more than the context has room for."""
+    rejection: _builtins.bool
+    """True if its tokens are accepted by rejection sampling. Otherwise the seed fixes them."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt's token ids."""
@@ -120,10 +127,11 @@ class Admitted(_message.Message):
         repetition_penalty: _builtins.float = ...,
         max_tokens: _builtins.int = ...,
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        rejection: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_tokens", b"end_tokens", "fingerprint", b"fingerprint", "max_tokens", b"max_tokens", "min_p", b"min_p", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_tokens", b"end_tokens", "fingerprint", b"fingerprint", "max_tokens", b"max_tokens", "min_p", b"min_p", "prompt", b"prompt", "rejection", b"rejection", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -256,6 +264,9 @@ class TokenizeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """As in GenerateRequest."""
     @_builtins.property
     def request(self) -> _generation_pb2.TokenizeRequest:
         """The client's request. The gateway fills in `model`."""
@@ -264,10 +275,11 @@ class TokenizeRequest(_message.Message):
         self,
         *,
         request: _generation_pb2.TokenizeRequest | None = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
