@@ -1,6 +1,7 @@
 """The default budget, with a target whose steps cost what a large model's do."""
 
 import logging
+import re
 
 import pytest
 
@@ -68,6 +69,30 @@ async def test_a_useless_draft_is_dropped_with_a_warning_probed_and_taken_up_aga
         recovered = await stack.generate(PROMPT, max_tokens=150)
         assert recovered.output == plain.output
         assert recovered.speculation.accepted_tokens > 100
+
+
+async def test_a_draft_that_fails_at_sampled_requests_still_drafts_ahead_for_greedy_ones(tiny, caplog):
+    sampled = {"temperature": 1, "seed": 0, "max_tokens": 150, "ignore_eos": True}
+    async with (
+        scripted(step_seconds=0.1) as proposer,
+        adaptive(tiny(), proposer, speculate_ahead="on") as stack,
+    ):
+        greedy = await stack.plain(PROMPT, max_tokens=150)
+        right = up_to_the_limit(PROMPT + greedy.tokens)
+        wrong = always_wrong(PROMPT + (await stack.plain(PROMPT, **sampled)).tokens)
+        proposer.script = lambda asked: (wrong if asked.options.temperature else right)(asked)
+        await stack.generate(PROMPT, **sampled)
+        assert re.search("rarely right .* for sampled requests", caplog.text)
+
+        proposer.asked.clear()
+        _, answer = await in_one_batch(
+            stack, [stack.generate(PROMPT, **sampled), stack.generate(PROMPT, max_tokens=150)]
+        )
+    assert answer.output == greedy.output
+    assert answer.speculation.accepted_tokens > 50
+    assert {each.options.temperature for each in proposer.asked if each.request.HasField("ahead")} == {0}
+    assert "for greedy requests" not in caplog.text
+    assert "has improved" not in caplog.text
 
 
 async def test_drafting_stops_under_load_and_comes_back(tiny):

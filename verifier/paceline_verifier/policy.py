@@ -53,6 +53,11 @@ class Candidate:
         return self.guesses.calibration(self.draft).first_child_rate
 
     @property
+    def kind(self) -> tuple[str, bool]:
+        """Acceptance is learned for each draft, and apart for greedy and for sampled requests."""
+        return self.draft, self.guesses.sequence.request.sampling.greedy
+
+    @property
     def cost(self) -> StepCost:
         return self.link.costs[self.draft]
 
@@ -103,8 +108,8 @@ class AdaptivePolicy:
         self._cost = cost
         self._allowance = 0.0  # seconds that probes may spend
         self._typical_answer = 48.0  # tokens
-        self._probed: dict[str, int] = {}
-        self._useless: set[str] = set()
+        self._probed: dict[tuple[str, bool], int] = {}
+        self._useless: set[tuple[str, bool]] = set()  # by `Candidate.kind`
 
     def stepped(self, seconds: float) -> None:
         self._allowance = min(self._allowance + _PROBE_SHARE * seconds, self._settings.max_draft_wait)
@@ -117,13 +122,13 @@ class AdaptivePolicy:
     def orders(self, offers: list[list[Candidate]], have: budget.Values) -> list[Order]:
         """`offers` has each draft's candidates; `have` covers the whole decoding batch."""
         now = budget.best_yield(have, self._cost).rate
+        offers = [part for candidates in offers for part in self._apart_if_useless(candidates)]
         if len(offers) > 1:
             offers = sorted(offers, key=lambda each: -self._promise(each, have))
         orders: list[Order] = []
         idle = []
         for candidates in offers:
             expected = self._forecast(candidates, have)
-            self._warn_if_useless(candidates[0])
             pays = expected.rate > now * budget.MARGIN
             new = self._orders_of(candidates, expected, have, now, orders) if pays else []
             orders += new
@@ -133,7 +138,7 @@ class AdaptivePolicy:
 
     def ahead_limits(self, candidate: Candidate, batch: int) -> pb.TreeLimits | None:
         """None if this draft's trees would not pay in a batch of this size, even made in the background."""
-        if candidate.draft in self._useless:
+        if candidate.kind in self._useless:
             return None
         empty, waiting = [()] * batch, self._settings.speculate_ahead == "off"
         cost, overhead = (candidate.cost, candidate.link.overhead) if waiting else (_FREE, 0.0)
@@ -246,7 +251,7 @@ class AdaptivePolicy:
         ]
         if not poor:
             return []
-        candidate = min(poor, key=lambda candidates: self._probed.get(candidates[0].draft, 0))[0]
+        candidate = min(poor, key=lambda candidates: self._probed.get(candidates[0].kind, 0))[0]
         depth, cost = min(_PROBE_DEPTH, candidate.guesses.sequence.max_depth), candidate.cost
         seconds = (
             candidate.link.overhead + cost.seconds(min(candidate.backlog, _PROBE_TOKENS)) + depth * cost.floor
@@ -254,25 +259,35 @@ class AdaptivePolicy:
         if seconds > self._allowance:
             return []
         self._allowance = 0.0  # or time saved up under load would go on a burst of probes
-        self._probed[candidate.draft] = max(self._probed.values(), default=0) + 1
+        self._probed[candidate.kind] = max(self._probed.values(), default=0) + 1
         candidate.guesses.calibration(candidate.draft).age()
         limits = _shaped(pb.TreeLimits(max_depth=depth, max_nodes=depth, max_children=1), candidate, depth, 1)
         return [
             Order(candidate, limits, min(_deadline(seconds), self._settings.max_draft_wait), _PROBE_TOKENS)
         ]
 
+    def _apart_if_useless(self, candidates: list[Candidate]) -> list[list[Candidate]]:
+        """Requests of a kind that a draft fails at are judged alone, so that only they go without it."""
+        for each in {each.kind: each for each in candidates}.values():
+            self._warn_if_useless(each)
+        useless = [each for each in candidates if each.kind in self._useless]
+        useful = [each for each in candidates if each.kind not in self._useless]
+        return [part for part in (useful, useless) if part]
+
     def _warn_if_useless(self, candidate: Candidate) -> None:
-        draft, rate = candidate.draft, candidate.acceptance
-        if rate < _USELESS_BELOW and draft not in self._useless:
-            self._useless.add(draft)
+        (draft, greedy), rate = candidate.kind, candidate.acceptance
+        requests = "greedy requests" if greedy else "sampled requests"
+        if rate < _USELESS_BELOW and candidate.kind not in self._useless:
+            self._useless.add(candidate.kind)
             log.warning(
-                "the draft %s is rarely right (%.0f%%); drafting backs off until it improves",
+                "the draft %s is rarely right (%.0f%%) for %s; drafting backs off until it improves",
                 draft,
                 rate * 100,
+                requests,
             )
-        elif rate > _USEFUL_ABOVE and draft in self._useless:
-            self._useless.remove(draft)
-            log.info("the draft %s has improved; drafting resumes", draft)
+        elif rate > _USEFUL_ABOVE and candidate.kind in self._useless:
+            self._useless.remove(candidate.kind)
+            log.info("the draft %s has improved for %s; drafting resumes", draft, requests)
 
 
 def _lacks(candidate: Candidate, expected: Forecast) -> bool:
