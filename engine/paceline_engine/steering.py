@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline_engine.grammar import Grammar, GrammarError
+from paceline_engine.grammar.masks import Grammar
+from paceline_engine.grammar.protocol import GrammarError
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,8 @@ class Steering:
         self._idle = penalties == Penalties() and grammar is None
 
     def push(self, token: int) -> None:
+        """The grammar's owner moves that on, because it must also wait for its masks."""
         self._output.append(token)
-        if self.grammar:
-            self.grammar.push(token)
 
     def apply(self, logits: NDArray[np.float32], path: Sequence[int] = ()) -> NDArray[np.float32]:
         """What to sample from after the output and then `path`. Changes nothing. Raises GrammarError."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from paceline_engine.cost import StepCost
-from paceline_engine.grammar import Grammars
+from paceline_engine.grammar.masks import Grammars
 from paceline_engine.pages import PageAllocator
 from paceline_engine.runner import Runner
 from paceline_engine.settings import EngineSettings
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 # Prefill gets this many floors' worth of rows in a step that others wait on, and this many when none does.
 _PREFILL_FLOORS_SHARED, _PREFILL_FLOORS_ALONE = 2, 32
+# How long a step waits for grammars' masks after its forward pass: with no other session, and with some.
+_MASK_WAIT_ALONE, _MASK_WAIT_SHARED = 0.05, 0.003
 
 
 @dataclass(eq=False)
@@ -64,7 +66,7 @@ class Drafter:
         return Session(self.runner, self.allocator, options, target_vocabulary)
 
     def close(self, seat: Seat) -> None:
-        seat.session.forget()
+        seat.session.close()
         del self.seats[seat]
 
     def plan(self) -> dict[Seat, Span]:
@@ -110,6 +112,7 @@ class Drafter:
 
     async def step(self, planned: dict[Seat, Span]) -> None:
         spans = list(planned.values())
+        masks = [task for seat, span in planned.items() if (task := seat.session.fetch_masks(span))]
         start = time.perf_counter()
         try:
             outputs = await asyncio.to_thread(self.runner.run, spans)
@@ -118,11 +121,12 @@ class Drafter:
             for seat in planned:
                 self._decline(seat)
             return
+        waited = await _wait_for_masks(masks, alone=len(self.seats) == 1)
         self._steps += 1
         for (seat, span), logits in zip(planned.items(), outputs, strict=True):
             seat.session.absorb(span, logits)
             seat.last_served = self._steps
-        seconds, rows = time.perf_counter() - start, sum(len(span.tokens) for span in spans)
+        seconds, rows = time.perf_counter() - start - waited, sum(len(span.tokens) for span in spans)
         self.cost.observe(rows, seconds)
         self._metrics.stepped(rows, seconds)
         for seat in planned:
@@ -169,3 +173,11 @@ class Drafter:
         self._metrics.declined.inc()
         self.close(seat)
         seat.declined()
+
+
+async def _wait_for_masks(masks: list[asyncio.Task[None]], *, alone: bool) -> float:
+    """Returns the seconds that it took."""
+    start = time.perf_counter()
+    if late := [each for each in masks if not each.done()]:
+        await asyncio.wait(late, timeout=_MASK_WAIT_ALONE if alone else _MASK_WAIT_SHARED)
+    return time.perf_counter() - start

@@ -1,5 +1,6 @@
 """One request's state on the proposer. It is only a cache: the verifier can rebuild it anywhere."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline_engine.grammar import GrammarError
+from paceline_engine.grammar.protocol import GrammarError
 from paceline_engine.pages import PageAllocator, PageTable
 from paceline_engine.runner import Runner
 from paceline_engine.sampling import Sampling, sparse_distribution, top_tokens
@@ -56,6 +57,7 @@ class Session:
         self._runner = runner
         self._options = options
         self._sampling = options.sampling
+        self._grammar = options.steering.grammar
         self._vocabulary = min(target_vocabulary, runner.vocabulary_size)
         self._random = np.random.default_rng()
         self.table = PageTable(allocator, options.salt)
@@ -71,8 +73,11 @@ class Session:
     def advance(self, tokens: Sequence[int], goal: Goal) -> None:
         """Takes newly committed tokens, and keeps what the tree already knows about them."""
         self.goal = goal
-        for token in tokens[max(0, self._options.prompt_length - self.length) :]:
+        output = tokens[max(0, self._options.prompt_length - self.length) :]
+        for token in output:
             self._options.steering.push(token)
+        if self._grammar:
+            self._grammar.push(output)
         self.length += len(tokens)
         self.prefix_hash = extend_hash(self.prefix_hash, tokens)
         trunk = len(self._window)
@@ -119,6 +124,11 @@ class Session:
         self.table.release()
         self._root, self._run = Node(0), []
 
+    def close(self) -> None:
+        self.forget()
+        if self._grammar:
+            self._grammar.close()
+
     def reuse_prefix(self) -> None:
         if self.backlog:
             self.table.reuse(self._window)
@@ -157,6 +167,13 @@ class Session:
             growth.parent_indices(self._run + self._growing),
             outputs=bool(trunk) + len(self._growing),
         )
+
+    def fetch_masks(self, span: Span) -> asyncio.Task[None] | None:
+        """Asks for the masks that `absorb` will use, unless the grammar is still behind with earlier ones."""
+        if not (self._grammar and span.outputs) or self._grammar.busy:
+            return None
+        nodes = [self._root, *self._growing] if self.backlog else self._growing
+        return self._grammar.fetch(node.path for node in nodes)
 
     def absorb(self, span: Span, logits: NDArray[np.float32]) -> None:
         if self.backlog:
@@ -206,7 +223,7 @@ class Session:
     def _branch(self, node: Node, logits: NDArray[np.float32]) -> None:
         assert self.goal
         logits, limits = logits[: self._vocabulary], self.goal.limits
-        # Where the draft cannot follow the grammar it guesses freely; the verifier will judge.
+        # Where the draft cannot follow the grammar, or the mask is late, it guesses freely.
         with suppress(GrammarError):
             logits = self._options.steering.apply(logits, node.path)
         if not limits.branching:

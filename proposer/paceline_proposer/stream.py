@@ -2,12 +2,11 @@
 
 import asyncio
 import math
-from contextlib import suppress
 from functools import partial
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.calibration import CLASSES
-from paceline_engine.grammar import GrammarError, Grammars
+from paceline_engine.grammar.masks import Grammars
 from paceline_engine.sampling import Sampling
 from paceline_engine.steering import Penalties, Steering
 from paceline_engine.tree import Tree
@@ -135,9 +134,8 @@ def _options(request: pb.TreeRequest, grammars: Grammars | None) -> Options:
     in_range = 0 <= given.temperature < math.inf and 0 < given.top_p <= 1 and 0 <= given.min_p <= 1
     if not in_range or min([0, *given.end_tokens, *asked.logit_bias]) < 0:
         raise ValueError("the session's options are out of range")
-    grammar = None
-    with suppress(GrammarError):
-        grammar = grammars.start(given.grammar) if grammars and given.grammar else None
+    # Sessions under one salt share a worker: if one of them kills it, the others only guess less well.
+    grammar = grammars.open(given.grammar, given.cache_salt) if grammars and given.grammar else None
     return Options(
         Sampling(given.temperature, given.top_k, given.top_p, given.noise_key, given.min_p),
         Steering(penalties, request.tokens[: given.prompt_length], given.end_tokens, grammar),

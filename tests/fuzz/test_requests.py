@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+from contextlib import AsyncExitStack, ExitStack
 
 import pytest
 from starlette.requests import Request
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.checkpoint import Checkpoint
-from paceline_engine.grammar import Grammars
+from paceline_engine.grammar.masks import running_grammars
 from paceline_gateway.generation import prepare
 from paceline_gateway.http_api import bodies, translation
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
@@ -17,7 +18,7 @@ from paceline_gateway.routing import prefix_key
 from paceline_services.errors import RequestError
 from paceline_services.validation import validate_generate, validate_tokenize
 from paceline_verifier.admission import Admission
-from paceline_verifier.compiling import Compiler
+from paceline_verifier.compiling import compile_grammar
 from paceline_verifier.prompter import Prompter
 from paceline_verifier.resuming import admitted
 from paceline_verifier.settings import VerifierSettings
@@ -83,10 +84,8 @@ def admit(tiny, run):
     settings = VerifierSettings(model=tiny())
     checkpoint = Checkpoint(tiny(), settings.engine)
     prompter = Prompter(checkpoint, settings)
-    admission, compiler = (
-        Admission(prompter, VOCABULARY, 2048, settings),
-        Compiler(Grammars(checkpoint.tokenizer, VOCABULARY)),
-    )
+    admission, exits = Admission(prompter, VOCABULARY, 2048, settings), AsyncExitStack()
+    grammars = run(exits.enter_async_context(running_grammars(checkpoint.tokenizer, VOCABULARY)))
 
     def admit(request):
         if isinstance(request, pb.TokenizeRequest):
@@ -96,12 +95,14 @@ def admit(tiny, run):
         validate_generate(request)
         call = prepare(request, "id", "tiny", "team")
         prefix_key(call.request)
-        choices = admission.admit(call, (), run(compiler.compile(call.request)))
+        with ExitStack() as cleanup:
+            choices = admission.admit(call, (), run(compile_grammar(grammars, call, cleanup)))
         terms = admitted(choices[0], "")
         assert 0 <= min(terms.prompt) <= max(terms.prompt) < VOCABULARY
         assert 0 <= terms.max_tokens <= 2048 - len(terms.prompt)
 
-    return admit
+    yield admit
+    run(exits.aclose())
 
 
 def test_grpc_requests(admit):

@@ -1,7 +1,6 @@
-"""A verifier with more work than places, with grammars that take long, and with readers that fall behind."""
+"""A verifier with more work than places, and with readers that fall behind."""
 
 import asyncio
-import threading
 
 import grpc
 
@@ -9,7 +8,7 @@ from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import read_error
 from paceline_services.transport import open_channel
-from paceline_verifier import admission, answer, compiling
+from paceline_verifier import admission, answer
 from paceline_verifier.responses import Responses
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, open_requests
@@ -62,40 +61,16 @@ async def test_a_queued_request_has_heartbeats_and_says_so_when_it_leaves_the_qu
         await first
 
 
-async def test_a_grammar_that_takes_too_long_is_refused_and_holds_up_no_other_request(tiny, monkeypatch):
-    monkeypatch.setattr(compiling, "_SECONDS", 0.05)
-    async with serve(tiny()) as stack:
-        grammars, done = stack.verifier.service.api.loaded.grammars, threading.Event()
-        start = grammars.start
-        grammars.start = lambda source: done.wait() and start(source)
-        try:
-            errors = [
-                await failure(stack.generate(PROMPT, structured_output={"regex": each})) for each in "abc"
-            ]
-            assert (await stack.generate(PROMPT)).tokens == reference(tiny(), PROMPT)
-        finally:
-            done.set()
-        assert "structured_output.regex must compile within 0.05 s" in errors[0].details()
-        assert errors[2].code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-        monkeypatch.undo()
-        assert (await stack.generate(PROMPT, structured_output={"regex": "a"})).text == "a"
-
-
 async def test_a_drain_hands_back_a_request_that_is_still_being_admitted(tiny):
     async with serve(tiny()) as stack, open_channel(stack.verifier.address) as channel:
-        grammars, done = stack.verifier.service.api.loaded.grammars, threading.Event()
-        start = grammars.start
-        grammars.start = lambda source: done.wait() and start(source)
+        stack.verifier.service.api.loaded.grammars.compiler.compile = lambda *_: asyncio.Future()
         asked = request(PROMPT, pb.GenerateStreamRequest, structured_output={"regex": "a"})
-        try:
-            call = verifier_pb2_grpc.VerifierServiceStub(channel).Generate(
-                verifier_pb2.GenerateRequest(request=asked, heartbeat_seconds=600)
-            )
-            await call.read()
-            await stack.verifier.lifecycle.drain(0)
-            error = read_error(await failure(call.read()))
-        finally:
-            done.set()
+        call = verifier_pb2_grpc.VerifierServiceStub(channel).Generate(
+            verifier_pb2.GenerateRequest(request=asked, heartbeat_seconds=600)
+        )
+        await call.read()
+        await stack.verifier.lifecycle.drain(0)
+        error = read_error(await failure(call.read()))
     assert (error.status, error.retry_after) == (grpc.StatusCode.UNAVAILABLE, 1)  # so it is no suspect
 
 

@@ -191,6 +191,29 @@ async def test_the_first_verifiers_prompt_and_defaults_hold(tiny, tmp_path):
     assert resumed_on
 
 
+@pytest.mark.parametrize("temperature", [0, 0.8])
+async def test_the_first_verifiers_acceptance_rule_holds(tiny, tmp_path, temperature):
+    (tmp_path / "generation_config.json").write_text(json.dumps({"temperature": temperature}))
+    async with (
+        verifier(tiny(), generation_config=str(tmp_path)) as first,
+        verifier(tiny(), acceptance="rejection") as second,
+        gateway(first) as undisturbed,
+        gateway(first, second) as both,
+    ):
+        options = {"temperature": None, "ignore_eos": True, "max_tokens": 40}
+        generate, fleet = VerifierLink.generate, both.gateway.service.fleet
+
+        def elsewhere(link, asked, seconds_left):
+            chosen = second if asked.HasField("resume") else first
+            return generate(fleet.link(chosen.address), asked, seconds_left)
+
+        with patch("paceline_gateway.generation.secrets.randbits", return_value=5):
+            expected = output(await streamed(undisturbed, PROMPT, **options))
+            with patch.object(VerifierLink, "generate", elsewhere), hopping() as resumed_on:
+                assert output(await streamed(both, PROMPT, **options)) == expected
+    assert resumed_on
+
+
 def test_the_fingerprint_follows_what_changes_tokens_and_nothing_else(tiny, tmp_path):
     fused = "fused avx2 kernels, float32 weights, 2 threads"
 

@@ -10,7 +10,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.cost import StepCost, measure_cost
 from paceline_engine.errors import ModelError
-from paceline_engine.grammar import Grammars
+from paceline_engine.grammar.masks import Grammars, running_grammars
 from paceline_engine.host import usable_cores
 from paceline_engine.loading import follow_steps, load_runner
 from paceline_engine.parallel.group import Group
@@ -24,7 +24,6 @@ from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
 from paceline_services.subset import stable_subset
 from paceline_verifier.admission import Admission
-from paceline_verifier.compiling import Compiler
 from paceline_verifier.decoder import Decoder
 from paceline_verifier.fingerprint import fingerprint
 from paceline_verifier.grpc_api import VerifierApi
@@ -55,11 +54,12 @@ class Verifier:
         )
 
     async def run(self) -> None:
-        checkpoint, prompter, runner, cost = await asyncio.to_thread(self._load)
-        computes = await asyncio.to_thread(
-            fingerprint, checkpoint, self._settings.engine, runner.backend.description
-        )
-        loaded = self._assemble(checkpoint, prompter, runner, cost, computes)
+        checkpoint, prompter = await asyncio.to_thread(self._open)
+        async with running_grammars(checkpoint.tokenizer, len(checkpoint.vocabulary.tokens)) as grammars:
+            runner, cost, computes = await asyncio.to_thread(self._load, checkpoint)
+            await self._serve(self._assemble(checkpoint, prompter, grammars, runner, cost, computes))
+
+    async def _serve(self, loaded: Loaded) -> None:
         resolve = stable_subset(resolve_host, self._settings.max_proposers, secrets.token_bytes(16))
         tasks = [
             asyncio.create_task(loaded.decoder.run()),
@@ -80,14 +80,23 @@ class Verifier:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    def _load(self) -> tuple[Checkpoint, Prompter, Runner, StepCost]:
+    def _open(self) -> tuple[Checkpoint, Prompter]:
         checkpoint = Checkpoint(self._settings.model, self._settings.engine)
-        prompter = Prompter(checkpoint, self._settings)
-        runner = load_runner(checkpoint, self._settings.engine, group=self._group)
-        return checkpoint, prompter, runner, measure_cost(runner)
+        return checkpoint, Prompter(checkpoint, self._settings)
+
+    def _load(self, checkpoint: Checkpoint) -> tuple[Runner, StepCost, str]:
+        engine = self._settings.engine
+        runner = load_runner(checkpoint, engine, group=self._group)
+        return runner, measure_cost(runner), fingerprint(checkpoint, engine, runner.backend.description)
 
     def _assemble(
-        self, checkpoint: Checkpoint, prompter: Prompter, runner: Runner, cost: StepCost, fingerprint: str
+        self,
+        checkpoint: Checkpoint,
+        prompter: Prompter,
+        grammars: Grammars,
+        runner: Runner,
+        cost: StepCost,
+        fingerprint: str,
     ) -> Loaded:
         settings, metrics, size = self._settings, self._metrics, runner.vocabulary_size
         placement = own_placement(runner.backend.threads, runner.backend.gpu, usable_cores())
@@ -96,8 +105,7 @@ class Verifier:
         speculation = Speculation(proposers, cost, size, settings, metrics)
         decoder = Decoder(runner, cost, prompter, speculation, settings, self._lifecycle, metrics)
         admission = Admission(prompter, size, runner.max_model_len, settings)
-        grammars = Grammars(checkpoint.tokenizer, len(checkpoint.vocabulary.tokens))
-        return Loaded(prompter, grammars, Compiler(grammars), admission, decoder, proposers, fingerprint)
+        return Loaded(prompter, grammars, admission, decoder, proposers, fingerprint)
 
     async def _warm_up(self, loaded: Loaded) -> None:
         """Ready only once a request has gone the whole way."""

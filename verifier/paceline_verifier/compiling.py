@@ -1,21 +1,19 @@
-"""Compiles requests' grammars within a time limit, in threads that no other work needs."""
+"""From a request's structured output or tool choice to a grammar for each of its choices."""
 
 import asyncio
-import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
 
-from paceline.v1 import generation_pb2 as pb
-from paceline_engine.grammar import Grammar, GrammarError, Grammars
+from paceline.internal.v1 import verifier_pb2
+from paceline_engine.grammar.compiler import CompilerBusy
+from paceline_engine.grammar.masks import Grammar, Grammars
+from paceline_engine.grammar.protocol import GrammarError
 from paceline_services.errors import invalid_argument, overloaded
 from paceline_verifier.structure import grammar_of
 
-_SECONDS = 10.0  # docs/api.md lists this limit
-_THREADS = 2
-_TIMES_KEPT = 32
-# A proposer compiles between its steps, while every verifier waits.
+# Each proposer compiles the grammar again, and a released one does so between its steps.
 _DRAFT_SECONDS, _DRAFT_CHARACTERS = 0.05, 32 * 1024
+_INLINE_BYTES = 16 * 1024  # a larger request's grammar is written in a thread
 
 
 @dataclass(frozen=True)
@@ -24,46 +22,30 @@ class Compiled:
     for_drafts: str  # the source, if proposers can afford to compile it
 
 
-class Compiler:
-    def __init__(self, grammars: Grammars) -> None:
-        self._grammars = grammars
-        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-        self._free = asyncio.Semaphore(_THREADS)
-        # The first time, because `grammars` keeps what it has compiled and a proposer may not have.
-        self._seconds_for = lru_cache(_TIMES_KEPT)(self._time)
-
-    async def compile(self, message: pb.GenerateStreamRequest) -> Compiled | None:
-        """None if any text will do. Raises RequestError."""
-        field, source = grammar_of(message)
-        if not source:
-            return None
-        try:
-            async with asyncio.timeout(_SECONDS):
-                await self._free.acquire()
-        except TimeoutError:
-            raise overloaded("the verifier is busy compiling other requests' grammars") from None
-        loop = asyncio.get_running_loop()
-        work = loop.run_in_executor(self._threads, self._start, source, message.sampling.n or 1)
-        # A thread cannot be stopped, so it stays taken until llguidance ends or reaches its own limits.
-        work.add_done_callback(lambda _: self._free.release())
-        await asyncio.wait([work], timeout=_SECONDS)
-        if not work.done():
-            raise invalid_argument(field, f"must compile within {_SECONDS:g} s; simplify it")
-        if isinstance(result := work.result(), GrammarError):
-            raise invalid_argument(field, f"cannot be enforced: {result}")
-        if result.grammars[0].exhausted:
-            raise invalid_argument(field, "must allow some text")
-        return result
-
-    def _start(self, source: str, count: int) -> Compiled | GrammarError:
-        """Returns the error: it quotes the request, and asyncio logs one that is raised for nobody."""
-        try:
-            cheap = self._seconds_for(source) < _DRAFT_SECONDS and len(source) < _DRAFT_CHARACTERS
-            return Compiled([self._grammars.start(source) for _ in range(count)], source if cheap else "")
-        except GrammarError as error:
-            return error
-
-    def _time(self, source: str) -> float:
-        start = time.thread_time()
-        self._grammars.start(source)
-        return time.thread_time() - start
+async def compile_grammar(
+    grammars: Grammars, call: verifier_pb2.GenerateRequest, cleanup: ExitStack
+) -> Compiled | None:
+    """None if any text will do. `cleanup` gets to close the grammars. Raises RequestError."""
+    message = call.request
+    size = message.structured_output.ByteSize() + sum(each.ByteSize() for each in message.chat.tools)
+    field, source = (
+        grammar_of(message) if size < _INLINE_BYTES else await asyncio.to_thread(grammar_of, message)
+    )
+    if not source:
+        return None
+    try:
+        template = await grammars.compiler.compile(source, call.tenant)
+    except CompilerBusy as error:
+        raise overloaded(str(error)) from None
+    except GrammarError as error:
+        raise invalid_argument(field, f"cannot be enforced: {error}") from None
+    if template.start.exhausted:
+        raise invalid_argument(field, "must allow some text")
+    group = object()
+    choices = [
+        grammars.open(source, group, call.tenant, template.start) for _ in range(message.sampling.n or 1)
+    ]
+    for grammar in choices:
+        cleanup.callback(grammar.close)
+    cheap = template.seconds < _DRAFT_SECONDS and len(source) < _DRAFT_CHARACTERS
+    return Compiled(choices, source if cheap else "")

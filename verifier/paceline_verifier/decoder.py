@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,15 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline_engine.cost import StepCost
-from paceline_engine.grammar import GrammarError
 from paceline_engine.pages import PageAllocator, PageTable
 from paceline_engine.runner import Runner
 from paceline_engine.step import Span
-from paceline_engine.tree import ROOT
-from paceline_services.errors import RequestError, internal, invalid_argument, unavailable, verifier_full
+from paceline_services.errors import RequestError, internal, unavailable, verifier_full
 from paceline_services.lifecycle import Lifecycle
-from paceline_verifier import acceptance
+from paceline_verifier.committing import Committer, contained
 from paceline_verifier.draft import Draft
+from paceline_verifier.fairness import has_place
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.prompter import Prompter
 from paceline_verifier.request import Request
@@ -62,30 +62,30 @@ class Decoder:
         self._step_timeout = settings.step_timeout
         self._lifecycle = lifecycle
         self._metrics = metrics
-        self._dice = acceptance.RandomDice()
         self._has_work = asyncio.Event()
+        self._committer = Committer(runner.pool, speculation, metrics, self._has_work.set)
         engine = settings.engine
         self.allocator = PageAllocator(runner.pool.pages, share_prefixes=engine.enable_prefix_caching)
         self.scheduler = Scheduler(engine.max_num_seqs, engine.max_num_batched_tokens)
         self.places = engine.max_num_seqs + settings.max_waiting_requests
-        self._arriving = 0
+        self._arriving: Counter[str] = Counter()  # choices, by tenant
         lifecycle.at_drain_end.append(partial(self._hand_back, "the verifier is shutting down"))
         metrics.running.set_function(lambda: len(self.scheduler.running))
         metrics.waiting.set_function(lambda: len(self.scheduler.waiting))
         metrics.kv_usage.set_function(lambda: self.allocator.used / self.allocator.total)
 
     @contextmanager
-    def arriving(self, choices: int, *, moved: bool) -> Iterator[None]:
+    def arriving(self, choices: int, tenant: str, *, moved: bool) -> Iterator[None]:
         """Holds places in the queue while a request is admitted. Raises RequestError if there are none."""
-        taken = self._arriving + len(self.scheduler.running) + len(self.scheduler.waiting)
-        if taken and taken + choices > self.places * (2 if moved else 1):
+        taken = self._arriving + self.scheduler.open_choices
+        if not has_place(taken, tenant, choices, self.places * (2 if moved else 1)):
             self._metrics.refused.inc()
             raise verifier_full(self.places)
-        self._arriving += choices
+        self._arriving[tenant] += choices
         try:
             yield
         finally:
-            self._arriving -= choices
+            self._arriving[tenant] -= choices
 
     def sequences(self, choices: list[Request]) -> list[Sequence]:
         """They share nothing with the decoder until `generating`, so any thread may make and replay them."""
@@ -109,23 +109,26 @@ class Decoder:
         finally:
             for sequence in sequences:
                 sequence.finish("abort")
+            self._has_work.set()
 
     async def run(self) -> NoReturn:
         while True:
+            self._has_work.clear()
+            self._committer.commit_pending()
             self._retire()
-            if self.scheduler.running or self.scheduler.waiting:
-                await self._step()
-            else:
-                self._has_work.clear()
+            empty = not (self.scheduler.running or self.scheduler.waiting)
+            if empty or (not await self._step() and self._committer.pending):
                 await self._has_work.wait()
 
-    async def _step(self) -> None:
+    async def _step(self) -> bool:
+        """Returns whether there was anything to run."""
         plan, drafts = await self._plan()
         await _announce(plan)
         spans = {each: _span(each, count, drafts.get(each, _NO_DRAFT)) for each, count in plan.items()}
         self._speculation.look_ahead(plan, drafts, self._cost.seconds(_rows(spans)))
         if spans:
             await self._run(spans, drafts)
+        return bool(spans)
 
     async def _run(self, spans: dict[Sequence, Span], drafts: dict[Sequence, Draft]) -> None:
         """If the pass fails, each span runs alone, so that only the request at fault ends."""
@@ -141,14 +144,16 @@ class Decoder:
                 elif not sequence.finish_reason:
                     await self._run({sequence: span}, drafts)
             return
+        due = {}
         for (sequence, span), logits in zip(spans.items(), outputs, strict=True):
             sequence.table.fill(sequence.tokens, span.trunk)
-            with _contained(sequence):
-                if sequence.scoring and not sequence.finish_reason:
+            if sequence.scoring and not sequence.finish_reason:
+                with contained(sequence):
                     await self._in_thread(partial(sequence.score, span.start, logits), [sequence])
-                    logits = logits[-1:]
-                if not (sequence.uncached or sequence.finish_reason):
-                    self._commit(sequence, drafts.get(sequence, _NO_DRAFT), logits)
+                logits = logits[-1:]
+            if not (sequence.uncached or sequence.finish_reason or sequence in self._committer.pending):
+                due[sequence] = drafts.get(sequence, _NO_DRAFT), logits
+        await self._committer.commit(due, self._cost.seconds(_rows(spans)), alone=self.scheduler.one_request)
 
     async def _plan(self) -> tuple[dict[Sequence, int], dict[Sequence, Draft]]:
         decoding = self.scheduler.decoding()
@@ -186,41 +191,6 @@ class Decoder:
         for sequence in (*self.scheduler.running, *self.scheduler.waiting):
             sequence.fail(unavailable(cause))
 
-    def _commit(self, sequence: Sequence, draft: Draft, logits: NDArray[np.float32]) -> None:
-        if not sequence.remaining:  # only the prompt was wanted
-            sequence.finish("length")
-            return
-        trunk, first = len(sequence.tokens), not sequence.produced
-        path = self._accept(sequence, draft, logits)
-        self.runner.pool.compact(sequence.table.pages, trunk, path)
-        sequence.table.fill(sequence.tokens, trunk + len(path))
-        sequence.table.trim(len(sequence.tokens))
-        self._speculation.follow(sequence, sequence.tokens[trunk:])
-        self._metrics.count_tokens(sequence, len(sequence.tokens) - trunk, first)
-        if draft.tree:
-            sequence.rounds += 1
-            sequence.drafted_tokens += len(draft.tree)
-            sequence.accepted_tokens += len(path)
-            self._metrics.count_round(draft, path)
-        if sequence.answer.neglected:
-            problem = f"the client is more than {sequence.request.max_unread:,} tokens behind; read faster"
-            sequence.fail(RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, None, problem))
-
-    def _accept(self, sequence: Sequence, draft: Draft, logits: NDArray[np.float32]) -> list[int]:
-        """Commits the round's tokens, and returns the nodes among them."""
-        how, steer = sequence.request.sampling, sequence.steering.apply
-        if sequence.request.rejection:
-            choices = acceptance.rejection(logits, draft, how, self._dice, steer)
-        else:
-            choices = acceptance.coupled(logits, draft, how, len(sequence.tokens), steer)
-        path = [ROOT]
-        for token, node in choices:
-            sequence.commit(token, "" if node is None else draft.sources[node], logits[1 + path[-1]])
-            path += [] if node is None else [node]
-            if sequence.finish_reason:
-                break
-        return path[1:]
-
     def _retire(self) -> None:
         for sequence in self.scheduler.remove_finished():
             if sequence.request.counted:
@@ -232,6 +202,8 @@ async def _announce(sequences: Iterable[Sequence]) -> None:
     """A gateway must hear that a request has left the queue before that request can crash us."""
     for sequence in (starting := [each for each in sequences if not each.started]):
         sequence.started = True
+        if sequence.request.grammar:
+            sequence.request.grammar.prepare()
         if not sequence.announced.is_set():
             sequence.changed.set()
     if unheard := [each.announced for each in starting if not each.announced.is_set()]:
@@ -239,20 +211,6 @@ async def _announce(sequences: Iterable[Sequence]) -> None:
             async with asyncio.timeout(_ANNOUNCE_SECONDS):
                 for announced in unheard:
                     await announced.wait()
-
-
-@contextmanager
-def _contained(sequence: Sequence) -> Iterator[None]:
-    """An error in the block ends this sequence and no other."""
-    try:
-        yield
-    except acceptance.UnusableLogits:
-        sequence.fail(internal("the model's logits are not finite"))
-    except GrammarError as error:
-        sequence.fail(invalid_argument("structured_output", f"cannot be followed further: {error}"))
-    except Exception:
-        log.exception("request %s failed", sequence.request.id)
-        sequence.fail(internal("the verifier failed on this request"))
 
 
 def _rows(spans: dict[Sequence, Span]) -> int:

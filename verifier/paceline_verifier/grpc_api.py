@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -36,12 +37,16 @@ class VerifierApi:
 
     async def Generate(self, call: verifier_pb2.GenerateRequest, context: Context) -> None:
         try:
-            with recording("verify", call.request_id, call.traceparent) as record, self._lifecycle.admit():
+            with (
+                recording("verify", call.request_id, call.traceparent) as record,
+                self._lifecycle.admit(),
+                ExitStack() as cleanup,
+            ):
                 loaded = self._serving(call.request.model)
                 validate_generate(call.request)
                 decoder = loaded.decoder
-                with decoder.arriving(call.request.sampling.n or 1, moved=call.moved):
-                    admit = partial(loaded.admit, call)
+                with decoder.arriving(call.request.sampling.n or 1, call.tenant, moved=call.moved):
+                    admit = partial(loaded.admit, call, cleanup)
                     seconds = heartbeat_seconds(call)
                     sequences = await with_heartbeats(admit, context.write, seconds, until=self._drained)
                 if sequences is None or self._drained.done():
@@ -64,7 +69,7 @@ class VerifierApi:
         try:
             loaded = self._serving(call.request.model)
             validate_tokenize(call.request)
-            tokens = await asyncio.to_thread(loaded.admission.tokenize, call.request)
+            tokens = await loaded.threads.run(call.tenant, loaded.admission.tokenize, call.request)
         except RequestError as error:
             await abort(context, error)
         response = pb.TokenizeResponse(token_ids=tokens, max_model_len=loaded.decoder.runner.max_model_len)

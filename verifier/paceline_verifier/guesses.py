@@ -52,7 +52,9 @@ class Guesses:
         tokens, depth = self.sequence.tokens, self.sequence.max_depth
         self._found = {source: lookup.guess(tokens, depth) for source, lookup in self._lookups.items()}
         grammar = self.sequence.steering.grammar
-        self._forced = grammar.forced()[:depth] if grammar and self.sequence.request.may_use(GRAMMAR) else []
+        self._forced = (
+            list(grammar.forced[:depth]) if grammar and self.sequence.request.may_use(GRAMMAR) else []
+        )
 
     def merged(self, *, keep_all: bool) -> Draft:
         guesses = [

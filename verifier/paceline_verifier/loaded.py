@@ -1,21 +1,22 @@
 """A verifier whose model has loaded: its parts, and a request's way through them up to the decoder."""
 
-import asyncio
 import logging
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 import grpc
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_engine.grammar import Grammars
+from paceline_engine.grammar.masks import Grammars
 from paceline_services.errors import RequestError, internal
 from paceline_verifier.admission import Admission
-from paceline_verifier.compiling import Compiled, Compiler
+from paceline_verifier.compiling import Compiled, compile_grammar
 from paceline_verifier.decoder import Decoder
+from paceline_verifier.fairness import TenantThreads
 from paceline_verifier.prompter import Prompter
 from paceline_verifier.proposers import Proposers
-from paceline_verifier.resuming import cannot_continue, replay
+from paceline_verifier.resuming import cannot_continue, replay, replay_grammars
 from paceline_verifier.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -25,21 +26,29 @@ log = logging.getLogger(__name__)
 class Loaded:
     prompter: Prompter
     grammars: Grammars
-    compiler: Compiler
     admission: Admission
     decoder: Decoder
     proposers: Proposers
     fingerprint: str
+    threads: TenantThreads = field(default_factory=TenantThreads)
 
-    async def admit(self, call: verifier_pb2.GenerateRequest) -> list[Sequence]:
-        """One for each choice, with any delivered tokens replayed. Raises RequestError."""
+    async def admit(self, call: verifier_pb2.GenerateRequest, cleanup: ExitStack) -> list[Sequence]:
+        """One for each choice, with any delivered tokens replayed. Raises RequestError.
+
+        The caller closes `cleanup` when the request ends.
+        """
         resuming = call.HasField("resume")
         if resuming and call.resume.admitted.fingerprint != self.fingerprint:
             raise cannot_continue("its fingerprint differs")
         drafts = self.proposers.known_drafts(call.request.speculation.drafts)
         try:
-            compiled = await self.compiler.compile(call.request)
-            return await asyncio.to_thread(self._sequences, call, drafts, compiled)
+            compiled = await compile_grammar(self.grammars, call, cleanup)
+            sequences = await self.threads.run(call.tenant, self._sequences, call, drafts, compiled)
+            if resuming:
+                await replay_grammars(sequences, call.resume)
+                size = self.decoder.runner.vocabulary_size
+                await self.threads.run(call.tenant, replay, sequences, call.resume, size)
+            return sequences
         except RequestError as error:
             if resuming and error.status is grpc.StatusCode.INVALID_ARGUMENT:  # the first verifier took it
                 raise cannot_continue(error.message) from error
@@ -49,7 +58,8 @@ class Loaded:
             raise internal("the verifier failed on this request") from error
 
     def token_bytes(self, token: int) -> bytes:
-        return self.grammars.token_bytes(token) or self.prompter.decode([token], special_tokens=True).encode()
+        known = self.grammars.compiler.token_bytes
+        return (known and known[token]) or self.prompter.decode([token], special_tokens=True).encode()
 
     def status(self) -> pb.VerifierStatus:
         """The fields that only a loaded verifier has."""
@@ -72,7 +82,4 @@ class Loaded:
     def _sequences(
         self, call: verifier_pb2.GenerateRequest, drafts: set[str], compiled: Compiled | None
     ) -> list[Sequence]:
-        sequences = self.decoder.sequences(self.admission.admit(call, drafts, compiled))
-        if call.HasField("resume"):
-            replay(sequences, call.resume, self.decoder.runner.vocabulary_size)
-        return sequences
+        return self.decoder.sequences(self.admission.admit(call, drafts, compiled))

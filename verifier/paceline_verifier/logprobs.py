@@ -1,11 +1,13 @@
 """How likely the model found a token, before any temperature, penalty or mask."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paceline_engine.sampling import Sampling, top_tokens
+from paceline_verifier.acceptance import UnusableLogits
 
 _LEAST = -9999.0  # stands for minus infinity, which JSON lacks
 
@@ -18,9 +20,11 @@ class Logprob:
 
 
 def logprob_of(token: int, logits: NDArray[np.float32], alternatives: int) -> Logprob:
+    """Raises UnusableLogits."""
     most = float(logits.max())
-    with np.errstate(invalid="ignore"):
-        total = most + float(np.log(np.exp(logits - np.float32(most)).sum(dtype=np.float64)))
+    if not math.isfinite(most):
+        raise UnusableLogits
+    total = most + float(np.log(np.exp(logits - np.float32(most)).sum(dtype=np.float64)))
 
     def value(token: int) -> float:
         return max(_LEAST, float(logits[token]) - total)

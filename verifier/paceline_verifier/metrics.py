@@ -100,10 +100,11 @@ class VerifierMetrics:
             "spec_decode_spent_seconds", "Waits for drafts, and the estimated cost of their rows."
         )
 
-    def count_tokens(self, sequence: Sequence, count: int, first: bool) -> None:
+    def count_tokens(self, sequence: Sequence, count: int) -> None:
+        """`count` is 0 for a request that only wants its prompt scored."""
         if not sequence.request.counted:
             return
-        now = time.monotonic()
+        now, first = time.monotonic(), sequence.produced == count
         self.generation_tokens.inc(count)
         if first and not sequence.leader:
             self.first_token.observe(now - sequence.arrival)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from paceline_engine.grammar import Grammar
+from paceline_engine.grammar.masks import Grammar
 from paceline_engine.sampling import Sampling
 from paceline_engine.steering import Penalties
 

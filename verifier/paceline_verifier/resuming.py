@@ -1,5 +1,6 @@
 """Continuing an answer that another verifier began."""
 
+import asyncio
 from dataclasses import replace
 
 from paceline.internal.v1 import verifier_pb2
@@ -41,6 +42,18 @@ def as_admitted(request: Request, first: verifier_pb2.Admitted) -> Request:
         rejection=first.rejection and request.rejection,
         prompt_logprobs=None,  # the gateway has them
     )
+
+
+async def replay_grammars(sequences: list[Sequence], resume: verifier_pb2.Resume) -> None:
+    """Comes before `replay`. Raises RequestError if a grammar does not allow the delivered tokens."""
+    for sequence, delivered in zip(sequences, resume.choices, strict=False):
+        if (grammar := sequence.request.grammar) and delivered.token_ids:
+            if min(delivered.token_ids) < 0:
+                raise cannot_continue("it could not have written these tokens")
+            grammar.push([each for each in delivered.token_ids if each not in sequence.request.end_tokens])
+            await asyncio.wait([grammar.fetch()])
+            if grammar.error and not delivered.finished:
+                raise cannot_continue(f"its grammar fails: {grammar.error}")
 
 
 def replay(sequences: list[Sequence], resume: verifier_pb2.Resume, vocabulary_size: int) -> None:

@@ -28,6 +28,7 @@ class Sequence:
     ) -> None:
         """`leader` is the request's first choice, which reads the prompt for the others."""
         self.request = request
+        self.tenant = request.tenant
         self.table = table
         self.leader = leader
         self.tokens = list(request.prompt)
@@ -37,6 +38,7 @@ class Sequence:
         self.arrival = self.last_token_at = time.monotonic()
         self.cached_tokens: int | None = None  # set when it first runs
         self.started = False  # whether a step has had it
+        self.preempted_at = 0  # the most tokens that it had computed when it lost its pages
         self.rounds = self.drafted_tokens = self.accepted_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.error: RequestError | None = None
@@ -79,11 +81,14 @@ class Sequence:
         self.prompt_logprobs += [logprob_of(token, row, alternatives) for token, row in rows]
 
     def commit(self, token: int, source: str = "", logits: NDArray[np.float32] | None = None) -> None:
-        """`source` drafted the token, if any did. `logits` are those that the model gave for its place."""
+        """`source` drafted the token, if any did. `logits` are those that the model gave for its place.
+
+        A grammar must have fetched its state after the token, unless that is an end token.
+        """
         self.tokens.append(token)
         self.steering.push(token)
-        grammar, wanted = self.steering.grammar, self.request.logprobs
-        ended = token in self.request.end_tokens or bool(grammar and grammar.exhausted)
+        grammar, wanted = self.request.grammar, self.request.logprobs
+        ended = token in self.request.end_tokens or bool(grammar and grammar.ends_after(self.produced))
         logprob = None if wanted is None or logits is None else logprob_of(token, logits, wanted)
         self.answer.push(token, source, logprob, last=ended or not self.remaining)
         if ended or self.answer.stopped:

@@ -1,0 +1,194 @@
+"""Follows outputs through their grammars. Workers compute the masks, and nobody has to wait for one."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from itertools import count
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline_engine.grammar.compiler import Compiler
+from paceline_engine.grammar.process import Worker, WorkerLost
+from paceline_engine.grammar.protocol import MASK_SECONDS, MEMORY_BYTES, GrammarError, State
+
+_TOTAL_BYTES = 1 << 30  # by which all requests' workers together may grow
+_WATCH_SECONDS = 0.25
+# A worker that has used more CPU time than an ordinary grammar would gets the cores last.
+_FREE_SECONDS, _FREE_SECONDS_A_MASK, _GREEDY_NICENESS = 0.05, 0.005, 15
+_OVER_LIMIT = f"it needs more than {MASK_SECONDS:g} s for a token, or more than {MEMORY_BYTES >> 20} MiB"
+_OVER_TOTAL = "memory for grammars has run out, and this one takes the most"
+_CLOSED = "it is closed"
+
+Path = tuple[int, ...]
+
+
+class Grammar:
+    """One output's place in a grammar. After a `push`, nothing is known until a `fetch` has ended."""
+
+    def __init__(self, matchers: "_Matchers", start: State | None) -> None:
+        self._matchers = matchers
+        self._number = matchers.join()
+        self._unsent: list[int] = []
+        self._length = 0
+        self._states: dict[Path, State] = {(): start} if start else {}
+        self._fetching: asyncio.Task[None] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._fetching and not self._fetching.done())
+
+    @property
+    def forced(self) -> Sequence[int]:
+        return self._states.get((), State()).forced
+
+    @property
+    def error(self) -> str:
+        return self._states.get((), State()).error
+
+    def ends_after(self, tokens: int) -> bool:
+        """Whether the output's first `tokens` tokens are a whole text that nothing can follow."""
+        return tokens == self._length and self._states.get((), State()).exhausted
+
+    def allowed(self, path: Sequence[int] = ()) -> tuple[NDArray[np.bool_], bool]:
+        """After `path`: which tokens may come next, and whether the text may end. Raises GrammarError."""
+        state = self._states.get(tuple(path), State(error="its mask has not been computed"))
+        if state.error:
+            raise GrammarError(state.error)
+        mask = np.unpackbits(np.frombuffer(state.mask, np.uint8), bitorder="little").view(np.bool_)
+        return mask, state.accepting
+
+    def prepare(self) -> None:
+        """Starts the worker in the background, so that the first fetch need not."""
+        self._matchers.prepare()
+
+    def push(self, tokens: Sequence[int]) -> None:
+        if tokens:
+            self._unsent += tokens
+            self._length += len(tokens)
+            self._states = {}
+
+    def fetch(self, paths: Iterable[Sequence[int]] = ((),)) -> asyncio.Task[None]:
+        """Gets the state after the pushed tokens and each path. A failure shows in `allowed`."""
+        tokens, self._unsent = self._unsent, []
+        wanted = [tuple(path) for path in paths]
+        self._fetching = self._matchers.ask(self._number, tokens, wanted, self._states)
+        return self._fetching
+
+    def close(self) -> None:
+        self._matchers.leave(self._number)
+
+
+class _Matchers:
+    """One worker, and the outputs that it follows. It starts when needed, and ends with the last of them."""
+
+    def __init__(self, compiler: Compiler, source: str, tenant: str, on_end: Callable[[], object]) -> None:
+        self._fork = partial(compiler.fork, source, tenant)
+        self._on_end = on_end
+        self._numbers = count()
+        self._members: set[int] = set()
+        self._left: list[int] = []  # the worker has yet to hear of these
+        self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._error = ""
+        self.worker: Worker | None = None
+        self.masks = 0
+
+    def join(self) -> int:
+        self._members.add(number := next(self._numbers))
+        return number
+
+    def leave(self, number: int) -> None:
+        self._members.remove(number)
+        self._left.append(number)
+        if not self._members:
+            self.end(_CLOSED)
+            for task in self._tasks:
+                task.cancel()
+
+    def end(self, cause: str) -> None:
+        if not self._error:
+            self._error = cause
+            self._on_end()
+        if self.worker:
+            self.worker.kill()
+            if not self._turn.locked():  # or else the call in progress fails, and closes it
+                self.worker.close()
+
+    def prepare(self) -> None:
+        if not (self.worker or self._tasks):
+            self.ask(-1, [], [], {})  # no output has this number
+
+    def ask(
+        self, number: int, tokens: list[int], paths: list[Path], into: dict[Path, State]
+    ) -> asyncio.Task[None]:
+        async def ask() -> None:
+            into.update(zip(paths, await self._states(number, tokens, paths), strict=True))
+
+        self._tasks.add(task := asyncio.create_task(ask()))
+        task.add_done_callback(self._tasks.remove)
+        return task
+
+    async def _states(self, number: int, tokens: list[int], paths: list[Path]) -> list[State]:
+        async with self._turn:
+            try:
+                if not self._error:
+                    self.worker = self.worker or await self._fork()
+                if not self._error and self.worker and number in self._members:
+                    left, self._left = self._left, []
+                    replies = await self.worker.call((number, tokens, paths, left))
+                    self.masks += len(paths) + len(tokens)
+                    return [State(*each) for each in replies]
+            except GrammarError as error:
+                self.end(str(error))
+            except WorkerLost:
+                self.end(_OVER_LIMIT)
+            finally:
+                if self._error and self.worker:
+                    self.worker.close()
+        return [State(error=self._error or _CLOSED)] * len(paths)
+
+
+class Grammars:
+    """All the grammars that a service follows with one tokenizer."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self._groups: dict[Hashable, _Matchers] = {}
+
+    def open(self, source: str, group: Hashable, tenant: str = "", start: State | None = None) -> Grammar:
+        """The outputs of one `group` and source share a worker, and so its fate. The caller closes each."""
+        key = group, source
+        if key not in self._groups:
+            self._groups[key] = _Matchers(self.compiler, source, tenant, partial(self._groups.pop, key))
+        return Grammar(self._groups[key], start)
+
+    async def watch(self) -> NoReturn:
+        """Enforces the limits that span workers."""
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            memory = {}
+            for each in self._groups.values():
+                if each.worker:
+                    memory[each] = each.worker.memory()
+                    if each.worker.cpu_seconds() > _FREE_SECONDS + _FREE_SECONDS_A_MASK * each.masks:
+                        each.worker.renice(_GREEDY_NICENESS)
+            while sum(memory.values()) > _TOTAL_BYTES:
+                largest = max(memory, key=memory.__getitem__)
+                largest.end(_OVER_TOTAL)
+                del memory[largest]
+
+
+@asynccontextmanager
+async def running_grammars(tokenizer: Any, size: int, *, quick_only: bool = False) -> AsyncIterator[Grammars]:
+    """Takes the arguments of `Compiler`. No worker outlives the block."""
+    grammars = Grammars(Compiler(tokenizer, size, quick_only=quick_only))
+    watching = asyncio.create_task(grammars.watch())
+    try:
+        await grammars.compiler.start()
+        yield grammars
+    finally:
+        watching.cancel()
+        grammars.compiler.stop()

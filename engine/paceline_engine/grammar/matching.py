@@ -1,0 +1,62 @@
+"""The calls into llguidance. Only workers import this."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from paceline_engine.grammar.protocol import State
+
+# An object takes four items in a row for each optional property, and the default allows 2,000 items.
+# A verbose error would quote the output.
+_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=1_000_000, verbose_errors=False)
+_MOST_FORCED = 256  # more than any draft is deep
+# How llguidance says that it has reached one of its own limits, with advice that no client can follow.
+_LIMIT_REACHED = re.compile(
+    r"too many (items|states|expressions)|current row has|too big|schema too large|DNF too large|fuel"
+    r"|TooComplex|too deeply nested|recursion limit|nest(ed|ing) (limit|paren)|stack level|panic",
+    re.IGNORECASE,
+)
+_TOO_COMPLEX = "it has too many alternatives, repetitions or levels; simplify it"
+
+
+def compile_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
+    """`source` is in llguidance's Lark syntax. A fault in it shows in the matcher's first state."""
+    return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(source), log_level=0, limits=_LIMITS)
+
+
+def state_after(matcher: LLMatcher, tokenizer: LLTokenizer, path: Sequence[int] = ()) -> State:
+    """Leaves the matcher where it was."""
+    taken = matcher.try_consume_tokens(list(path)) if path else 0
+    exhausted = matcher.is_stopped() and not matcher.is_error()
+    forced = [] if path or matcher.is_stopped() else matcher.compute_ff_tokens()[:_MOST_FORCED]
+    mask, accepting = matcher.compute_bitmask(), matcher.is_accepting()
+    if matcher.is_error():
+        return State(exhausted=exhausted, error=_cause(matcher.get_error()))
+    if taken:
+        matcher.rollback(taken)
+    forced = list(takewhile(lambda token: not tokenizer.is_special_token(token), forced))
+    return State(mask if accepting else _spelled_out(mask, tokenizer), accepting, exhausted, forced)
+
+
+def _spelled_out(mask: bytes, tokenizer: LLTokenizer) -> bytes:
+    """Where forced text reads like a special token, llguidance offers only that, and then refuses it."""
+    bits = int.from_bytes(mask, "little")
+    first = (bits & -bits).bit_length() - 1
+    if first < 0 or not tokenizer.is_special_token(first):
+        return mask
+    bits ^= 1 << first
+    for token in tokenizer.greedy_tokenize(tokenizer.decode_str([first]))[:1]:
+        bits |= 1 << token
+    return bits.to_bytes(len(mask), "little")
+
+
+def _cause(error: str) -> str:
+    """Without the excerpts of the Lark source and the places in it, which the client has never seen."""
+    if error.startswith("NoExtension"):
+        return "no text can match it"
+    first, *others = error.split("\n")
+    details = (line.removeprefix("error:") for line in others if line.startswith("error:"))
+    cause = re.sub(r"^at \d+\(\d+\): ", "", first) + "".join(details)
+    return _TOO_COMPLEX if _LIMIT_REACHED.search(cause) else cause

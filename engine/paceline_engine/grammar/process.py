@@ -1,0 +1,100 @@
+"""A service's handle on one worker process."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from paceline_engine.grammar.protocol import HEADER, decode, encode
+
+# -P keeps the current folder off the import path.
+_COMMAND = (sys.executable, "-P", "-m", "paceline_engine.grammar.worker")
+
+
+class WorkerLost(Exception):
+    """A worker has crashed, has passed a limit, or could not be started."""
+
+
+class Worker:
+    """It takes one call at a time. A call that is cancelled or fails kills it."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._process: psutil.Process | None = None
+        self._initial_memory = 0
+
+    @classmethod
+    def root(cls) -> tuple["Worker", subprocess.Popen[bytes]]:
+        """In a session of its own, so that Ctrl-C does not end it before the service has drained."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(_COMMAND, stdin=theirs, start_new_session=True)
+        ours.setblocking(False)
+        return cls(ours), process
+
+    async def fork(self) -> "Worker":
+        """Raises WorkerLost. Unlike `call`, this is safe to cancel, and to run several times at once."""
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError as error:
+            raise WorkerLost from error
+        ours.setblocking(False)
+        child = Worker(ours)
+        with theirs, suppress(OSError):  # the child's socket is then closed, which the read finds
+            socket.send_fds(self._connection, [b"."], [theirs.fileno()])
+        pid = await child.call(None)
+        with suppress(psutil.Error):
+            child._process = psutil.Process(pid)
+        child._initial_memory = child.memory()
+        return child
+
+    async def call(self, message: Any) -> Any:
+        """Sends the message, unless it is None, and returns the next reply. Raises WorkerLost."""
+        try:
+            if message is not None:
+                await asyncio.get_running_loop().sock_sendall(self._connection, encode(message))
+            return decode(await self._read(*HEADER.unpack(await self._read(HEADER.size))))
+        except BaseException as error:
+            self.kill()
+            self.close()
+            if isinstance(error, OSError | EOFError):
+                raise WorkerLost from error
+            raise
+
+    def memory(self) -> int:
+        """The bytes by which it has grown since the fork."""
+        with suppress(psutil.Error):
+            return self._process.memory_info().vms - self._initial_memory if self._process else 0
+        return 0
+
+    def cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            return sum(self._process.cpu_times()[:2]) if self._process else 0.0
+        return 0.0
+
+    def renice(self, niceness: int) -> None:
+        with suppress(psutil.Error):
+            if self._process and self._process.nice() < niceness:
+                self._process.nice(niceness)
+
+    def kill(self) -> None:
+        """A call in progress fails."""
+        with suppress(psutil.Error):
+            if self._process:
+                self._process.kill()
+
+    def close(self) -> None:
+        """Between calls. The process ends once its children have."""
+        self._connection.close()
+
+    async def _read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            if not (part := await asyncio.get_running_loop().sock_recv(self._connection, size - len(data))):
+                raise EOFError
+            data += part
+        return bytes(data)
