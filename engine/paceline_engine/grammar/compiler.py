@@ -158,7 +158,7 @@ class Compiler:
         return Template(worker, start, taken, worker.memory())
 
 
-def _describe(tokenizer: Any, size: int) -> tuple[str, int, int]:
+def _describe(tokenizer: Any, size: int) -> tuple[str, int, int | None]:
     """llguidance needs an EOS token, and gets one that no model has."""
     copy = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     copy.no_padding()

@@ -32,7 +32,7 @@ class Worker:
         """In a session of its own, so that Ctrl-C does not end it before the service has drained."""
         ours, theirs = socket.socketpair()
         with theirs:
-            process = subprocess.Popen(_COMMAND, stdin=theirs, start_new_session=True)
+            process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)
         ours.setblocking(False)
         return cls(ours), process
 

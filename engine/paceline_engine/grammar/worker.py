@@ -113,7 +113,7 @@ def _receive(service: socket.socket) -> Any:
     header = service.recv(HEADER.size, socket.MSG_WAITALL)
     if not header:
         raise SystemExit
-    return decode(service.recv(*HEADER.unpack(header), socket.MSG_WAITALL))
+    return decode(service.recv(HEADER.unpack(header)[0], socket.MSG_WAITALL))
 
 
 if __name__ == "__main__":
