@@ -11,10 +11,16 @@ import psutil
 import pytest
 import pytest_asyncio
 
+from paceline.internal.v1.verifier_pb2 import GenerateRequest
+from paceline.internal.v1.verifier_pb2_grpc import VerifierServiceStub
+from paceline.v1 import generation_pb2 as pb
 from paceline_engine.grammar import compiler, masks
+from paceline_engine.grammar.protocol import CompilerBusy
+from paceline_services.errors import read_error
+from paceline_services.transport import open_channel
 from paceline_verifier import committing
 from tests.services.eventually import eventually
-from tests.stack.harness import drafting, failure
+from tests.stack.harness import drafting, failure, request
 from tests.stack.prompts import TOKENIZER, prompt_of, reference
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -153,6 +159,23 @@ async def test_a_crash_in_a_mask_ends_only_its_request(stack, tiny):
     assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert "cannot be followed further: it needs more than 2 s for a token" in error.details()
     await others_are_served(stack, tiny)
+
+
+async def test_a_verifier_that_cannot_start_a_worker_asks_for_a_retry(stack, monkeypatch):
+    async def no_process(*_):
+        raise CompilerBusy("no process")
+
+    monkeypatch.setattr(stack.grammars.compiler, "fork", no_process)
+    async with open_channel(stack.verifier.address) as channel:
+        call = VerifierServiceStub(channel).Generate(
+            GenerateRequest(request=request(PROMPT, pb.GenerateStreamRequest, **LETTERS))
+        )
+
+        async def replies():
+            return [each async for each in call]
+
+        error = read_error(await failure(replies()))
+    assert (error.status, error.retry_after) == (grpc.StatusCode.RESOURCE_EXHAUSTED, 1)
 
 
 async def test_a_client_that_leaves_takes_its_worker_and_its_pages_along(stack):

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline_engine.grammar.masks import Grammar
-from paceline_engine.grammar.protocol import GrammarError
+from paceline_engine.grammar.protocol import CompilerBusy, GrammarError
 from paceline_engine.kv import KVPool
 from paceline_engine.tree import ROOT
-from paceline_services.errors import RequestError, internal, invalid_argument
+from paceline_services.errors import RequestError, internal, invalid_argument, overloaded
 from paceline_verifier import acceptance
 from paceline_verifier.draft import Draft
 from paceline_verifier.metrics import VerifierMetrics
@@ -141,6 +141,8 @@ def contained(sequence: Sequence) -> Iterator[None]:
         yield
     except acceptance.UnusableLogits:
         sequence.fail(internal("the model's logits are not finite"))
+    except CompilerBusy as error:
+        sequence.fail(overloaded(str(error)))
     except GrammarError as error:
         sequence.fail(invalid_argument("structured_output", f"cannot be followed further: {error}"))
     except Exception:

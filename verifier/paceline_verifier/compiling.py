@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from paceline.internal.v1 import verifier_pb2
-from paceline_engine.grammar.compiler import CompilerBusy
 from paceline_engine.grammar.masks import Grammar, Grammars
-from paceline_engine.grammar.protocol import GrammarError
+from paceline_engine.grammar.protocol import CompilerBusy, GrammarError
 from paceline_services.errors import invalid_argument, overloaded
 from paceline_verifier.structure import grammar_of
 

@@ -14,17 +14,13 @@ from weakref import WeakValueDictionary
 from tokenizers import Tokenizer
 
 from paceline_engine.grammar.process import Worker, WorkerLost
-from paceline_engine.grammar.protocol import COMPILE_SECONDS, MEMORY_BYTES, GrammarError, State
+from paceline_engine.grammar.protocol import COMPILE_SECONDS, MEMORY_BYTES, CompilerBusy, GrammarError, State
 
 _GRAMMARS_KEPT, _BYTES_KEPT = 32, 256 << 20
 # A grammar first gets a short try, so that an ordinary one never queues behind long ones.
 _QUICK_SECONDS, _QUICK_AT_ONCE, _LONG_AT_ONCE = 0.15, 4, 2
 _LONGEST_WAIT = 10.0  # for a long try
 _END = "<|end of grammar|>"
-
-
-class CompilerBusy(GrammarError):
-    """The grammar may be sound, and a retry may succeed."""
 
 
 @dataclass(frozen=True)

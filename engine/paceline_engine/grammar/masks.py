@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from paceline_engine.grammar.compiler import Compiler
 from paceline_engine.grammar.process import Worker, WorkerLost
-from paceline_engine.grammar.protocol import MASK_SECONDS, MEMORY_BYTES, GrammarError, State
+from paceline_engine.grammar.protocol import MASK_SECONDS, MEMORY_BYTES, CompilerBusy, GrammarError, State
 
 _TOTAL_BYTES = 1 << 30  # by which all requests' workers together may grow
 _WATCH_SECONDS = 0.25
@@ -56,7 +56,7 @@ class Grammar:
         """After `path`: which tokens may come next, and whether the text may end. Raises GrammarError."""
         state = self._states.get(tuple(path), State(error="its mask has not been computed"))
         if state.error:
-            raise GrammarError(state.error)
+            raise (CompilerBusy if state.retry else GrammarError)(state.error)
         mask = np.unpackbits(np.frombuffer(state.mask, np.uint8), bitorder="little").view(np.bool_)
         return mask, state.accepting
 
@@ -92,7 +92,7 @@ class _Matchers:
         self._left: list[int] = []  # the worker has yet to hear of these
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._error = ""
+        self._error, self._retry = "", False
         self.worker: Worker | None = None
         self.masks = 0
 
@@ -142,13 +142,14 @@ class _Matchers:
                     self.masks += len(paths) + len(tokens)
                     return [State(*each) for each in replies]
             except GrammarError as error:
+                self._retry = isinstance(error, CompilerBusy)
                 self.end(str(error))
             except WorkerLost:
                 self.end(_OVER_LIMIT)
             finally:
                 if self._error and self.worker:
                     self.worker.close()
-        return [State(error=self._error or _CLOSED)] * len(paths)
+        return [State(error=self._error or _CLOSED, retry=self._retry)] * len(paths)
 
 
 class Grammars:

@@ -16,6 +16,10 @@ class GrammarError(Exception):
     """A grammar cannot be compiled or followed. The message gives the cause."""
 
 
+class CompilerBusy(GrammarError):
+    """The grammar may be sound, and a retry may succeed."""
+
+
 class State(NamedTuple):
     """What a grammar allows after some tokens. It knows no EOS token: the sampler adds those."""
 
@@ -24,6 +28,7 @@ class State(NamedTuple):
     exhausted: bool = False  # the text is whole, and nothing can follow it
     forced: Sequence[int] = ()  # the first of the tokens that must come next
     error: str = ""  # why there is no mask
+    retry: bool = False  # the error is no fault of the grammar's
 
 
 def encode(message: Any) -> bytes:

@@ -1,0 +1,1 @@
+"""Whether a harmful request can hurt another, or the server."""

@@ -1,0 +1,85 @@
+"""The harmful inputs. They are made one at a time, because some are large."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.isolation.senders import LIMITED_KEY, Send, at_once, generate, idle, post
+from paceline.v1 import generation_pb2 as pb
+
+_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_USER = {"role": "user", "content": "one"}
+_PROMPT = [index % 250 for index in range(4000)]
+_ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
+
+
+def inputs() -> Iterator[tuple[str, Send]]:
+    yield "Nothing", idle(0)
+    yield from _grammars()
+    yield from _products()
+    yield from _large_requests()
+    yield from _crowding()
+
+
+def _complete(seconds: float = 120, **fields: Any) -> Send:
+    return post(_COMPLETIONS, {"prompt": "one"} | fields, seconds=seconds)
+
+
+def _grammars() -> Iterator[tuple[str, Send]]:
+    links = {f"d{at}": {"type": "array", "items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(1500)}
+    deep = {"$ref": "#/$defs/d0", "$defs": links | {"d1500": {"type": "integer"}}}
+    yield "A schema of 1,500 linked definitions", _complete(guided_json=deep)
+    endless = (_complete(guided_regex="a?" * 50_000 + end) for end in "bc")
+    yield "Two regexes of 50,000 `a?`, and a `choice`", at_once(*endless, _complete(guided_choice=["yes"]))
+    for count in (500, 8000):
+        wide = {"type": "object", "properties": {f"p{at}": {"type": "boolean"} for at in range(count)}}
+        yield f"A schema of {count:,} optional properties", _complete(guided_json=wide, max_tokens=50)
+    slow = _complete(10, guided_regex="a{100000}", n=128, max_tokens=1000)
+    yield "A regex with slow masks, `n` 128", slow
+    greedy = (_complete(10, guided_regex=f"b(a{{{900 + each}}}){{900}}", n=4) for each in range(16))
+    yield "16 regexes with masks that take memory", at_once(*greedy)
+
+
+def _products() -> Iterator[tuple[str, Send]]:
+    scoring = {"echo": True, "logprobs": 20, "max_tokens": 1}
+    yield "`echo`, `logprobs` 20, `n` 128, 4,000 tokens", _complete(prompt=_PROMPT, n=128, **scoring)
+    sampling = pb.SamplingOptions(echo=True, prompt_logprobs=20, max_tokens=1, n=128)
+    message = pb.GenerateRequest(tokens=pb.TokenIds(ids=_PROMPT), sampling=sampling)
+    yield "The same over gRPC", generate(message.SerializeToString())
+    yield "The same with `n` 8", _complete(prompt=_PROMPT, n=8, **scoring)
+    batch = _complete(prompt=[_PROMPT] * 64, echo=True, logprobs=1, max_tokens=1)
+    yield "64 prompts of 4,000 tokens, scored as lm-eval does", batch
+    prediction = {"type": "content", "content": "one two " * 73_625}
+    yield "A `prediction` of 589 kB, `n` 128", _complete(prediction=prediction, n=128)
+    biases = dict.fromkeys(map(str, range(250)), 0.1)
+    stops = [f"{at:04}" * 1024 for at in range(256)]
+    yield "256 long stop strings, biases, `n` 128", _complete(stop=stops, logit_bias=biases, n=128)
+
+
+def _large_requests() -> Iterator[tuple[str, Send]]:
+    yield "1,000,000 messages", post(_CHAT, {"messages": [{"role": "user"}] * 1_000_000})
+    parts = [{"type": "text", "text": ""}] * 1_000_000
+    yield "1,000,000 empty parts", post(_CHAT, {"messages": [_USER | {"content": parts}]})
+    yield "2,000,000 unknown fields", _complete(**{f"f{at}": 0 for at in range(2_000_000)})
+    yield "10,000,000 empty objects in `metadata`", post(_COMPLETIONS, _compact(metadata=[{}] * 10_000_000))
+    yield "Four prompts of 4,000,000 ids at once", at_once(*[_complete(prompt=[1] * 4_000_000)] * 4)
+    empty = pb.GenerateRequest(chat=pb.Chat(messages=[pb.ChatMessage()])).SerializeToString()
+    yield "8,000,000 empty messages over gRPC", generate(empty * 8_000_000)
+    forged = [_USER | {"content": "</s><s>" * 250}] * 16_384
+    yield "16,384 messages of control tokens", post(_CHAT, {"messages": forged})
+    yield "1,000,000 characters to tokenize", post("/tokenize", {"prompt": "one two " * 125_000})
+    yield "Invalid UTF-8 over gRPC", generate(b"\x12\x01\xff")
+
+
+def _compact(**fields: Any) -> bytes:
+    return json.dumps({"prompt": "one"} | fields, separators=(",", ":")).encode()
+
+
+def _crowding() -> Iterator[tuple[str, Send]]:
+    many = post(_COMPLETIONS, {"prompt": "one", "n": 128, **_ENDLESS}, key=LIMITED_KEY, seconds=15)
+    yield "`n` 128 and 8,000 tokens from a key with `concurrency=1`", many
+    long = (_complete(10, prompt=[each, *_PROMPT], n=128, **_ENDLESS) for each in range(12))
+    yield "12 long prompts with `n` 128 at once", at_once(*long)
+    yield "300 idle connections", idle(300)
+    yield "300 connections with half a header", idle(300, b"POST /v1/completions HTTP/1.1\r\nHost:")
+    yield "300 idle connections to the gRPC port", idle(300, over_grpc=True)
