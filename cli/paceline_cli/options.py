@@ -25,7 +25,10 @@ class _Option(click.Option):
 
     def value_from_envvar(self, ctx: click.Context) -> Any:
         if self.multiple and (value := self.resolve_envvar_value(ctx)):
-            return [item.strip() for item in value.split(",") if item.strip()]
+            items = [item.strip() for item in value.split(",") if item.strip()]
+            if not items and self.name == "api_keys":  # "$A,$B" with both unset must not open a gateway
+                raise click.UsageError(f"{self.envvar} is set, but holds no key")
+            return items
         return super().value_from_envvar(ctx)
 
 

@@ -19,10 +19,10 @@ from paceline_cli.flags import (
     VERIFIER,
     VERIFIER_PEERS,
 )
+from paceline_cli.key_flags import gateway_settings, listed_keys_option
 from paceline_cli.ranks import leave_signals_to_rank_0, local_ranks
 from paceline_engine.parallel.place import given_place
 from paceline_engine.settings import EngineSettings
-from paceline_gateway.settings import GatewaySettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.addresses import available_port
 from paceline_services.logs import configure_logging, printable
@@ -55,6 +55,7 @@ def _report_as(service: str, server: ServerSettings) -> None:
 
 @click.command()
 @GATEWAY_PEERS.options()
+@listed_keys_option
 @GATEWAY.options(defaults=DEFAULT_PORTS["gateway"])
 @SERVER.options(defaults=DEFAULT_PORTS["gateway"])
 @startup_errors()
@@ -62,7 +63,7 @@ def gateway(**parameters: Any) -> None:
     """Run a gateway: the public APIs, gRPC and HTTP, in front of verifiers."""
     if not parameters["verifiers"]:
         raise click.UsageError("give at least one --verifier HOST:PORT")
-    settings = GatewaySettings(**GATEWAY.given(parameters), **GATEWAY_PEERS.given(parameters))
+    settings = gateway_settings(parameters, parameters["verifiers"])
     server = server_settings(parameters)
     _report_as("gateway", server)
     from paceline_gateway.app import run

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from paceline_cli.failures import Failure
+from paceline_cli.key_flags import KEY_VARIABLES
 from paceline_cli.options import VARIABLE_PREFIX
 
 T = TypeVar("T")
@@ -47,7 +48,11 @@ class Supervisor:
         self, name: str, command: Sequence[str], variables: Mapping[str, str] | None = None
     ) -> Child:
         """Start a child that writes straight to our stdout and stderr, so its progress bars work."""
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(VARIABLE_PREFIX)}
+        inherited = {
+            key: value
+            for key, value in os.environ.items()
+            if not key.startswith(VARIABLE_PREFIX) and key not in KEY_VARIABLES
+        }
         inherited.pop("RANK", None)  # a job runner's would make the verifier wait for ranks that never come
         process = await asyncio.create_subprocess_exec(
             *command,

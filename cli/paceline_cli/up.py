@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ import click
 from paceline_cli import vllm
 from paceline_cli.failures import startup_errors
 from paceline_cli.flags import DEFAULT_PORTS, ENGINE, ENGINE_FILES, GATEWAY, SERVER, VERIFIER
+from paceline_cli.key_flags import gateway_settings, listed_keys_option
 from paceline_cli.local_stack import StackPlan, run_stack
 from paceline_cli.options import option
 from paceline_cli.services import server_settings
@@ -44,7 +44,7 @@ _EXIT_SECONDS = 10.0
 @option(
     "--speculative-config", type=vllm.speculative_config, metavar="JSON", help="vLLM's way to name a draft."
 )
-@option("--api-keys", "listed_keys", type=vllm.api_keys, metavar="KEY,KEY", help="The same as --api-key.")
+@listed_keys_option
 @GATEWAY.options(defaults=DEFAULT_PORTS["gateway"])
 @SERVER.options(defaults=DEFAULT_PORTS["gateway"])
 @VERIFIER.options()
@@ -123,8 +123,7 @@ def _gpu_index(device: str) -> int | None:
 
 def _gateway_settings(parameters: dict[str, Any]) -> GatewaySettings:
     """Its files are tried here, so that a fault in one is reported before any model loads."""
-    keys = (*parameters["api_keys"], *(parameters["listed_keys"] or ()))
-    settings = replace(GatewaySettings(verifiers=(), **GATEWAY.given(parameters)), api_keys=keys)
-    read_keys(keys, settings.api_key_file)
+    settings = gateway_settings(parameters)
+    read_keys(settings.api_keys, settings.api_key_file)
     public_identity(settings.ssl_certfile, settings.ssl_keyfile)
     return settings

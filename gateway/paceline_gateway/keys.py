@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from paceline_gateway.not_keys import mistaken_for_key
 from paceline_services.errors import SetupError
 from paceline_services.files import decode_text
 
@@ -73,6 +74,8 @@ def read_key_file(path: str) -> list[Key]:
 
 def _read_line(first: str, rest: str = "") -> Key:
     text, settings = secret(first), {}
+    if kind := mistaken_for_key(text):
+        raise ValueError(f"this looks like {kind}, not a key; remove it, or start the line with #")
     for word in shlex.split(" ".join(rest.split()), comments=True):
         name, equals, value = word.partition("=")
         if not equals or name.lower() not in ("team", "models", "concurrency"):
