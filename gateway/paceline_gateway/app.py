@@ -2,12 +2,11 @@
 
 import gc
 import logging
-import resource
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 
-from paceline.v1 import generation_pb2, generation_pb2_grpc
+from paceline.v1 import generation_pb2
 from paceline_gateway.core import Core
 from paceline_gateway.door import Door
 from paceline_gateway.failover import Failover
@@ -19,6 +18,7 @@ from paceline_gateway.keys import read_keys
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.addresses import join_address, local_address
+from paceline_services.decoding import add_undecoded
 from paceline_services.discovery import follow_addresses
 from paceline_services.process import run_service
 from paceline_services.server import Server
@@ -26,8 +26,6 @@ from paceline_services.settings import ServerSettings
 from paceline_services.tls import public_identity
 
 logger = logging.getLogger(__name__)
-
-_OPEN_FILES = 65_536
 
 
 class Gateway:
@@ -46,17 +44,17 @@ class Gateway:
             self.fleet, Failover(self.fleet, metrics, settings.resume_wait), server.lifecycle, metrics
         )
         door = Door(keys, settings, server.lifecycle, metrics)
+        service = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]
         server.add_servicer(
-            GenerationApi(core, door),
-            generation_pb2_grpc.add_GenerationServiceServicer_to_server,
-            generation_pb2.DESCRIPTOR.services_by_name["GenerationService"],
+            GenerationApi(core, door, metrics), partial(add_undecoded, service=service), service
         )
         server.add_listener(partial(self._listen, HttpApi(core, door, metrics)))
 
     @asynccontextmanager
     async def _listen(self, api: HttpApi, host: str) -> AsyncIterator[None]:
         scheme, tls = ("https", self._identity.context) if self._identity else ("http", None)
-        async with serve_http(api, host, self._settings.port, tls) as self.http_port:
+        port, requests = self._settings.port, self._settings.max_open_requests
+        async with serve_http(api, host, port, requests, tls) as self.http_port:
             self.http_url = f"{scheme}://{local_address(host, self.http_port)}"
             logger.info("HTTP on %s://%s", scheme, join_address(host, self.http_port))
             yield
@@ -66,10 +64,5 @@ class Gateway:
 
 
 def run(settings: GatewaySettings, server: ServerSettings) -> None:
-    # Each HTTP client takes a file descriptor, and a shell's usual limit is 1,024.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     gc.freeze()  # a full collection stops the event loop, and need not walk the libraries
     run_service(partial(Gateway, settings), server)

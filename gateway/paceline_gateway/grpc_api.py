@@ -4,39 +4,47 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
 from paceline_gateway.core import FAULT, Core
 from paceline_gateway.door import Door
+from paceline_gateway.metrics import GatewayMetrics
+from paceline_services.decoding import read_request
 from paceline_services.errors import RequestError, abort, internal
 from paceline_services.tracing import TRACEPARENT_KEY
 
 logger = logging.getLogger(__name__)
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
+M = TypeVar("M", bound=Message)
 
 
 class GenerationApi:
-    def __init__(self, core: Core, door: Door) -> None:
+    """For `add_undecoded`: a request is read only once its key has been checked."""
+
+    def __init__(self, core: Core, door: Door, metrics: GatewayMetrics) -> None:
         self._core = core
         self._door = door
+        self._metrics = metrics
 
-    async def Generate(self, unary: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+    async def Generate(self, _: object, context: Context) -> pb.GenerateResponse:
         async with self._serve("Generate", context) as call, self._door.admit(call.method, call.key):
-            request = pb.GenerateStreamRequest.FromString(unary.SerializeToString())
+            request = await self._read(call, context, pb.GenerateStreamRequest)  # it has the same fields
             response = await self._core.generate(call, request)
             await _send_headers(context, call)
             return response
 
-    async def GenerateStream(self, request: pb.GenerateStreamRequest, context: Context) -> None:
+    async def GenerateStream(self, _: object, context: Context) -> None:
         async with (
             self._serve("GenerateStream", context) as call,
             self._door.admit(call.method, call.key) as attend,
         ):
+            request = await self._read(call, context, pb.GenerateStreamRequest)
             begun = False
 
             async def deliver(part: pb.GenerateStreamResponse) -> None:
@@ -49,19 +57,29 @@ class GenerationApi:
 
             await self._core.stream(call, request, deliver)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+    async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
         async with self._serve("Tokenize", context) as call, self._door.admit(call.method, call.key):
+            request = await self._read(call, context, pb.TokenizeRequest)
             response = await self._core.tokenize(call, request)
             await _send_headers(context, call)
             return response
 
-    async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+    async def ListModels(self, _: object, context: Context) -> pb.ListModelsResponse:
         async with self._serve("ListModels", context) as call:
+            await self._read(call, context, pb.ListModelsRequest)
             return pb.ListModelsResponse(models=self._core.models(call.key))
 
-    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
+    async def GetStatus(self, _: object, context: Context) -> pb.GetStatusResponse:
         async with self._serve("GetStatus", context) as call:
+            await self._read(call, context, pb.GetStatusRequest)
             return pb.GetStatusResponse(verifiers=await self._core.statuses(call.key))
+
+    async def _read(self, call: Call, context: Context, kind: type[M]) -> M:
+        try:
+            return await read_request(context, kind)
+        except RequestError as error:
+            self._metrics.count_request(call.method, "", call.key.team, error.status)
+            raise
 
     @asynccontextmanager
     async def _serve(self, method: str, context: Context) -> AsyncIterator[Call]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import time
 
 from paceline_services import request_records
 from paceline_services.json_logs import JsonFormatter
@@ -14,6 +15,20 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey. Tabs and newlines stay."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class OnceAMinute:
+    """For messages that a client can cause at will. Each is remembered, so none may hold a client's text."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, float] = {}
+
+    def allows(self, message: str) -> bool:
+        now = time.monotonic()
+        if message in self._last and now - self._last[message] < 60:
+            return False
+        self._last[message] = now
+        return True
 
 
 class EscapingFormatter(logging.Formatter):

@@ -1,15 +1,22 @@
 """A service's Prometheus registry and its /metrics endpoint."""
 
 import asyncio
-import socket
-import socketserver
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from prometheus_client import CollectorRegistry, MetricsHandler, PlatformCollector, ProcessCollector
 
 from paceline_services.addresses import listen
+from paceline_services.connections import HEADER_SECONDS, Connection, ConnectionPool
+from paceline_services.descriptors import METRICS_SHARE, descriptors_for
+from paceline_services.logs import OnceAMinute
+
+logger = logging.getLogger(__name__)
+
+# Each has a thread.
+_MAX_CONNECTIONS = 16
 
 # Seconds, from one token on a GPU to a long answer on a CPU.
 LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
@@ -22,32 +29,48 @@ def new_registry() -> CollectorRegistry:
     return registry
 
 
-class _Endpoint(socketserver.ThreadingMixIn, socketserver.BaseServer):
-    """Answers each scrape in a thread. The event loop accepts, so nothing polls and closing is instant."""
+class _Scrape(MetricsHandler):
+    """Answers one connection in its own thread, so that collecting does not hold the event loop."""
 
-    daemon_threads = True
+    def __init__(self, connection: Connection, endpoint: "_Endpoint") -> None:
+        self.registry = endpoint.registry
+        self._endpoint = endpoint
+        super().__init__(connection, connection.getpeername(), None)  # type: ignore[arg-type]
 
-    def shutdown_request(self, request: Any) -> None:
-        request.close()
+    def do_GET(self) -> None:
+        self._endpoint.on_loop(self.request.mark_busy)
+        super().do_GET()
 
-    def accept(self, listener: socket.socket) -> None:
+
+class _Endpoint:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.registry = registry
+        self._loop = asyncio.get_running_loop()
+        self._failures = OnceAMinute()
+
+    def take(self, connection: Connection) -> None:
+        connection.settimeout(HEADER_SECONDS)
+        threading.Thread(target=self._answer, args=[connection], name="metrics", daemon=True).start()
+
+    def on_loop(self, call: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(call)
+
+    def _answer(self, connection: Connection) -> None:
         try:
-            connection, peer = listener.accept()
-        except OSError:  # The scraper has already left.
-            return
-        connection.settimeout(10)
-        self.process_request(connection, peer)
+            with suppress(OSError):  # the scraper has left, or was hung up on
+                _Scrape(connection, self)
+        except Exception as error:
+            if self._failures.allows(type(error).__name__):
+                logger.warning("a request for metrics failed: %r", error)
+        finally:
+            self.on_loop(connection.close)
 
 
 @contextmanager
 def serve_metrics(registry: CollectorRegistry, host: str, port: int) -> Iterator[int]:
     """Serve the registry over HTTP, and yield the bound port."""
-    loop = asyncio.get_running_loop()
-    with listen(host, port, "--metrics-port") as listener:
-        listener.setblocking(False)
-        endpoint = _Endpoint(listener.getsockname(), MetricsHandler.factory(registry))
-        loop.add_reader(listener, endpoint.accept, listener)
-        try:
-            yield listener.getsockname()[1]
-        finally:
-            loop.remove_reader(listener)
+    limit = min(_MAX_CONNECTIONS, descriptors_for(METRICS_SHARE))
+    pool = ConnectionPool("metrics", limit, _Endpoint(registry).take)
+    with listen(host, port, "--metrics-port") as listener, pool.accepting(listener):
+        yield listener.getsockname()[1]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from paceline_services.addresses import join_address
+from paceline_services.descriptors import raise_descriptor_limit
 from paceline_services.json_logs import adopt_library_loggers
 from paceline_services.server import Server, Service, serving
 from paceline_services.settings import ServerSettings
@@ -30,6 +31,7 @@ def run_service(build: Callable[[Server], Service], settings: ServerSettings) ->
     """
     if settings.log_format == "json":
         adopt_library_loggers()
+    raise_descriptor_limit()
     asyncio.run(_serve(build, settings))
 
 

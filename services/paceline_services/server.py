@@ -9,15 +9,17 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
 from paceline_services.addresses import available_port, is_loopback, join_address, local_address
+from paceline_services.descriptors import GRPC_SHARE, HEALTH_SHARE, HTTP_SHARE, descriptors_for
 from paceline_services.errors import ListenError
 from paceline_services.lifecycle import Lifecycle
 from paceline_services.metrics import new_registry, serve_metrics
 from paceline_services.settings import ServerSettings
+from paceline_services.standard_rpcs import add_health, add_reflection
 from paceline_services.tls import Identity, mutual_identity
 from paceline_services.transport import SERVER_OPTIONS
 
@@ -51,7 +53,7 @@ class Server:
         self.lifecycle = Lifecycle()
         self.registry = new_registry()
         self.listeners: list[Callable[[str], AbstractAsyncContextManager[None]]] = []
-        self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
+        self._servicers: list[tuple[object, Callable[[Any, Any], None]]] = []
         self._service_names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
 
     def guard(self, identity: Identity | None, missing_flags: str) -> None:
@@ -66,7 +68,7 @@ class Server:
         self, servicer: object, add_to_server: Callable[[Any, Any], None], descriptor: ServiceDescriptor
     ) -> None:
         """Serve `servicer`, given its generated `add_..._to_server` function and its descriptor."""
-        add_to_server(servicer, self._grpc)
+        self._servicers.append((servicer, add_to_server))
         self._service_names.append(descriptor.full_name)
         self.lifecycle.report_as(descriptor.full_name)
 
@@ -82,15 +84,18 @@ class Server:
                 self._settings.host,
                 self._missing_flags,
             )
-        reflection.enable_server_reflection(self._service_names, self._grpc)
+        server = _grpc_server(GRPC_SHARE if self.listeners else GRPC_SHARE + HTTP_SHARE)
+        for servicer, add_to_server in self._servicers:
+            add_to_server(servicer, server)
+        add_reflection(self._service_names, server)
         await self.lifecycle.set_ready(False)
-        return await self._open(self._grpc, self._settings.grpc_port, "--grpc-port", self._credentials)
+        return await self._open(server, self._settings.grpc_port, "--grpc-port", self._credentials)
 
     async def start_health(self) -> int | None:
         """Open the health port, if there is one. Its own server keeps probes out of the requests' queue."""
         if (port := self._settings.health_port) is None:
             return None
-        return await self._open(grpc.aio.server(options=SERVER_OPTIONS), port, "--health-port", None)
+        return await self._open(_grpc_server(HEALTH_SHARE), port, "--health-port", None)
 
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop(_FLUSH_SECONDS) for server in self._servers))
@@ -98,7 +103,7 @@ class Server:
     async def _open(
         self, server: grpc.aio.Server, port: int, flag: str, credentials: grpc.ServerCredentials | None
     ) -> int:
-        health_pb2_grpc.add_HealthServicer_to_server(self.lifecycle.health, server)
+        add_health(self.lifecycle.health, server)
         # gRPC does not say why a bind failed, so a plain socket tries first.
         available_port(self._settings.host, port, flag)
         address = join_address(self._settings.host, port)
@@ -112,6 +117,12 @@ class Server:
         await server.start()
         self._servers.append(server)
         return port
+
+
+def _grpc_server(share: float) -> grpc.aio.Server:
+    """Past its share of the file descriptors, it closes each new connection at once."""
+    limit = ("grpc.max_allowed_incoming_connections", descriptors_for(share))
+    return grpc.aio.server(options=(*SERVER_OPTIONS, limit))
 
 
 @dataclass(frozen=True)

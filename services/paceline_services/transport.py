@@ -27,6 +27,10 @@ SERVER_OPTIONS = (
     ("grpc.server_max_unrequested_time_in_server", 3600),
     # Below the keepalive time, or the server closes streams with too_many_pings.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # gRPC cannot evict a connection, so a silent one keeps its place this long. The default is two minutes.
+    ("grpc.server_handshake_timeout_ms", 5_000),
+    # A connection without calls. Its client connects again for the next one.
+    ("grpc.max_connection_idle_ms", 75_000),
 )
 
 CHANNEL_OPTIONS = (

@@ -1,7 +1,7 @@
 """What every HTTP request passes through: its id, its key, the headers of its response, and the count."""
 
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from starlette.datastructures import Headers
@@ -12,6 +12,7 @@ from paceline_gateway.core import Core
 from paceline_gateway.door import ANYONE, Attend, Door, SlowReader
 from paceline_gateway.http_api import routes
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
+from paceline_gateway.http_api.exchange import Exchange
 from paceline_gateway.http_api.parsing import BodyReader
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_services.tracing import TRACEPARENT_KEY
@@ -44,7 +45,7 @@ class HttpApi:
         self._started = int(time.time())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name = request_id()
+        name, exchange = request_id(), Exchange(scope, receive, send)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -54,17 +55,19 @@ class HttpApi:
                     (REQUEST_ID_KEY.encode(), name.encode()),
                     *_HEADERS,
                 ]
-            await send(message)
+            await exchange.send(message)
 
         try:
             with in_openai_terms():
                 name = request_id(Headers(scope=scope).get(REQUEST_ID_KEY) or name)
                 with suppress(SlowReader):  # it would not read an error either
-                    await self._serve(name, scope, receive, send_with_headers)
+                    await self._serve(name, scope, exchange, receive, send_with_headers)
         except ApiError as error:
             await error.response()(scope, receive, send_with_headers)
+        finally:
+            exchange.end()
 
-    async def _serve(self, name: str, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, name: str, scope: Scope, exchange: Exchange, receive: Receive, send: Send) -> None:
         path, headers = scope["path"], Headers(scope=scope)
         method = path if path in _WORK else "other"
         public = path in _PUBLIC or path.startswith(_PUBLIC_FOLDER)
@@ -73,8 +76,10 @@ class HttpApi:
         context = routes.Context(core=self._core, reader=self._reader, started=self._started, call=call)
         scope["state"] = {"context": context}
         if path in _WORK:
-            async with self._door.admit(method, key) as attend:
-                await routes.app(scope, receive, partial(_send_in_pieces, send, attend))
+            async with AsyncExitStack() as held:
+                with exchange.queued():
+                    attend = await held.enter_async_context(self._door.admit(method, key))
+                await routes.app(scope, exchange.receive, partial(_send_in_pieces, send, attend))
         else:
             await routes.app(scope, receive, send)
 

@@ -1,0 +1,127 @@
+"""Decodes the gRPC requests of callers who are not trusted, within limits and with errors in our words."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any, TypeVar, cast
+
+import grpc
+from google.protobuf.descriptor import Descriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+
+from paceline_services.errors import RequestError, invalid_argument
+
+M = TypeVar("M", bound=Message)
+
+# Decoding holds the interpreter's lock, and an empty part of two bytes takes 100 bytes of memory.
+# A packed list of numbers counts as one field.
+MAX_FIELDS = 1 << 18
+_FIELDS_A_TURN = 512
+_MESSAGE_SECONDS = 120
+# Protobuf's wire types.
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 3: 0, 4: 0, 5: 4}
+
+
+def add_undecoded(servicer: object, server: grpc.aio.Server, service: ServiceDescriptor) -> None:
+    """Serve each method as `servicer.Method(requests, context)`, which is to call `read_request`.
+
+    gRPC would read and decode a single request before any check, and answer a faulty one with UNKNOWN.
+    It leaves a stream of requests to the method, and on the wire the two are the same.
+    """
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+    for method in service.methods:
+        if not hasattr(servicer, method.name):  # gRPC then answers UNIMPLEMENTED
+            continue
+        handler = (
+            grpc.stream_stream_rpc_method_handler
+            if method.server_streaming
+            else grpc.stream_unary_rpc_method_handler
+        )
+        handlers[method.name] = handler(
+            getattr(servicer, method.name), response_serializer=lambda message: message.SerializeToString()
+        )
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
+
+
+async def read_request(context: grpc.aio.ServicerContext[Any, Any], kind: type[M]) -> M:
+    """Raises RequestError."""
+    try:
+        async with asyncio.timeout(_MESSAGE_SECONDS):
+            data = await context.read()
+    except TimeoutError:
+        message = f"the request did not arrive within {_MESSAGE_SECONDS:g} s"
+        raise RequestError(grpc.StatusCode.DEADLINE_EXCEEDED, None, message) from None
+    if not isinstance(data, bytes):
+        raise _refusal("the call ended without a request")
+    return await decode(data, kind)
+
+
+async def decode(data: bytes, kind: type[M]) -> M:
+    """Raises RequestError."""
+    if len(data) > 2 * MAX_FIELDS:
+        await _check(data, kind)
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        await _check(data, kind)  # names the field, if one is at fault
+        raise _malformed() from None
+
+
+async def _check(data: bytes, kind: type[Message]) -> None:
+    descriptor = cast(Descriptor, kind.DESCRIPTOR)
+    for count, _ in enumerate(_walk(memoryview(data), descriptor, ""), 1):
+        if count > MAX_FIELDS:
+            raise _refusal(f"the request has more than {MAX_FIELDS:,} fields and list items")
+        if count % _FIELDS_A_TURN == 0:
+            await asyncio.sleep(0)
+
+
+def _walk(data: memoryview, descriptor: Descriptor, path: str) -> Iterator[None]:
+    """Yields once for each field at any depth, and raises at a fault. No request's type contains itself."""
+    position = 0
+    seen: dict[str, int] = {}
+    while position < len(data):
+        yield
+        tag, position = _varint(data, position)
+        if (wire_type := tag & 7) == _VARINT:
+            _, position = _varint(data, position)
+        elif wire_type in _FIXED_BYTES:
+            position += _FIXED_BYTES[wire_type]
+        elif wire_type == _LENGTH_DELIMITED:
+            length, start = _varint(data, position)
+            if (position := start + length) > len(data):
+                raise _malformed()
+            if field := descriptor.fields_by_number.get(tag >> 3):
+                index = seen[field.name] = seen.get(field.name, -1) + 1
+                name = f"{path}{field.name}[{index}]" if field.is_repeated else path + field.name
+                if field.message_type:
+                    yield from _walk(data[start:position], field.message_type, f"{name}.")
+                elif field.type == field.TYPE_STRING:
+                    _check_text(data[start:position], name)
+        else:
+            raise _malformed()
+
+
+def _varint(data: memoryview, start: int) -> tuple[int, int]:
+    """Its value, and the position after it."""
+    value = 0
+    for index, byte in enumerate(data[start : start + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    raise _malformed()
+
+
+def _check_text(data: memoryview, field: str) -> None:
+    try:
+        str(data, "utf-8")
+    except UnicodeDecodeError as error:
+        raise invalid_argument(field, f"is not valid UTF-8 at byte {error.start}") from None
+
+
+def _malformed() -> RequestError:
+    return _refusal("the request is not a valid protobuf message of this method's type")
+
+
+def _refusal(message: str) -> RequestError:
+    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, None, message)
