@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 import grpc
@@ -16,7 +17,7 @@ from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.progress import Progress
 from paceline_gateway.routing import Replica, choose_replica
-from paceline_gateway.suspects import REMEMBERED_SECONDS, Record, Suspects
+from paceline_gateway.suspects import REMEMBERED_SECONDS, Content, Record, Suspects
 from paceline_services.errors import RequestError, internal, read_error, unavailable, verifier_full
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,10 @@ class Journey:
     blamed_by: set[str] = field(default_factory=set)
     waiting_since: float | None = None
     last_failure: str = ""
+
+    @cached_property
+    def content(self) -> Content | None:
+        return Content(self.request) if self.request else None
 
 
 class Failover:
@@ -73,9 +78,9 @@ class Failover:
                 if not self._note_failure(journey, link, instance, error):
                     raise error from failure
             finally:
-                request, progress = journey.request, journey.progress
-                if request and progress and (progress.advanced or progress.complete):
-                    self._suspects.clear(request)
+                content, progress = journey.content, journey.progress
+                if content and progress and (progress.advanced or progress.complete):
+                    self._suspects.clear(content)
 
     async def _next_link(self, journey: Journey) -> VerifierLink:
         settled = False
@@ -102,7 +107,7 @@ class Failover:
     def _is_suspected(self, journey: Journey, ready: list[Replica]) -> bool:
         """Raises RequestError for a request that has had its second chance."""
         serving = {each.instance for each in ready}
-        record = self._suspects.record(journey.request) if journey.request else Record()
+        record = self._suspects.record(journey.content) if journey.content else Record()
         # An instance that is serving again was only out of reach.
         if len(victims := record.lost - serving) > 1:
             message = (
@@ -126,18 +131,18 @@ class Failover:
         if error.status not in _LOST:
             return False
         journey.last_failure = error.message
-        request, progress = journey.request, journey.progress
+        content, progress = journey.content, journey.progress
         if not orderly:
             link.doubt(error.message)
         if progress and progress.advanced:
             journey.tried, journey.full, journey.blamed_by, journey.waiting_since = set(), {}, set(), None
             if not orderly:  # it may only have been the connection
                 return True
-        elif request and progress and progress.in_hand and not orderly:
+        elif content and progress and progress.in_hand and not orderly:
             logger.warning("request %s may have brought down verifier %s", journey.request_id, link.address)
             self._metrics.suspects.labels(journey.model).inc()
             left_others = any(each.instance != instance for each in self._ready(journey.model))
-            self._suspects.blame(request, instance, left_others=left_others)
+            self._suspects.blame(content, instance, left_others=left_others)
             journey.blamed_by.add(instance)
         journey.tried.add((link.address, instance))
         return True

@@ -60,8 +60,9 @@ def prefix_key(request: pb.GenerateStreamRequest) -> bytes:
         case "chat":
             start = b""
             for message in request.chat.messages:
-                start += f"{message.role}\0{message.content[:_PREFIX_BYTES]}\0".encode()
-                if message.role == "user" or len(start) >= _PREFIX_BYTES:
+                role = message.role[:_PREFIX_BYTES]
+                start += f"{role}\0{message.content[:_PREFIX_BYTES]}\0".encode()
+                if role == "user" or len(start) >= _PREFIX_BYTES:
                     break
         case "tokens":
             ids = request.tokens.ids[: _PREFIX_BYTES // 4]

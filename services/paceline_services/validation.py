@@ -3,7 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sized
+from array import array
+from collections.abc import Sequence, Sized
+from functools import lru_cache
+from itertools import accumulate
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
@@ -27,6 +30,12 @@ _MAX_GRAMMAR_CHARACTERS = 512 * 1024
 _MAX_JSON_DEPTH = 64
 _MAX_NAMES, _MAX_NAME_CHARACTERS = 64, 1024  # of drafts, and of the cache salt
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+
+_IDS_A_SLICE = 4096
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # 1 and -1, as signed bytes
+_NOT_BRACKETS = bytes(range(256)).translate(None, b"[{]}")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]..")
+_SURROGATE_PAIR = re.compile(r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..")
 
 
 def validate_generate(request: pb.GenerateStreamRequest) -> None:
@@ -58,10 +67,11 @@ def validate_tokenize(request: pb.TokenizeRequest) -> None:
             _validate_chat(request.chat)
 
 
-def _validate_ids(field: str, tokens: Iterable[int]) -> None:
-    if min(tokens, default=0) < 0:
-        index, token = next(each for each in enumerate(tokens) if each[1] < 0)
-        raise invalid_argument(f"{field}[{index}]", f"must be at least 0, got {token}")
+def _validate_ids(field: str, tokens: Sequence[int]) -> None:
+    for start in range(0, len(tokens), _IDS_A_SLICE):
+        if min(part := tokens[start : start + _IDS_A_SLICE]) < 0:
+            index, token = next(each for each in enumerate(part, start) if each[1] < 0)
+            raise invalid_argument(f"{field}[{index}]", f"must be at least 0, got {token}")
 
 
 def _validate_chat(chat: pb.Chat) -> None:
@@ -74,8 +84,8 @@ def _validate_chat(chat: pb.Chat) -> None:
                 f"chat.messages[{index}].role",
                 "must not be empty; usual roles are system, user and assistant",
             )
-    if chat.chat_template_kwargs:
-        _validate_object("chat.chat_template_kwargs", chat.chat_template_kwargs)
+    if variables := chat.chat_template_kwargs:
+        _validate_object("chat.chat_template_kwargs", variables)
     _validate_tools(chat)
 
 
@@ -85,19 +95,20 @@ def _validate_tools(chat: pb.Chat) -> None:
     _at_most("chat.tools", schemas, _MAX_GRAMMAR_CHARACTERS, "characters of schemas")
     names: set[str] = set()
     for index, tool in enumerate(chat.tools):
-        if not _TOOL_NAME.fullmatch(tool.name) or tool.name in names:
+        if not _TOOL_NAME.fullmatch(name := tool.name) or name in names:
             rule = 'must be unique, and 1 to 128 letters, digits and characters of "_-."'
-            raise invalid_argument(f"chat.tools[{index}].name", f"{rule}, got {tool.name[:200]!r}")
-        names.add(tool.name)
+            raise invalid_argument(f"chat.tools[{index}].name", f"{rule}, got {name[:200]!r}")
+        names.add(name)
         if tool.parameters:
             _validate_object(f"chat.tools[{index}].parameters", tool.parameters)
     if chat.tool_choice not in pb.ToolChoice.values():
         raise invalid_argument("chat.tool_choice", f"must be a ToolChoice, got {chat.tool_choice}")
     if chat.tool_choice == pb.TOOL_CHOICE_REQUIRED and not names:
         raise invalid_argument("chat.tool_choice", "requires a call, so at least 1 tool must be given")
-    if chat.tool_choice == pb.TOOL_CHOICE_NAMED and chat.tool_name not in names:
-        raise invalid_argument("chat.tool_name", f"must name one of the tools, got {chat.tool_name[:200]!r}")
-    if chat.tool_choice != pb.TOOL_CHOICE_NAMED and chat.tool_name:
+    chosen = chat.tool_name
+    if chat.tool_choice == pb.TOOL_CHOICE_NAMED and chosen not in names:
+        raise invalid_argument("chat.tool_name", f"must name one of the tools, got {chosen[:200]!r}")
+    if chat.tool_choice != pb.TOOL_CHOICE_NAMED and chosen:
         raise invalid_argument("chat.tool_name", "needs the tool choice TOOL_CHOICE_NAMED")
 
 
@@ -145,41 +156,49 @@ def _validate_stopping(sampling: pb.SamplingOptions) -> None:
 def _validate_structure(output: pb.StructuredOutput) -> None:
     match output.WhichOneof("form"):
         case "json_schema":
-            _validate_object("structured_output.json_schema", output.json_schema)
+            _validate_schema(output.json_schema)
         case "regex":
-            if not output.regex:
+            if not (regex := output.regex):
                 raise invalid_argument("structured_output.regex", "must hold at least 1 character")
-            _at_most("structured_output.regex", output.regex, _MAX_GRAMMAR_CHARACTERS, "characters")
+            _at_most("structured_output.regex", regex, _MAX_GRAMMAR_CHARACTERS, "characters")
         case "choice":
-            if not (output.choice.texts and all(output.choice.texts)):
-                raise invalid_argument(
-                    "structured_output.choice", "must hold at least 1 text, and no empty one"
-                )
-            _at_most(
-                "structured_output.choice",
-                "".join(output.choice.texts),
-                _MAX_GRAMMAR_CHARACTERS,
-                "characters",
-            )
+            field = "structured_output.choice"
+            _at_most(field, output.choice.texts, _MAX_GRAMMAR_CHARACTERS, "texts")
+            if not ((texts := output.choice.texts[:]) and all(texts)):
+                raise invalid_argument(field, "must hold at least 1 text, and no empty one")
+            _at_most(field, "".join(texts), _MAX_GRAMMAR_CHARACTERS, "characters")
+
+
+@lru_cache(maxsize=4)
+def _validate_schema(text: str) -> None:
+    """Remembers the last that passed: the prompts of a list each come with the same one."""
+    _validate_object("structured_output.json_schema", text)
 
 
 def _validate_object(field: str, text: str) -> None:
+    """Depth and escapes are checked in the text, which is several times faster than walking the value."""
     _at_most(field, text, _MAX_GRAMMAR_CHARACTERS, "characters")
-    too_deep = invalid_argument(field, f"must be nested at most {_MAX_JSON_DEPTH} deep")
+    plain = text.replace("\\\\", "__").replace('\\"', "_")  # so every quote opens or closes a string
+    steps = "".join(plain.split('"')[::2]).encode().translate(_DEPTH_STEPS, _NOT_BRACKETS)
+    if max(accumulate(array("b", steps)), default=0) > _MAX_JSON_DEPTH:
+        raise invalid_argument(field, f"must be nested at most {_MAX_JSON_DEPTH} deep")
     try:
-        level = [json.loads(text)]
-        json.dumps(level, allow_nan=False, ensure_ascii=False).encode()  # no NaN, and no half of a character
-    except RecursionError as error:
-        raise too_deep from error
+        value = _DECODER.decode(text)
     except ValueError as error:
         raise invalid_argument(field, f"must be JSON: {error}") from error
-    if not isinstance(level[0], dict):
+    if half := _SURROGATE.search(_SURROGATE_PAIR.sub("", plain)):
+        raise invalid_argument(field, f"must be JSON: {half[0]} is half of a character")
+    if not isinstance(value, dict):
         raise invalid_argument(field, "must be a JSON object")
-    for _ in range(_MAX_JSON_DEPTH):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [member for each in members for member in each if isinstance(member, dict | list)]
-    if level:
-        raise too_deep
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:40]} is not a finite number")
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 
 def _at_most(field: str, value: Sized, limit: int, unit: str) -> None:

@@ -1,4 +1,6 @@
+import json
 import math
+import random
 
 import grpc
 import pytest
@@ -90,3 +92,31 @@ def test_values_at_the_limits_pass(fields):
 def test_tokenize_needs_an_input(fields, field):
     with pytest.raises(RequestError, match=field):
         validate_tokenize(pb.TokenizeRequest(**fields))
+
+
+def test_a_negative_id_is_found_far_into_a_list():
+    with pytest.raises(RequestError, match=r"tokens.ids\[10000\] must be at least 0, got -2"):
+        validate_generate(pb.GenerateStreamRequest(tokens={"ids": [1] * 10_000 + [-2, -3]}))
+
+
+def test_a_schema_passes_if_the_standard_library_can_write_it_back_as_json():
+    dice, passed = random.Random(0), 0
+    pieces = ["\\\\", '\\"', "\\ud83d", "\\uDE00", "\\ud83d\\ude00", "ud83d", "\\u00e9", "[" * 70, "}"]
+    for _ in range(500):
+        string = "".join(dice.choices(pieces, k=3))
+        text = f'{{"{string}": {dice.choice(["1.5", "[[1e308]]", "{}", "-1e999", "Infinity"])}}}'
+        request = pb.GenerateStreamRequest(**formed(json_schema=text))
+        try:
+            json.dumps(json.loads(text), allow_nan=False, ensure_ascii=False).encode()
+        except ValueError:
+            with pytest.raises(RequestError, match="must be JSON"):
+                validate_generate(request)
+        else:
+            passed += 1
+            assert validate_generate(request) is None
+    assert 50 < passed < 450
+
+
+def test_a_schema_may_be_nested_64_deep():
+    schema = '{"a":[' * 32 + "]}" * 32
+    assert validate_generate(pb.GenerateStreamRequest(**formed(json_schema=schema))) is None

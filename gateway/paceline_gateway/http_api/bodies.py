@@ -17,6 +17,7 @@ Int32: TypeAlias = Annotated[TokenId, BeforeValidator(_whole)]
 Int64: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_whole)]
 # Without fail_fast, a long list of wrong items would cost an error for each.
 Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
+Entries: TypeAlias = Annotated[dict[str, T], Field(fail_fast=True)]
 JsonObject: TypeAlias = dict[str, Any]
 
 
@@ -196,7 +197,7 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = _optional("From token ids to -100 to 100.")
+    logit_bias: Entries[float] | None = _optional("From token ids to -100 to 100.")
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | JsonObject | None = None

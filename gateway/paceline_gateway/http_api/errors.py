@@ -57,6 +57,10 @@ class ApiError(Exception):
         self.code = code
         self.headers = headers
 
+    def __reduce__(self) -> tuple[type["ApiError"], tuple[object, ...]]:
+        """One may be raised in the process that parses heavy bodies."""
+        return ApiError, (self.status, self.message, self.param, self.code, self.headers)
+
     def body(self) -> ErrorResponse:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         message = self.message[:_MAX_MESSAGE_CHARACTERS]

@@ -1,80 +1,105 @@
-"""From the bytes of a request to a checked body."""
+"""From the bytes of a request to a checked body, and on to what its handler makes of it."""
 
-import asyncio
 import codecs
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from anyio import to_process
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import Request
 
 from paceline_gateway.http_api.bodies import Body
-from paceline_gateway.http_api.errors import ApiError, bad_request, missing, too_large, unsupported
+from paceline_gateway.http_api.census import JsonCensus
+from paceline_gateway.http_api.errors import ApiError, bad_request, missing, unsupported
+from paceline_gateway.http_api.receiving import BodyBudget, Charge, receive_body
 from paceline_gateway.http_api.shapes import to_json
-from paceline_services.transport import MAX_MESSAGE_BYTES
+from paceline_gateway.pacing import Pacer, SizeFairLock
 
 logger = logging.getLogger(__name__)
 
 B = TypeVar("B", bound=Body)
+T = TypeVar("T")
 
 _BODY_SECONDS = 120
 _MAX_LOGGED_NAMES = 100
 _MAX_NAME_CHARACTERS = 64
+# The most that is parsed on the event loop, where it takes up to about 50 ms.
+_LIGHT_BYTES, _LIGHT_ITEMS, _LIGHT_COMMAS = 1 << 20, 1 << 14, 1 << 16
 
 
 class BodyReader:
-    """Logs each unknown field once, and only so many, so that clients cannot fill the log."""
+    """Parses heavy bodies in a worker process, one at a time. A thread would not free the event loop,
+    because the parsers hold the GIL."""
 
     def __init__(self) -> None:
+        self.budget = BodyBudget()
+        self._pacer = Pacer()
+        self._worker = SizeFairLock()
         self._logged: set[str] = set()
 
     async def read(self, request: Request, kind: type[B]) -> B:
-        data = _decode(await _receive(request))
-        try:
-            body = kind.model_validate(data)
-        except ValidationError as error:
-            raise _explain(error.errors(include_url=False, include_input=False), data) from None
-        for path, part in _walk(body, ""):
-            for name, value in (part.model_extra or {}).items():
-                if value is None or name in part.ignored:
-                    continue
-                if name not in part.refused:
-                    self._log_unknown(name[:_MAX_NAME_CHARACTERS])
-                elif value not in (neutral := part.refused[name]):
-                    alternative = f", or set it to {to_json(neutral[0])}" if neutral else ""
-                    raise unsupported(path + name, f"leave it out{alternative}")
-        return body
+        """The whole body. A handler uses `translate`, so that a heavy one never reaches the event loop."""
+        return await self.translate(request, kind, _unchanged)
+
+    async def translate(
+        self, request: Request, kind: type[B], translator: Callable[[B], T], charge: Charge | None = None
+    ) -> T:
+        """`translator` and its result may be pickled, so the result should consist of few Python objects."""
+        content, census = await receive_body(request, _BODY_SECONDS, charge)
+        if _is_light(census):
+            async with self._pacer.turn(census.size):
+                result, unknown = _parse(content, kind, translator)
+        else:
+            async with self._worker.hold(census.size):
+                result, unknown = await to_process.run_sync(_parse, content, kind, translator)
+        for name in unknown:
+            self._log_unknown(name)
+        return result
 
     def _log_unknown(self, name: str) -> None:
+        """Each name once, and only so many, so that clients cannot fill the log."""
         if name not in self._logged and len(self._logged) < _MAX_LOGGED_NAMES:
             self._logged.add(name)
             last = "; no more will be logged" if len(self._logged) == _MAX_LOGGED_NAMES else ""
             logger.warning("ignoring the unknown request field %a%s", name, last)
 
 
-async def _receive(request: Request) -> bytes:
-    # Any site can make a browser post a form here, but not JSON. `curl -d` needs no header.
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if "origin" in request.headers and media_type != "application/json":
-        raise ApiError(415, "a request from a web page must have Content-Type: application/json")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_MESSAGE_BYTES:
-        raise too_large("the body")
-    content = bytearray()
+def _unchanged(body: B) -> B:
+    return body
+
+
+def _is_light(census: JsonCensus) -> bool:
+    items = census.containers + census.strings
+    return census.size <= _LIGHT_BYTES and items <= _LIGHT_ITEMS and census.commas <= _LIGHT_COMMAS
+
+
+def _parse(content: bytearray, kind: type[B], translator: Callable[[B], T]) -> tuple[T, list[str]]:
+    """Also returns the names of the first unknown fields."""
+    body = _validate(_decode(content), kind)
+    unknown: dict[str, None] = {}
+    for path, part in _walk(body, ""):
+        for name, value in (part.model_extra or {}).items():
+            if value is None or name in part.ignored:
+                continue
+            if name not in part.refused:
+                if len(unknown) < _MAX_LOGGED_NAMES:
+                    unknown[name[:_MAX_NAME_CHARACTERS]] = None
+            elif value not in (neutral := part.refused[name]):
+                alternative = f", or set it to {to_json(neutral[0])}" if neutral else ""
+                raise unsupported(path + name, f"leave it out{alternative}")
+    return translator(body), list(unknown)
+
+
+def _validate(data: dict[str, Any], kind: type[B]) -> B:
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
-                content += chunk
-                if len(content) > MAX_MESSAGE_BYTES:
-                    raise too_large("the body")
-    except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS:g} s") from None
-    return bytes(content)
+        return kind.model_validate(data)
+    except ValidationError as error:
+        raise _explain(error.errors(include_url=False, include_input=False), data) from None
 
 
-def _decode(content: bytes) -> dict[str, Any]:
+def _decode(content: bytearray) -> dict[str, Any]:
     try:
         # Unlike the standard library's, this parser refuses lone surrogates and deep nesting.
         data = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)

@@ -1,9 +1,11 @@
 """The routes."""
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from fastapi import Request, Response
+from fastapi import Depends, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse
@@ -14,12 +16,13 @@ from paceline_gateway.call import Call
 from paceline_gateway.core import FAULT, Core
 from paceline_gateway.http_api import shapes
 from paceline_gateway.http_api.answers import Answering
-from paceline_gateway.http_api.bodies import ChatBody, CompletionBody, GenerationBody, TokenizeBody
+from paceline_gateway.http_api.bodies import ChatBody, CompletionBody, TokenizeBody
 from paceline_gateway.http_api.description import ANSWER_OR_STREAM, FAILURE, DescribedApp, takes
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.parsing import BodyReader
+from paceline_gateway.http_api.receiving import Charge
 from paceline_gateway.http_api.responses import Events, Whole
-from paceline_gateway.http_api.translation import Generation, from_chat, from_completion, from_tokenize
+from paceline_gateway.http_api.translation import for_answering, from_tokenize
 
 _STATIC = Path(__file__).with_name("static")
 
@@ -39,6 +42,15 @@ class Context:
         return context
 
 
+async def _account(request: Request) -> AsyncIterator[Charge]:
+    """A body counts against its tenant's budget until the response has been sent."""
+    context = Context.of(request)
+    with context.reader.budget.account(context.call.key.tenant) as charge:
+        yield charge
+
+
+Charged = Annotated[Charge, Depends(_account)]
+
 app = DescribedApp(
     docs_url=None,  # FastAPI's pages load their scripts from other sites
     redoc_url=None,
@@ -55,11 +67,9 @@ app = DescribedApp(
     responses=ANSWER_OR_STREAM,
     openapi_extra=takes(ChatBody),
 )
-async def create_chat_completion(request: Request) -> Response:
+async def create_chat_completion(request: Request, charge: Charged) -> Response:
     """Adds the assistant's next message to a conversation."""
-    context = Context.of(request)
-    body = await context.reader.read(request, ChatBody)
-    return _generate(context, body, [from_chat(body)])
+    return await _generate(request, ChatBody, charge)
 
 
 @app.post(
@@ -68,14 +78,14 @@ async def create_chat_completion(request: Request) -> Response:
     responses=ANSWER_OR_STREAM,
     openapi_extra=takes(CompletionBody),
 )
-async def create_completion(request: Request) -> Response:
+async def create_completion(request: Request, charge: Charged) -> Response:
     """Continues a prompt, or each of a list."""
+    return await _generate(request, CompletionBody, charge)
+
+
+async def _generate(request: Request, kind: type[ChatBody | CompletionBody], charge: Charge) -> Response:
     context = Context.of(request)
-    body = await context.reader.read(request, CompletionBody)
-    return _generate(context, body, from_completion(body))
-
-
-def _generate(context: Context, body: GenerationBody, prompts: list[Generation]) -> Response:
+    body, prompts = await context.reader.translate(request, kind, for_answering, charge)
     answering = Answering(context.core, context.call, body, prompts)
     return Events(answering.stream) if body.stream else Whole(answering.whole)
 
@@ -108,10 +118,10 @@ def _card(model: pb.Model, context: Context) -> shapes.Model:
 
 
 @app.post("/tokenize", response_model=shapes.Tokenized, openapi_extra=takes(TokenizeBody))
-async def tokenize(request: Request) -> Response:
+async def tokenize(request: Request, charge: Charged) -> Response:
     """Returns the token ids that a prompt or a conversation becomes."""
     context = Context.of(request)
-    question = from_tokenize(await context.reader.read(request, TokenizeBody))
+    question = await context.reader.translate(request, TokenizeBody, from_tokenize, charge)
 
     async def answer() -> shapes.Tokenized:
         with in_openai_terms():

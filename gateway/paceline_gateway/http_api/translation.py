@@ -12,6 +12,8 @@ from paceline_services.transport import MAX_MESSAGE_BYTES
 
 # For a list of prompts: its length times n.
 MAX_CHOICES = 2048
+# For a list of prompts: its length times the items of the options, which every prompt gets a copy of.
+MAX_REPEATED_ITEMS = 1 << 20
 _COMPLETION_MAX_TOKENS = 16
 _SAME_IN_SAMPLING = {
     "frequency_penalty",
@@ -43,6 +45,21 @@ class Generation:
     parameters: dict[str, str]
 
 
+def for_answering(
+    body: bodies.ChatBody | bodies.CompletionBody,
+) -> tuple[bodies.GenerationBody, list[Generation]]:
+    """The request for each prompt, and the options that shape the answer, without the bulk of the body."""
+    prompts = [from_chat(body)] if isinstance(body, bodies.ChatBody) else from_completion(body)
+    options: dict[str, Any] = _numbers_and_flags(body)
+    if body.stream_options:
+        options["stream_options"] = _numbers_and_flags(body.stream_options)
+    return bodies.GenerationBody.model_validate(options), prompts
+
+
+def _numbers_and_flags(body: bodies.Body) -> dict[str, float]:
+    return {name: value for name, value in vars(body).items() if isinstance(value, int | float)}
+
+
 def from_completion(body: bodies.CompletionBody) -> list[Generation]:
     shared = _shared(body)
     sampling = shared.request.sampling
@@ -62,8 +79,7 @@ def from_completion(body: bodies.CompletionBody) -> list[Generation]:
         raise bad_request(
             "prompt", f"has {len(prompts)} prompts; prompts times n may be at most {MAX_CHOICES}"
         )
-    if len(prompts) * shared.request.ByteSize() > MAX_MESSAGE_BYTES:
-        raise too_large("the request, with its options repeated for each prompt,")
+    _check_repetition(shared.request, len(prompts))
     generations = []
     for index, prompt in enumerate(prompts):
         request = pb.GenerateStreamRequest()
@@ -71,10 +87,24 @@ def from_completion(body: bodies.CompletionBody) -> list[Generation]:
         if isinstance(prompt, str):
             request.prompt = prompt
         else:
-            request.tokens.CopyFrom(pb.TokenIds(ids=prompt))
+            request.tokens.SetInParent()
+            request.tokens.ids.extend(prompt)
         place = dict.fromkeys(("prompt", "tokens", "tokens.ids"), f"prompt[{index}]") if listed else {}
         generations.append(Generation(request, shared.parameters | place))
     return generations
+
+
+def _check_repetition(options: pb.GenerateStreamRequest, prompts: int) -> None:
+    if prompts * options.ByteSize() > MAX_MESSAGE_BYTES:
+        raise too_large("the request, with its options repeated for each prompt,")
+    sampling, texts = options.sampling, options.structured_output.choice.texts
+    lists = (sampling.stop, sampling.stop_token_ids, sampling.logit_bias, texts, options.speculation.drafts)
+    if prompts > 1 and prompts * (items := sum(map(len, lists))) > MAX_REPEATED_ITEMS:
+        problem = (
+            f"has {prompts:,} prompts, each with {items:,} stops, biases, guided choices and drafts; "
+            f"the product may be at most {MAX_REPEATED_ITEMS:,}"
+        )
+        raise bad_request("prompt", problem)
 
 
 def from_chat(body: bodies.ChatBody) -> Generation:

@@ -1,0 +1,96 @@
+"""Takes in the bytes of a body, within the limits that can be checked without parsing it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from starlette.requests import Request
+
+from paceline_gateway.http_api.census import JsonCensus
+from paceline_gateway.http_api.errors import ApiError, too_large
+from paceline_services.transport import MAX_MESSAGE_BYTES
+
+# docs/api.md lists these limits.
+MAX_CONTAINERS = 1 << 18  # 16 for each message of the longest chat
+MAX_STRINGS = 1 << 20
+MAX_TENANT_BYTES = 4 * MAX_MESSAGE_BYTES
+_UNCHARGED_BYTES = 1 << 20  # of each body
+
+# Is told the size of a body so far, and raises ApiError if there is no room for it.
+Charge: TypeAlias = Callable[[int], None]
+
+
+class BodyBudget:
+    """Bounds the memory of each tenant's large requests. Only bytes that have arrived count."""
+
+    def __init__(self) -> None:
+        self._held: Counter[str] = Counter()
+
+    @contextmanager
+    def account(self, tenant: str) -> Iterator[Charge]:
+        """Holds what one request is charged until the block ends."""
+        held = 0
+
+        def charge(size: int) -> None:
+            nonlocal held
+            due = max(0, size - _UNCHARGED_BYTES)
+            self._held[tenant] += due - held
+            held = due
+            if self._held[tenant] > MAX_TENANT_BYTES:
+                self._held[tenant] -= held  # the body is dropped, so the others need not be refused too
+                held = 0
+                message = f"your open requests are at their limit of {MAX_TENANT_BYTES >> 20} MiB of bodies"
+                raise ApiError(429, message, code="rate_limit_exceeded", headers={"retry-after": "1"})
+
+        try:
+            yield charge
+        finally:
+            self._held[tenant] -= held
+
+
+async def receive_body(
+    request: Request, seconds: float, charge: Charge | None
+) -> tuple[bytearray, JsonCensus]:
+    _check_headers(request)
+    content, census, size = bytearray(), JsonCensus(), 0
+    refusal = None
+    try:
+        async with asyncio.timeout(seconds):
+            async for chunk in request.stream():
+                if (size := size + len(chunk)) > MAX_MESSAGE_BYTES:
+                    raise too_large("the body")
+                if refusal:
+                    continue  # many clients read no answer until they have sent everything
+                try:
+                    census.add(chunk)
+                    _check_counts(census)
+                    if charge:
+                        charge(size)
+                    content += chunk
+                except ApiError as error:
+                    refusal = error
+                    content.clear()
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {seconds:g} s") from None
+    if refusal:
+        raise refusal
+    return content, census
+
+
+def _check_headers(request: Request) -> None:
+    # Any site can make a browser post a form here, but not JSON. `curl -d` needs no header.
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if "origin" in request.headers and media_type != "application/json":
+        raise ApiError(415, "a request from a web page must have Content-Type: application/json")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > MAX_MESSAGE_BYTES:
+        raise too_large("the body")
+
+
+def _check_counts(census: JsonCensus) -> None:
+    if census.containers > MAX_CONTAINERS:
+        raise ApiError(400, f"the body must hold at most {MAX_CONTAINERS:,} JSON objects and lists")
+    if census.strings > MAX_STRINGS:
+        raise ApiError(400, f"the body must hold at most {MAX_STRINGS:,} JSON strings, counting keys")
