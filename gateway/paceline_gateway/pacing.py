@@ -3,11 +3,18 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # Work runs without a pause until it is this far ahead of its share. Ordinary requests never get there.
 _BURST_SECONDS = 0.02
+# A request of up to this size never waits for another.
+_UNPACED_BYTES = 4096
+# Work on a request above this size runs in a thread, where the event loop can interrupt it.
+_THREAD_BYTES = 256 * 1024
 
 
 class SizeFairLock:
@@ -24,20 +31,21 @@ class SizeFairLock:
 
 
 class Pacer:
-    """Keeps blocks of synchronous work to half of the event loop's time, however many are ready at once."""
+    """Keeps synchronous work to half of the event loop's time, however much is ready at once."""
 
     def __init__(self) -> None:
         self._lock = SizeFairLock()
-        self._rested_at = 0.0  # when the loop will have had as much time as the blocks so far
+        self._rested_at = 0.0  # when the loop will have had as much time as the work so far
 
-    @asynccontextmanager
-    async def turn(self, size: int) -> AsyncIterator[None]:
-        """`size` is the request's, in bytes. The block must not await."""
+    async def run(self, size: int, work: Callable[[], T]) -> T:
+        """`size` is the request's, in bytes. Work in a thread is paced too, because it takes the GIL."""
+        if size <= _UNPACED_BYTES:
+            return work()
         async with self._lock.hold(size):
             if (ahead := self._rested_at - time.monotonic()) > _BURST_SECONDS:
                 await asyncio.sleep(ahead)
             start = time.monotonic()
             try:
-                yield
+                return await asyncio.to_thread(work) if size > _THREAD_BYTES else work()
             finally:
                 self._rested_at = max(self._rested_at, start) + 2 * (time.monotonic() - start)

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -18,8 +19,10 @@ async def test_a_small_request_passes_a_queue_of_large_ones():
     assert order.index(100) == 1
 
 
-@pytest.mark.parametrize(("seconds", "pauses"), [(0.125, [0.125] * 3), (0.001, [])])
-async def test_long_blocks_are_followed_by_equal_pauses_and_short_ones_by_none(monkeypatch, seconds, pauses):
+@pytest.mark.parametrize(
+    ("size", "seconds", "pauses"), [(10_000, 0.125, [0.125] * 3), (10_000, 0.001, []), (100, 0.125, [])]
+)
+async def test_only_long_work_on_large_requests_is_followed_by_a_pause(monkeypatch, size, seconds, pauses):
     clock, slept = SimpleNamespace(now=0.0), []
 
     async def sleep(duration):
@@ -29,7 +32,15 @@ async def test_long_blocks_are_followed_by_equal_pauses_and_short_ones_by_none(m
     monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(pacing, "asyncio", SimpleNamespace(Lock=asyncio.Lock, sleep=sleep))
     pacer = pacing.Pacer()
+
+    def work():
+        clock.now += seconds
+
     for _ in range(4):
-        async with pacer.turn(100):
-            clock.now += seconds
+        await pacer.run(size, work)
     assert slept == pauses
+
+
+@pytest.mark.parametrize(("size", "on_the_loop"), [(10_000, True), (1_000_000, False)])
+async def test_only_work_on_a_large_request_leaves_the_event_loop(size, on_the_loop):
+    assert (await pacing.Pacer().run(size, threading.get_ident) == threading.get_ident()) is on_the_loop

@@ -3,6 +3,7 @@
 import codecs
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from anyio import to_process
@@ -25,7 +26,7 @@ T = TypeVar("T")
 _BODY_SECONDS = 120
 _MAX_LOGGED_NAMES = 100
 _MAX_NAME_CHARACTERS = 64
-# The most that is parsed on the event loop, where it takes up to about 50 ms.
+# The most that is parsed in this process, where it takes up to about 50 ms.
 _LIGHT_BYTES, _LIGHT_ITEMS, _LIGHT_COMMAS = 1 << 20, 1 << 14, 1 << 16
 
 
@@ -49,8 +50,7 @@ class BodyReader:
         """`translator` and its result may be pickled, so the result should consist of few Python objects."""
         content, census = await receive_body(request, _BODY_SECONDS, charge)
         if _is_light(census):
-            async with self._pacer.turn(census.size):
-                result, unknown = _parse(content, kind, translator)
+            result, unknown = await self._pacer.run(census.size, partial(_parse, content, kind, translator))
         else:
             async with self._worker.hold(census.size):
                 result, unknown = await to_process.run_sync(_parse, content, kind, translator)

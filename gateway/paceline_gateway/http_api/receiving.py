@@ -15,6 +15,7 @@ from paceline_services.transport import MAX_MESSAGE_BYTES
 # docs/api.md lists these limits.
 MAX_CONTAINERS = 1 << 18  # 16 for each message of the longest chat
 MAX_STRINGS = 1 << 20
+MAX_VALUES = 6 << 20  # more than the five-digit token ids that fit in a body
 MAX_TENANT_BYTES = 4 * MAX_MESSAGE_BYTES
 _UNCHARGED_BYTES = 1 << 20  # of each body
 
@@ -94,3 +95,5 @@ def _check_counts(census: JsonCensus) -> None:
         raise ApiError(400, f"the body must hold at most {MAX_CONTAINERS:,} JSON objects and lists")
     if census.strings > MAX_STRINGS:
         raise ApiError(400, f"the body must hold at most {MAX_STRINGS:,} JSON strings, counting keys")
+    if census.commas >= MAX_VALUES:  # lists and objects that hold values are not counted
+        raise ApiError(400, f"the body must hold at most {MAX_VALUES:,} JSON values")

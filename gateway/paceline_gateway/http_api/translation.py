@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,7 +99,13 @@ def _check_repetition(options: pb.GenerateStreamRequest, prompts: int) -> None:
     if prompts * options.ByteSize() > MAX_MESSAGE_BYTES:
         raise too_large("the request, with its options repeated for each prompt,")
     sampling, texts = options.sampling, options.structured_output.choice.texts
-    lists = (sampling.stop, sampling.stop_token_ids, sampling.logit_bias, texts, options.speculation.drafts)
+    lists: tuple[Sized, ...] = (
+        sampling.stop,
+        sampling.stop_token_ids,
+        sampling.logit_bias,
+        texts,
+        options.speculation.drafts,
+    )
     if prompts > 1 and prompts * (items := sum(map(len, lists))) > MAX_REPEATED_ITEMS:
         problem = (
             f"has {prompts:,} prompts, each with {items:,} stops, biases, guided choices and drafts; "

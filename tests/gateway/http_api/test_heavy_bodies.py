@@ -52,6 +52,7 @@ FLOODS = {
     "parts": lambda: '{"messages":[{"role":"user","content":' + repeated("{}", 1_000_000) + "}]}",
     "metadata": lambda: '{"metadata":' + repeated("[]", 1_000_000) + "}",
     "unknown fields": lambda: "{" + ",".join(f'"{number}":0' for number in range(2_000_000)) + "}",
+    "numbers": lambda: '{"metadata":' + repeated("0", 7_000_000) + "}",
     "stops": lambda: '{"stop":' + repeated('""', 2_000_000) + "}",
 }
 
