@@ -1,0 +1,51 @@
+"""Shares out the time that goes into parsing and checking requests, so that large ones delay no others."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# Work runs without a pause until it is this far ahead of its share. Ordinary requests never get there.
+_BURST_SECONDS = 0.02
+# A request of up to this size never waits for another.
+_UNPACED_BYTES = 4096
+# Work on a request above this size runs in a thread, where the event loop can interrupt it.
+_THREAD_BYTES = 256 * 1024
+
+
+class SizeFairLock:
+    """A lock for which sizes take turns: a request waits for at most one of each other power of two."""
+
+    def __init__(self) -> None:
+        self._queues: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._lock = asyncio.Lock()
+
+    @asynccontextmanager
+    async def hold(self, size: int) -> AsyncIterator[None]:
+        async with self._queues[size.bit_length()], self._lock:
+            yield
+
+
+class Pacer:
+    """Keeps synchronous work to half of the event loop's time, however much is ready at once."""
+
+    def __init__(self) -> None:
+        self._lock = SizeFairLock()
+        self._rested_at = 0.0  # when the loop will have had as much time as the work so far
+
+    async def run(self, size: int, work: Callable[[], T]) -> T:
+        """`size` is the request's, in bytes. Work in a thread is paced too, because it takes the GIL."""
+        if size <= _UNPACED_BYTES:
+            return work()
+        async with self._lock.hold(size):
+            if (ahead := self._rested_at - time.monotonic()) > _BURST_SECONDS:
+                await asyncio.sleep(ahead)
+            start = time.monotonic()
+            try:
+                return await asyncio.to_thread(work) if size > _THREAD_BYTES else work()
+            finally:
+                self._rested_at = max(self._rested_at, start) + 2 * (time.monotonic() - start)
