@@ -1,3 +1,4 @@
 from paceline_cli.main import main
 
-main(prog_name="paceline")
+if __name__ == "__main__":  # the gateway's parsing process imports this module again
+    main(prog_name="paceline")

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import grpc
 
+from paceline_gateway.body_budget import BodyBudget
 from paceline_gateway.keys import Key
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.settings import GatewaySettings
@@ -43,6 +44,7 @@ class Door:
         self._metrics = metrics
         self._open: Counter[Key] = Counter()
         self._total = 0
+        self.bodies = BodyBudget()
         self._turnstile = asyncio.Semaphore(_STARTS_A_TURN)
         metrics.open_requests.set_function(lambda: self._total)
 

@@ -33,8 +33,11 @@ class GenerationApi:
         self._metrics = metrics
 
     async def Generate(self, _: object, context: Context) -> pb.GenerateResponse:
-        async with self._serve("Generate", context) as call, self._door.admit(call.method, call.key):
-            request = await self._read(call, context, pb.GenerateStreamRequest)  # it has the same fields
+        async with (
+            self._serve("Generate", context) as call,
+            self._door.admit(call.method, call.key),
+            self._read(call, context, pb.GenerateStreamRequest) as request,  # it has the same fields
+        ):
             response = await self._core.generate(call, request)
             await _send_headers(context, call)
             return response
@@ -43,8 +46,8 @@ class GenerationApi:
         async with (
             self._serve("GenerateStream", context) as call,
             self._door.admit(call.method, call.key) as attend,
+            self._read(call, context, pb.GenerateStreamRequest) as request,
         ):
-            request = await self._read(call, context, pb.GenerateStreamRequest)
             begun = False
 
             async def deliver(part: pb.GenerateStreamResponse) -> None:
@@ -58,28 +61,36 @@ class GenerationApi:
             await self._core.stream(call, request, deliver)
 
     async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
-        async with self._serve("Tokenize", context) as call, self._door.admit(call.method, call.key):
-            request = await self._read(call, context, pb.TokenizeRequest)
+        async with (
+            self._serve("Tokenize", context) as call,
+            self._door.admit(call.method, call.key),
+            self._read(call, context, pb.TokenizeRequest) as request,
+        ):
             response = await self._core.tokenize(call, request)
             await _send_headers(context, call)
             return response
 
     async def ListModels(self, _: object, context: Context) -> pb.ListModelsResponse:
-        async with self._serve("ListModels", context) as call:
-            await self._read(call, context, pb.ListModelsRequest)
+        async with (
+            self._serve("ListModels", context) as call,
+            self._read(call, context, pb.ListModelsRequest),
+        ):
             return pb.ListModelsResponse(models=self._core.models(call.key))
 
     async def GetStatus(self, _: object, context: Context) -> pb.GetStatusResponse:
-        async with self._serve("GetStatus", context) as call:
-            await self._read(call, context, pb.GetStatusRequest)
+        async with self._serve("GetStatus", context) as call, self._read(call, context, pb.GetStatusRequest):
             return pb.GetStatusResponse(verifiers=await self._core.statuses(call.key))
 
-    async def _read(self, call: Call, context: Context, kind: type[M]) -> M:
-        try:
-            return await read_request(context, kind)
-        except RequestError as error:
-            self._metrics.count_request(call.method, "", call.key.team, error.status)
-            raise
+    @asynccontextmanager
+    async def _read(self, call: Call, context: Context, kind: type[M]) -> AsyncIterator[M]:
+        """The request counts against its tenant's budget until the block ends."""
+        with self._door.bodies.account(call.key.tenant) as charge:
+            try:
+                request = await read_request(context, kind, charge)
+            except RequestError as error:
+                self._metrics.count_request(call.method, "", call.key.team, error.status)
+                raise
+            yield request
 
     @asynccontextmanager
     async def _serve(self, method: str, context: Context) -> AsyncIterator[Call]:

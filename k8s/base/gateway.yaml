@@ -31,7 +31,7 @@ spec:
             - {name: metrics, containerPort: 9101}
           resources:
             requests: {cpu: 500m, memory: 256Mi}
-            limits: {memory: 1Gi}
+            limits: {memory: 2Gi}
           # Not readiness: that waits for a verifier, and restarting the gateway would not bring one.
           startupProbe:
             grpc: {port: 8086, service: liveness}

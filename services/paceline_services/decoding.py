@@ -1,7 +1,7 @@
 """Decodes the gRPC requests of callers who are not trusted, within limits and with errors in our words."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import grpc
@@ -13,8 +13,10 @@ from paceline_services.errors import RequestError, invalid_argument
 M = TypeVar("M", bound=Message)
 
 # Decoding holds the interpreter's lock, and an empty part of two bytes takes 100 bytes of memory.
-# A packed list of numbers counts as one field.
-MAX_FIELDS = 1 << 18
+# A packed list of numbers counts as one field, and its numbers have a limit of their own.
+MAX_FIELDS, MAX_NUMBERS = 1 << 18, 6 << 20
+_UNCHECKED_BYTES = 32 * 1024
+_CONTINUING = bytes(range(128, 256))  # every byte of a varint but its last
 _FIELDS_A_TURN = 512
 _MESSAGE_SECONDS = 120
 # Protobuf's wire types.
@@ -43,8 +45,10 @@ def add_undecoded(servicer: object, server: grpc.aio.Server, service: ServiceDes
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
 
 
-async def read_request(context: grpc.aio.ServicerContext[Any, Any], kind: type[M]) -> M:
-    """Raises RequestError."""
+async def read_request(
+    context: grpc.aio.ServicerContext[Any, Any], kind: type[M], charge: Callable[[int], None] | None = None
+) -> M:
+    """Raises RequestError. So may `charge`, which is told the request's size before it is decoded."""
     try:
         async with asyncio.timeout(_MESSAGE_SECONDS):
             data = await context.read()
@@ -53,12 +57,14 @@ async def read_request(context: grpc.aio.ServicerContext[Any, Any], kind: type[M
         raise RequestError(grpc.StatusCode.DEADLINE_EXCEEDED, None, message) from None
     if not isinstance(data, bytes):
         raise _refusal("the call ended without a request")
+    if charge:
+        charge(len(data))
     return await decode(data, kind)
 
 
 async def decode(data: bytes, kind: type[M]) -> M:
     """Raises RequestError."""
-    if len(data) > 2 * MAX_FIELDS:
+    if len(data) > _UNCHECKED_BYTES:
         await _check(data, kind)
     try:
         return kind.FromString(data)
@@ -69,19 +75,25 @@ async def decode(data: bytes, kind: type[M]) -> M:
 
 async def _check(data: bytes, kind: type[Message]) -> None:
     descriptor = cast(Descriptor, kind.DESCRIPTOR)
-    for count, _ in enumerate(_walk(memoryview(data), descriptor, ""), 1):
+    numbers = 0
+    for count, packed in enumerate(_walk(memoryview(data), descriptor, ""), 1):
+        if (numbers := numbers + packed) > MAX_NUMBERS:
+            raise _refusal(f"the request has more than {MAX_NUMBERS:,} token ids")
         if count > MAX_FIELDS:
             raise _refusal(f"the request has more than {MAX_FIELDS:,} fields and list items")
         if count % _FIELDS_A_TURN == 0:
             await asyncio.sleep(0)
 
 
-def _walk(data: memoryview, descriptor: Descriptor, path: str) -> Iterator[None]:
-    """Yields once for each field at any depth, and raises at a fault. No request's type contains itself."""
+def _walk(data: memoryview, descriptor: Descriptor, path: str) -> Iterator[int]:
+    """Yields 0 for each field at any depth, and the length of each packed list. Raises at a fault.
+
+    No request's type contains itself.
+    """
     position = 0
     seen: dict[str, int] = {}
     while position < len(data):
-        yield
+        yield 0
         tag, position = _varint(data, position)
         if (wire_type := tag & 7) == _VARINT:
             _, position = _varint(data, position)
@@ -98,6 +110,8 @@ def _walk(data: memoryview, descriptor: Descriptor, path: str) -> Iterator[None]
                     yield from _walk(data[start:position], field.message_type, f"{name}.")
                 elif field.type == field.TYPE_STRING:
                     _check_text(data[start:position], name)
+                elif field.is_packed:
+                    yield len(bytes(data[start:position]).translate(None, _CONTINUING))
         else:
             raise _malformed()
 

@@ -9,11 +9,13 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway import body_budget
 from paceline_services import decoding
 from paceline_services.errors import RequestError, read_error
 from paceline_services.transport import MAX_MESSAGE_BYTES, open_channel
-from tests.gateway.fake_verifier import FakeVerifier, gateway_over
+from tests.gateway.fake_verifier import FakeVerifier, gateway_over, paused
 from tests.gateway.grpc_client import HELLO, failure, read_all
+from tests.services.eventually import eventually
 
 SERVICE = "/paceline.v1.GenerationService/"
 METHODS = [SERVICE + each.name for each in pb.DESCRIPTOR.services_by_name["GenerationService"].methods]
@@ -100,6 +102,25 @@ async def test_a_flood_of_empty_parts_is_refused_before_it_is_decoded():
     )
 
 
+async def test_a_flood_of_ids_is_refused_before_it_is_decoded():
+    one = pb.GenerateRequest(tokens=pb.TokenIds(ids=[1] * 1000)).SerializeToString()
+    with pytest.raises(RequestError, match="more than 6,291,456 token ids"):
+        await decoding.decode(one * 6300, pb.GenerateRequest)
+
+
+async def test_large_requests_count_against_the_tenants_budget(monkeypatch):
+    monkeypatch.setattr(body_budget, "_UNCHARGED_BYTES", 1000)
+    monkeypatch.setattr(body_budget, "MAX_TENANT_BYTES", 5000)
+    fake, large = paused(), pb.GenerateRequest(prompt="a" * 5000)
+    async with gateway_over(fake) as stack:
+        first = stack.stub.Generate(large)
+        await eventually(lambda: fake.open_calls == 1)
+        error = read_error(await failure(stack.stub.Generate(large)))
+        fake.resume.set()
+        assert (await first).choices == (await stack.stub.Generate(large)).choices
+    assert (error.status, error.retry_after) == (grpc.StatusCode.RESOURCE_EXHAUSTED, 1)
+
+
 async def test_the_longest_chat_and_a_long_list_of_ids_are_decoded():
     call = pb.ToolCall(id="a", name="f", arguments="{}")
     message = pb.ChatMessage(role="assistant", content="é" * 20, tool_calls=[call])
@@ -116,7 +137,7 @@ async def test_the_check_of_large_requests_refuses_just_what_protobuf_refuses(mo
     )
     chat = pb.Chat(messages=[pb.ChatMessage(role="user", content="héllo")])
     valid = pb.GenerateRequest(model="m", chat=chat, sampling=sampling).SerializeToString()
-    monkeypatch.setattr(decoding, "MAX_FIELDS", len(valid) // 2 - 1)  # so that it counts as large
+    monkeypatch.setattr(decoding, "_UNCHECKED_BYTES", 0)  # so that it counts as large
     rng, accepted = random.Random(0), 0
     for _ in range(2000):
         data = bytearray(valid)

@@ -73,7 +73,9 @@ class HttpApi:
         public = path in _PUBLIC or path.startswith(_PUBLIC_FOLDER)
         key = ANYONE if public else self._door.identify(method, headers.get("authorization", ""))
         call = Call(method=method, request_id=name, key=key, traceparent=headers.get(TRACEPARENT_KEY, ""))
-        context = routes.Context(core=self._core, reader=self._reader, started=self._started, call=call)
+        context = routes.Context(
+            core=self._core, reader=self._reader, bodies=self._door.bodies, started=self._started, call=call
+        )
         scope["state"] = {"context": context}
         if path in _WORK:
             async with AsyncExitStack() as held:

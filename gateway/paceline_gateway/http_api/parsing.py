@@ -11,10 +11,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import Request
 
+from paceline_gateway.body_budget import Charge
 from paceline_gateway.http_api.bodies import Body
 from paceline_gateway.http_api.census import JsonCensus
 from paceline_gateway.http_api.errors import ApiError, bad_request, missing, unsupported
-from paceline_gateway.http_api.receiving import BodyBudget, Charge, receive_body
+from paceline_gateway.http_api.receiving import receive_body
 from paceline_gateway.http_api.shapes import to_json
 from paceline_gateway.pacing import Pacer, SizeFairLock
 
@@ -35,7 +36,6 @@ class BodyReader:
     because the parsers hold the GIL."""
 
     def __init__(self) -> None:
-        self.budget = BodyBudget()
         self._pacer = Pacer()
         self._worker = SizeFairLock()
         self._logged: set[str] = set()

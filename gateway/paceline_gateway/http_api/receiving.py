@@ -1,54 +1,18 @@
 """Takes in the bytes of a body, within the limits that can be checked without parsing it."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TypeAlias
 
 from starlette.requests import Request
 
+from paceline_gateway.body_budget import Charge
 from paceline_gateway.http_api.census import JsonCensus
-from paceline_gateway.http_api.errors import ApiError, too_large
+from paceline_gateway.http_api.errors import ApiError, in_openai_terms, too_large
 from paceline_services.transport import MAX_MESSAGE_BYTES
 
 # docs/api.md lists these limits.
 MAX_CONTAINERS = 1 << 18  # 16 for each message of the longest chat
 MAX_STRINGS = 1 << 20
 MAX_VALUES = 6 << 20  # more than the five-digit token ids that fit in a body
-MAX_TENANT_BYTES = 4 * MAX_MESSAGE_BYTES
-_UNCHARGED_BYTES = 1 << 20  # of each body
-
-# Is told the size of a body so far, and raises ApiError if there is no room for it.
-Charge: TypeAlias = Callable[[int], None]
-
-
-class BodyBudget:
-    """Bounds the memory of each tenant's large requests. Only bytes that have arrived count."""
-
-    def __init__(self) -> None:
-        self._held: Counter[str] = Counter()
-
-    @contextmanager
-    def account(self, tenant: str) -> Iterator[Charge]:
-        """Holds what one request is charged until the block ends."""
-        held = 0
-
-        def charge(size: int) -> None:
-            nonlocal held
-            due = max(0, size - _UNCHARGED_BYTES)
-            self._held[tenant] += due - held
-            held = due
-            if self._held[tenant] > MAX_TENANT_BYTES:
-                self._held[tenant] -= held  # the body is dropped, so the others need not be refused too
-                held = 0
-                message = f"your open requests are at their limit of {MAX_TENANT_BYTES >> 20} MiB of bodies"
-                raise ApiError(429, message, code="rate_limit_exceeded", headers={"retry-after": "1"})
-
-        try:
-            yield charge
-        finally:
-            self._held[tenant] -= held
 
 
 async def receive_body(
@@ -68,7 +32,8 @@ async def receive_body(
                     census.add(chunk)
                     _check_counts(census)
                     if charge:
-                        charge(size)
+                        with in_openai_terms():
+                            charge(size)
                     content += chunk
                 except ApiError as error:
                     refusal = error

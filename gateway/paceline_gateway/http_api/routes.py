@@ -12,6 +12,7 @@ from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.body_budget import BodyBudget, Charge
 from paceline_gateway.call import Call
 from paceline_gateway.core import FAULT, Core
 from paceline_gateway.http_api import shapes
@@ -20,7 +21,6 @@ from paceline_gateway.http_api.bodies import ChatBody, CompletionBody, TokenizeB
 from paceline_gateway.http_api.description import ANSWER_OR_STREAM, FAILURE, DescribedApp, takes
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.parsing import BodyReader
-from paceline_gateway.http_api.receiving import Charge
 from paceline_gateway.http_api.responses import Events, Whole
 from paceline_gateway.http_api.translation import for_answering, from_tokenize
 
@@ -33,6 +33,7 @@ class Context:
 
     core: Core
     reader: BodyReader
+    bodies: BodyBudget
     started: int
     call: Call
 
@@ -45,7 +46,7 @@ class Context:
 async def _account(request: Request) -> AsyncIterator[Charge]:
     """A body counts against its tenant's budget until the response has been sent."""
     context = Context.of(request)
-    with context.reader.budget.account(context.call.key.tenant) as charge:
+    with context.bodies.account(context.call.key.tenant) as charge:
         yield charge
 
 
