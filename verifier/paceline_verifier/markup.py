@@ -9,6 +9,7 @@ from paceline_verifier.text import start_of_partial
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
+RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 # As Hermes and Qwen, Granite, Mistral and Llama 3 write them. Llama 3 also starts an answer with bare JSON.
 _OPENERS = (CALL, "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>")
 MARKERS = (THINK, END_THINK, END_CALL, *_OPENERS)
