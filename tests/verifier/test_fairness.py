@@ -10,6 +10,7 @@ import pytest
 from paceline_engine.pages import PAGE_SIZE, PageAllocator
 from paceline_verifier.fairness import TenantThreads, has_place
 from paceline_verifier.scheduler import Scheduler
+from tests.services.eventually import eventually
 from tests.verifier.sequences import sequence_of
 from tests.verifier.test_scheduler import step
 
@@ -125,7 +126,8 @@ def test_a_full_queue_refuses_only_those_who_have_their_share_of_it():
     assert not has_place(Counter({"": 100}), "", 1, 100)
 
 
-async def test_a_tenant_has_one_thread_even_if_it_cancels_its_requests():
+@pytest.mark.parametrize(("tenant", "long"), [("a", False), ("a", True), ("", True)])
+async def test_a_tenant_has_one_thread_even_if_it_cancels_its_requests(tenant, long):
     threads, gate, started = TenantThreads(), threading.Event(), []
 
     def work():
@@ -134,10 +136,11 @@ async def test_a_tenant_has_one_thread_even_if_it_cancels_its_requests():
 
     try:
         for _ in range(10):
-            task = asyncio.create_task(threads.run("a", work))
-            assert await threads.run("b", len, "four") == 4
+            task = asyncio.create_task(threads.run(tenant, work, long=long))
+            assert await threads.run(tenant if long else "b", lambda: 4) == 4
             task.cancel()
+        await eventually(lambda: started)
         assert len(started) == 1
     finally:
         gate.set()
-    assert await threads.run("a", len, "") == 0
+    assert await threads.run(tenant, lambda: 0, long=long) == 0

@@ -3,13 +3,14 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
-from typing import TypeVar, TypeVarTuple
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import TypeVar
 
 # A tenant with no place in the batch takes one from a tenant that has had this many more steps.
 _TURN_STEPS = 32
 
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 
 def has_place(taken: Counter[str], tenant: str, choices: int, places: int) -> bool:
@@ -37,22 +38,23 @@ class Turns:
 
 
 class TenantThreads:
-    """Runs work in the shared threads, of which a tenant gets one at a time."""
+    """Runs admission's work in threads. A tenant gets one for short work, and takes turns for long work."""
 
     def __init__(self) -> None:
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._turns: defaultdict[tuple[str, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._long = ThreadPoolExecutor(1, "long-admission")
 
-    async def run(self, tenant: str, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        if not tenant:
-            return await asyncio.to_thread(work, *arguments)
-        await (turn := self._turns[tenant]).acquire()
-        running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
+    async def run(self, tenant: str, work: Callable[[], T], *, long: bool = False) -> T:
+        if not (tenant or long):
+            return await asyncio.to_thread(work)
+        await (turn := self._turns[tenant, long]).acquire()
+        loop = asyncio.get_running_loop()
+        running = loop.run_in_executor(self._long if long else None, copy_context().run, work)
 
         def ended(_: object) -> None:
             """Only now: a cancelled request's thread goes on. Its error is then for nobody."""
             turn.release()
-            if not running.cancelled():
-                running.exception()
+            running.exception()
 
         running.add_done_callback(ended)
         return await asyncio.shield(running)

@@ -69,7 +69,7 @@ class VerifierApi:
         try:
             loaded = self._serving(call.request.model)
             validate_tokenize(call.request)
-            tokens = await loaded.threads.run(call.tenant, loaded.admission.tokenize, call.request)
+            tokens = await loaded.tokenize(call)
         except RequestError as error:
             await abort(context, error)
         response = pb.TokenizeResponse(token_ids=tokens, max_model_len=loaded.decoder.runner.max_model_len)

@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 import grpc
 
@@ -14,7 +15,7 @@ from paceline_verifier.admission import Admission
 from paceline_verifier.compiling import Compiled, compile_grammar
 from paceline_verifier.decoder import Decoder
 from paceline_verifier.fairness import TenantThreads
-from paceline_verifier.prompter import Prompter
+from paceline_verifier.prompter import Prompter, is_long
 from paceline_verifier.proposers import Proposers
 from paceline_verifier.resuming import cannot_continue, replay, replay_grammars
 from paceline_verifier.sequence import Sequence
@@ -41,13 +42,14 @@ class Loaded:
         if resuming and call.resume.admitted.fingerprint != self.fingerprint:
             raise cannot_continue("its fingerprint differs")
         drafts = self.proposers.known_drafts(call.request.speculation.drafts)
+        in_thread = partial(self.threads.run, call.tenant, long=is_long(call.request))
         try:
             compiled = await compile_grammar(self.grammars, call, cleanup)
-            sequences = await self.threads.run(call.tenant, self._sequences, call, drafts, compiled)
+            sequences = await in_thread(partial(self._sequences, call, drafts, compiled))
             if resuming:
                 await replay_grammars(sequences, call.resume)
                 size = self.decoder.runner.vocabulary_size
-                await self.threads.run(call.tenant, replay, sequences, call.resume, size)
+                await in_thread(partial(replay, sequences, call.resume, size))
             return sequences
         except RequestError as error:
             if resuming and error.status is grpc.StatusCode.INVALID_ARGUMENT:  # the first verifier took it
@@ -56,6 +58,11 @@ class Loaded:
         except Exception as error:
             log.exception("request %s failed in admission", call.request_id)
             raise internal("the verifier failed on this request") from error
+
+    async def tokenize(self, call: verifier_pb2.TokenizeRequest) -> list[int]:
+        """Raises RequestError."""
+        work = partial(self.admission.tokenize, call.request)
+        return await self.threads.run(call.tenant, work, long=is_long(call.request))
 
     def token_bytes(self, token: int) -> bytes:
         known = self.grammars.compiler.token_bytes

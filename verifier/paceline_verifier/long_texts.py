@@ -9,8 +9,8 @@ from paceline_services.errors import invalid_argument
 
 T = TypeVar("T")
 
-_SHORT_BYTES = 1 << 17
-_SLICE_CHARACTERS = _SHORT_BYTES // 4  # so that a slice is a short text
+SHORT_BYTES = 1 << 17
+_SLICE_CHARACTERS = SHORT_BYTES // 4  # so that a slice is a short text
 # docs/api.md lists these limits. The last two grow with a very long context.
 _UNCOUNTED_BYTES = 1 << 20
 _MAX_TOKENS = 1 << 19
@@ -22,7 +22,7 @@ _long_work = ThreadPoolExecutor(1, "long-text")
 
 def run_by_size(size: int, work: Callable[[], T]) -> T:
     """Runs work on a few bytes at once, and work on many after any other such work."""
-    return work() if size <= _SHORT_BYTES else _long_work.submit(work).result()
+    return work() if size <= SHORT_BYTES else _long_work.submit(work).result()
 
 
 def slices(text: str) -> Iterator[str]:

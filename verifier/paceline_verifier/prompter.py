@@ -10,7 +10,7 @@ from paceline_verifier import chat
 from paceline_verifier.chat_encoder import ChatEncoder
 from paceline_verifier.control_tokens import ControlTokens
 from paceline_verifier.defaults import read_defaults
-from paceline_verifier.long_texts import TextLimit, run_by_size, slices
+from paceline_verifier.long_texts import SHORT_BYTES, TextLimit, run_by_size, slices
 from paceline_verifier.markup import MARKERS
 from paceline_verifier.masking import Rendered, mask_typed_tokens
 from paceline_verifier.settings import VerifierSettings
@@ -19,6 +19,11 @@ from paceline_verifier.template import Literals, read_chat_template
 Input = pb.GenerateStreamRequest | pb.TokenizeRequest
 
 _BYTES_PER_MESSAGE = 512  # so that a chat of many short messages counts as long work too
+
+
+def is_long(message: Input) -> bool:
+    """Whether it may have to wait for the thread that tokenizes long texts."""
+    return message.ByteSize() + _BYTES_PER_MESSAGE * len(message.chat.messages) > SHORT_BYTES
 
 
 class Prompter:
