@@ -2,10 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
-from typing import TypeAlias
 
 import grpc
 
@@ -14,21 +13,22 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.call import Call
 from paceline_gateway.failover import Failover, Journey
 from paceline_gateway.fleet import Fleet
-from paceline_gateway.generation import join_parts, prepare
+from paceline_gateway.generation import prepare
+from paceline_gateway.grpc_answers import Deliver, StreamedMessages, WholeMessage
 from paceline_gateway.keys import Key
 from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.progress import Progress
+from paceline_gateway.receiver import Receiver
 from paceline_gateway.routing import prefix_key
 from paceline_services.errors import RequestError, unavailable
 from paceline_services.lifecycle import Lifecycle
+from paceline_services.products import check_stops
 from paceline_services.request_records import recording
 from paceline_services.validation import validate_generate, validate_tokenize
 
 # All that a client learns of an unexpected exception, on either API.
 FAULT = "the gateway failed; its log has the cause"
-
-Deliver: TypeAlias = Callable[[pb.GenerateStreamResponse], Awaitable[None]]
 
 
 class Core:
@@ -47,19 +47,12 @@ class Core:
         return self._lifecycle.ready
 
     async def generate(self, call: Call, request: pb.GenerateStreamRequest) -> pb.GenerateResponse:
-        return join_parts((await self._generate(call, request, None)).parts)
+        receiver = WholeMessage(request.sampling)
+        await self.run(call, request, receiver)
+        return receiver.response()
 
     async def stream(self, call: Call, request: pb.GenerateStreamRequest, deliver: Deliver) -> None:
-        arrival, begun = time.monotonic(), False
-
-        async def deliver_timed(part: pb.GenerateStreamResponse) -> None:
-            nonlocal begun
-            if not begun:
-                begun = True
-                self._metrics.time_to_first_token.labels(part.model).observe(time.monotonic() - arrival)
-            await deliver(part)
-
-        await self._generate(call, request, deliver_timed)
+        await self.run(call, request, StreamedMessages(request.sampling, deliver))
 
     async def tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._counted(call, request.model) as model:
@@ -93,14 +86,19 @@ class Core:
         await self._fleet.refresh()
         return [status for status in self._fleet.statuses() if key.allows(status.model)]
 
-    async def _generate(
-        self, call: Call, request: pb.GenerateStreamRequest, deliver: Deliver | None
-    ) -> Progress:
+    async def run(
+        self, call: Call, request: pb.GenerateStreamRequest, receiver: Receiver, prompts_at_once: int = 1
+    ) -> None:
+        """Generates into `receiver`. `prompts_at_once` are those of the request's list that run together."""
+        arrival = None if receiver.whole else time.monotonic()
         with self._counted(call, request.model) as model:
             validate_generate(request)
+            check_stops(request.sampling, prompts_at_once)
+            receiver.check(len(request.tokens.ids))  # and again when a verifier has tokenized any text
             prepared = prepare(request, call.request_id, model, call.key.team)
             prepared.tenant = call.key.tenant
-            progress = Progress(prepared, whole=deliver is None)
+            prepared.prompts_at_once = prompts_at_once
+            progress = Progress(prepared, receiver)
             journey = Journey(
                 request_id=call.request_id,
                 model=model,
@@ -108,21 +106,22 @@ class Core:
                 request=request,
                 progress=progress,
             )
-            await self._failover.run(journey, partial(self._attempt, call, progress, deliver))
-            return progress
+            await self._failover.run(journey, partial(self._attempt, call, progress, arrival))
 
     async def _attempt(
-        self, call: Call, progress: Progress, deliver: Deliver | None, link: VerifierLink
+        self, call: Call, progress: Progress, arrival: float | None, link: VerifierLink
     ) -> None:
-        """Take the answer as far as one verifier does."""
+        """Take the answer as far as one verifier does. With `arrival`, its first part is timed."""
         asked = progress.request_for(link.status.fingerprint)
         try:
             async with aclosing(link.generate(asked, call.seconds_left())) as replies:
                 async for reply in replies:
                     if reply.HasField("admitted") and asked.HasField("resume"):
                         self._metrics.resumes.labels(asked.request.model).inc()
-                    if (part := progress.take(reply)) is not None and deliver:
-                        await deliver(part)
+                    if arrival is not None and not progress.begun and reply.HasField("response"):
+                        seconds = time.monotonic() - arrival
+                        self._metrics.time_to_first_token.labels(asked.request.model).observe(seconds)
+                    await progress.take(reply)
         except grpc.aio.AioRpcError:
             if not progress.complete:  # after the last message, a lost call costs nothing
                 raise

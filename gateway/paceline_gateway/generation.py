@@ -1,6 +1,7 @@
 """The request that verifiers get for a generation, and a whole answer from its parts."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Iterable
 
 from paceline.internal.v1 import verifier_pb2
@@ -18,6 +19,7 @@ def prepare(
     """Fix the model and the seed, so that every verifier would give this request the same answer."""
     prepared = verifier_pb2.GenerateRequest(request_id=request_id, request=request)
     prepared.request.model = model
+    prepared.prompt_logprobs_apart = True
     prepared.traceparent = current_traceparent()
     if request.cache_salt.startswith(_TEAM_SALT):
         raise invalid_argument("cache_salt", "must not start with a NUL character")
@@ -29,24 +31,51 @@ def prepare(
     return prepared
 
 
+class Joiner:
+    """Merges each part as it comes, so that no part is kept and little is left to do at the end."""
+
+    def __init__(self) -> None:
+        self._whole = pb.GenerateResponse()
+        self._last = pb.GenerateStreamResponse()
+        # By choice, its text and its reasoning so far. Merging appends lists, but replaces strings.
+        self._texts: defaultdict[int, tuple[bytearray, bytearray]] = defaultdict(
+            lambda: (bytearray(), bytearray())
+        )
+
+    def choice(self, index: int) -> pb.Choice:
+        choices = self._whole.choices
+        while len(choices) <= index:
+            choices.add(index=len(choices))
+        return choices[index]
+
+    def add(self, part: pb.GenerateStreamResponse) -> None:
+        self._last = part
+        for delta in part.choices:
+            self.choice(delta.index).MergeFrom(delta)
+            text, reasoning = self._texts[delta.index]
+            text += delta.text.encode()
+            reasoning += delta.reasoning.encode()
+            if delta.finish_reason:
+                self._set_texts(delta.index)
+
+    def finish(self) -> pb.GenerateResponse:
+        for index in list(self._texts):
+            self._set_texts(index)
+        whole, last = self._whole, self._last
+        whole.id, whole.model = last.id, last.model
+        if last.HasField("usage"):
+            whole.usage.CopyFrom(last.usage)
+        if last.HasField("speculation"):
+            whole.speculation.CopyFrom(last.speculation)
+        return whole
+
+    def _set_texts(self, index: int) -> None:
+        choice = self.choice(index)
+        choice.text, choice.reasoning = (each.decode() for each in self._texts.pop(index))
+
+
 def join_parts(parts: Iterable[pb.GenerateStreamResponse]) -> pb.GenerateResponse:
-    whole = pb.GenerateResponse()
+    joiner = Joiner()
     for part in parts:
-        # The two messages have the same fields. Merging keeps the last totals and appends the choices.
-        whole.MergeFromString(part.SerializeToString())
-    deltas: dict[int, list[pb.Choice]] = {}
-    for delta in whole.choices:
-        deltas.setdefault(delta.index, []).append(delta)
-    choices = [_join_choice(deltas[index]) for index in sorted(deltas)]
-    del whole.choices[:]
-    whole.choices.extend(choices)
-    return whole
-
-
-def _join_choice(deltas: list[pb.Choice]) -> pb.Choice:
-    choice = pb.Choice()
-    for delta in deltas:
-        choice.MergeFrom(delta)  # appends the lists, but replaces the strings
-    choice.text = "".join(delta.text for delta in deltas)
-    choice.reasoning = "".join(delta.reasoning for delta in deltas)
-    return choice
+        joiner.add(part)
+    return joiner.finish()

@@ -9,17 +9,21 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_engine.noise import noise_key
 from paceline_engine.sampling import Sampling
 from paceline_engine.steering import Penalties
+from paceline_services import products
 from paceline_services.errors import invalid_argument
 from paceline_services.request_records import current_traceparent
 from paceline_verifier.chat import allows_parallel_calls, offered_tools
 from paceline_verifier.compiling import Compiled
+from paceline_verifier.lookup import NgramIndex
 from paceline_verifier.markup import THINK
+from paceline_verifier.opening import Opening
 from paceline_verifier.prompter import Input, Prompter
 from paceline_verifier.request import GRAMMAR, LOOKUP, PREDICTION, Request
 from paceline_verifier.resuming import as_admitted
 from paceline_verifier.settings import VerifierSettings
 
 _UNREAD_ENTRIES = 250_000  # tokens and logprobs of one request
+_PREDICTION_PIECE = 1 << 15  # characters
 _TOKENIZE_CHARACTERS = 1 << 20  # at least; people tokenize to learn by how much a text is too long
 
 
@@ -43,12 +47,15 @@ class Admission:
         message, options, resuming = call.request, call.request.sampling, call.HasField("resume")
         prompt = list(call.resume.admitted.prompt) if resuming else self.tokenize(message)
         self._check_prompt(prompt, message.WhichOneof("input") or "input")
+        products.check_logprobs(options, len(prompt), whole=False)
+        products.check_stops(options, 1)
         request = self._with_sampling(call, prompt)
         request = self._with_output(request, message, constrained=compiled is not None)
         known = {*drafts, *message.speculation.drafts} if call.moved else drafts
         request = self._with_speculation(request, message, known)
         if resuming:
             request = as_admitted(request, call.resume.admitted)
+        request = self._with_shared_work(request, max(1, call.prompts_at_once))
         seed = options.seed if options.HasField("seed") else secrets.randbits(63)
         return [
             replace(
@@ -103,6 +110,8 @@ class Admission:
         echo = message.prompt
         if options.echo and message.HasField("tokens"):
             echo = self._prompter.decode(prompt, special_tokens=True)
+        if options.echo:
+            products.check_echo(options, [len(echo.encode())])
         return replace(
             request,
             max_unread=_UNREAD_ENTRIES // ((options.n or 1) * (1 + options.logprobs)),
@@ -131,13 +140,37 @@ class Admission:
                 "speculation.drafts",
                 f"names {unknown[0][:200]!r}; the sources are: {', '.join(sorted(sources))}",
             )
-        predicted = message.prediction.content[: self._max_characters] if depth else ""
-        prediction = [token for token in self._prompter.encode(predicted) if token < self._vocabulary_size]
         return replace(
             request,
             max_depth=depth,
             sources=frozenset(speculation.drafts),
-            prediction=tuple(prediction[: 2 * self._max_model_len]),
+            prediction=self._predicted(message.prediction.content) if depth else (),
+        )
+
+    def _predicted(self, text: str) -> tuple[int, ...]:
+        """Tokenizes piece by piece, and stops at two contexts. A seam can only cost a wrong guess."""
+        tokens: list[int] = []
+        start, most = 0, 2 * self._max_model_len
+        while start < min(len(text), self._max_characters) and len(tokens) < most:
+            end = start + _PREDICTION_PIECE
+            if end < len(text):  # a token seldom runs on from a word into a space
+                end = max(text.rfind(" ", start, end), start + _PREDICTION_PIECE // 2)
+            tokens += [
+                each for each in self._prompter.encode(text[start:end]) if each < self._vocabulary_size
+            ]
+            start = end
+        return tuple(tokens[:most])
+
+    def _with_shared_work(self, request: Request, prompts_at_once: int) -> Request:
+        """Does once what is the same for every choice. The prompts of a list share what may go unread."""
+        looks_up = request.max_depth and self._settings.prompt_lookup and request.may_use(LOOKUP)
+        has_sessions = request.max_depth and self._settings.proposers
+        return replace(
+            request,
+            max_unread=request.max_unread // prompts_at_once,
+            prompt_index=NgramIndex(request.prompt) if looks_up else None,
+            prediction_index=NgramIndex(request.prediction) if request.prediction else None,
+            opening=Opening(request.prompt, request.penalties, request.end_tokens) if has_sessions else None,
         )
 
     def _check_ids(self, tokens: Iterable[int], field: str) -> None:

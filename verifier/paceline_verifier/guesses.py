@@ -24,9 +24,11 @@ class Guesses:
         request = sequence.request
         self._lookups: dict[str, Lookup] = {}
         if lookup and request.may_use(LOOKUP):
-            self._lookups[LOOKUP] = Lookup()
+            self._lookups[LOOKUP] = Lookup(index=request.prompt_index)
         if request.prediction and request.may_use(PREDICTION):
-            self._lookups[PREDICTION] = Lookup(request.prediction, skip=len(request.prompt))
+            self._lookups[PREDICTION] = Lookup(
+                request.prediction, len(request.prompt), request.prediction_index
+            )
         self._found: dict[str, Tree] = {}
         self._forced: list[int] = []
         self.sessions: dict[str, Session] = {}

@@ -18,6 +18,7 @@ from paceline_engine.cost import StepCost
 from paceline_services.placement import compete
 from paceline_verifier.handshake import Call, Refused, Target, shake_hands
 from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.opening import Opening
 from paceline_verifier.replies import plausible_seconds, read_cost
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ _MISSES_ALLOWED = 2
 _PROBE_SECONDS, _LONGEST_PROBE_PAUSE = 0.25, 8.0
 _STALE_SECONDS = 3.0
 _LARGE_MESSAGE_BYTES = 4 << 20
+_OPENINGS_BYTES = 256 << 10  # a message takes no further session's opening once it has this much of them
 _SILENT_ATTEMPTS = 240  # about a minute: a proposer that starts with us may take that long to load
 
 # Called with each of a session's replies, and with None when the stream ends.
@@ -53,6 +55,8 @@ class ProposerLink:
         self._numbers = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._work = pb.Work()
+        # The sessions that the proposer has yet to hear of, with their requests so far.
+        self._unopened: dict[int, tuple[Opening, list[pb.TreeRequest]]] = {}
         self._has_work = asyncio.Event()
 
     @property
@@ -80,12 +84,18 @@ class ProposerLink:
         self._listeners[number] = listener
         return number
 
-    def send(self, request: pb.TreeRequest) -> None:
-        self._work.requests.append(request)
+    def send(self, request: pb.TreeRequest, opening: Opening | None = None) -> None:
+        """`opening` is the rest of a session's first request."""
+        if opening:
+            self._unopened[request.session] = opening, [request]
+        elif request.session in self._unopened:
+            self._unopened[request.session][1].append(request)
+        else:
+            self._work.requests.append(request)
         self._has_work.set()
 
     def close(self, number: int) -> None:
-        if self._listeners.pop(number, None):
+        if self._listeners.pop(number, None) and not self._unopened.pop(number, None):
             self._work.closed_sessions.append(number)
             self._has_work.set()
 
@@ -141,6 +151,7 @@ class ProposerLink:
             call.cancel()
             self.costs = {}
             listeners, self._listeners, self._work = self._listeners, {}, pb.Work()
+            self._unopened.clear()
             for listener in listeners.values():
                 listener(None)
 
@@ -185,10 +196,24 @@ class ProposerLink:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
-            work, self._work = self._work, pb.Work()
+            work = self._take_work()
             while work.ByteSize() > _LARGE_MESSAGE_BYTES and len(work.requests) > 1:
                 await call.write(pb.DraftRequest(work=pb.Work(requests=[work.requests.pop(0)])))
             await call.write(pb.DraftRequest(work=work))
+
+    def _take_work(self) -> pb.Work:
+        """Long prompts go out a few at a time, so that the open sessions do not wait behind all of them."""
+        work, self._work, size = self._work, pb.Work(), 0
+        while self._unopened and size < _OPENINGS_BYTES:
+            opening, (first, *later) = self._unopened.pop(next(iter(self._unopened)))
+            request = work.requests.add()
+            request.MergeFromString(opening.message)
+            request.MergeFrom(first)
+            work.requests.extend(later)
+            size += len(opening.message) + first.ByteSize()
+        if self._unopened:
+            self._has_work.set()
+        return work
 
     async def _probe_forever(self) -> None:
         """Finds out, at no request's expense, when a proposer that nobody waits for is quick again."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from paceline_engine.grammar import Grammar
 from paceline_engine.sampling import Sampling
 from paceline_engine.steering import Penalties
+from paceline_verifier.lookup import NgramIndex
+from paceline_verifier.opening import Opening
 
 LOOKUP = "lookup"
 PREDICTION = "prediction"
@@ -42,6 +44,11 @@ class Request:
     prediction: tuple[int, ...] = ()
     draft_grammar: str = ""  # the grammar's source, if proposers can afford to compile it
     rejection: bool = False  # the acceptance rule; coupled otherwise
+
+    # Admission makes these once for all choices. Without them, each choice does the work on the event loop.
+    prompt_index: NgramIndex | None = None
+    prediction_index: NgramIndex | None = None
+    opening: Opening | None = None
 
     @property
     def may_reason(self) -> bool:

@@ -12,6 +12,7 @@ from paceline_engine.tree import Distribution, Tree, depths
 from paceline_services.draft_protocol import EMPTY_PREFIX_HASH, MAX_TREE_NODES, extend_hash
 from paceline_verifier.link import ProposerLink
 from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.opening import Opening
 from paceline_verifier.replies import BadReply, read_distributions, read_tree
 from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
@@ -81,14 +82,18 @@ class Session:
         self._settle()
 
     def _send(self, request: pb.TreeRequest) -> None:
-        tokens = self._sequence.tokens[self._sent :]
         request.session, request.known_length = self._number, self._sent
-        request.tokens.extend(tokens)
+        (known, prefix_hash), opening = self._prefixes[-1], None
         if not self._sent:
-            request.open.CopyFrom(_options(self._draft, self._sequence.request))
-        self._sent += len(tokens)
-        self._prefixes.append((self._sent, extend_hash(self._prefixes[-1][1], tokens)))
-        self.link.send(request)
+            choice = self._sequence.request
+            opening = choice.opening or Opening(choice.prompt, choice.penalties, choice.end_tokens)
+            known, prefix_hash = len(choice.prompt), opening.prompt_hash
+            request.open.CopyFrom(_options(self._draft, choice))
+        tokens = self._sequence.tokens[known:]
+        request.tokens.extend(tokens)
+        self._sent = known + len(tokens)
+        self._prefixes.append((self._sent, extend_hash(prefix_hash, tokens)))
+        self.link.send(request, opening)
 
     def _receive(self, reply: pb.TreeReply | None) -> None:
         if reply is None:
@@ -149,6 +154,7 @@ class Session:
 
 
 def _options(draft: str, request: Request) -> pb.SessionOptions:
+    """Those that the request's Opening lacks."""
     how = request.sampling
     return pb.SessionOptions(
         draft=draft,
@@ -158,10 +164,8 @@ def _options(draft: str, request: Request) -> pb.SessionOptions:
         min_p=how.min_p,
         noise_key=how.key,
         cache_salt=hashlib.sha256(request.cache_salt.encode()).hexdigest(),
-        penalties=pb.Penalties(**vars(request.penalties)),
         grammar=request.draft_grammar,
         prompt_length=len(request.prompt),
-        end_tokens=request.end_tokens,
         request_id=request.id,
         traceparent=request.traceparent,
     )

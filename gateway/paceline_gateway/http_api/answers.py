@@ -1,7 +1,6 @@
 """Runs the generations of one HTTP request, and puts their answer together, whole or as chunks."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import replace
@@ -12,14 +11,18 @@ from paceline_gateway.call import Call
 from paceline_gateway.core import Core
 from paceline_gateway.http_api import shapes
 from paceline_gateway.http_api.bodies import GenerationBody
-from paceline_gateway.http_api.choices import ChoiceWriter
+from paceline_gateway.http_api.encoded import Document
 from paceline_gateway.http_api.errors import in_openai_terms
+from paceline_gateway.http_api.receivers import Held, StreamedChoices, WholeChoices
 from paceline_gateway.http_api.translation import Generation
+from paceline_services import products
+from paceline_services.validation import validate_generate
 
 T = TypeVar("T")
 
 # Of a list of prompts. The others wait here, so that a long list neither fills a queue nor is refused by one.
 _CHOICES_AT_ONCE = 64
+_ADDED_TOKENS = 4  # the most that a tokenizer is taken to put around a text, such as BOS
 
 
 class Answering:
@@ -31,13 +34,15 @@ class Answering:
         self._prompts = prompts
         self._chat = prompts[0].request.HasField("chat")
         self._n = body.n or 1
+        at_once = max(1, _CHOICES_AT_ONCE // max(1, self._n))
+        self._at_once = min(at_once, call.key.concurrency or at_once, len(prompts))
         self._with_token_ids = bool(body.return_token_ids)
         options = body.stream_options
         self._running_usage = bool(options and options.continuous_usage_stats)
         self._final_usage = bool(options and options.include_usage)
         self._created = int(time.time())
         self._model = ""
-        self._writers: dict[int, ChoiceWriter] = {}
+        self._held = Held()
         self._finished = 0
         # Sums over the prompts that have ended.
         self._usage = pb.Usage()
@@ -45,56 +50,87 @@ class Answering:
         # Counts for chunks before the end.
         self._so_far = pb.Usage()
 
-    async def whole(self) -> shapes.Answer:
-        async def generate(prompt: int, request: pb.GenerateStreamRequest) -> list[shapes.Choice]:
-            response = await self._core.generate(self._call, request)
-            self._count(response)
-            return [self._writer(prompt, choice.index).whole(choice) for choice in response.choices]
+    async def whole(self) -> Document:
+        """A shapes.Answer."""
 
+        async def generate(prompt: int, request: pb.GenerateStreamRequest) -> list[Document]:
+            receiver = WholeChoices(request, prompt * self._n, self._with_token_ids, self._held)
+            await self._core.run(self._call, request, receiver, self._at_once)
+            self._count(receiver.last)
+            return await receiver.documents()
+
+        await self._check_list(whole=True)
         choices = [choice for each in await self._for_each_prompt(generate) for choice in each]
-        answer = self._answer("chat.completion", choices)
+        answer = self._answer("chat.completion")
         answer["usage"], answer["speculation"] = self._totals()
-        return answer
+        return Document({**answer, "choices": choices})
 
-    async def stream(self, send: Callable[[shapes.Answer], Awaitable[None]]) -> None:
+    async def stream(self, send: Callable[[shapes.Answer | Document], Awaitable[None]]) -> None:
         # The chunk that ends the last choice waits for the totals, so that no chunk is sent just for them.
-        closing: list[shapes.Answer] = []
+        closing: list[tuple[shapes.Answer, shapes.Choice | Document | None]] = []
 
-        async def deliver(prompt: int, part: pb.GenerateStreamResponse) -> None:
-            self._count(part)
-            if self._chat and not self._writers:
-                # In order and before any text, as the accumulator of OpenAI's library needs them.
-                for index in range(self._n):
-                    await send(self._chunk([self._writer(prompt, index).opening()]))
-            for choice in part.choices:
-                self._so_far.completion_tokens += len(choice.token_ids)
-                self._finished += bool(choice.finish_reason)
-                chunk = self._chunk([self._writer(prompt, choice.index).part(choice)])
-                if self._finished == len(self._prompts) * self._n:
-                    closing.append(chunk)
-                else:
-                    await send(chunk)
+        async def deliver(
+            part: pb.GenerateStreamResponse, delta: pb.Choice, choice: shapes.Choice | Document
+        ) -> None:
+            self._model = part.model
+            self._so_far.completion_tokens += len(delta.token_ids)
+            self._finished += bool(delta.finish_reason)
+            if self._finished == len(self._prompts) * self._n:
+                closing.append((self._chunk(), choice))
+            else:
+                await send(_with_choice(self._chunk(), choice))
 
         async def generate(prompt: int, request: pb.GenerateStreamRequest) -> None:
             if self._running_usage:
                 length = await self._prompt_length(request)
                 self._so_far.prompt_tokens += length
-            await self._core.stream(self._call, request, functools.partial(deliver, prompt))
+            receiver = StreamedChoices(request, prompt * self._n, self._with_token_ids, self._held, deliver)
+            await self._core.run(self._call, request, receiver, self._at_once)
+            self._count(receiver.last)
 
+        await self._check_list(whole=False)
         await self._for_each_prompt(generate)
         if self._final_usage or not closing:
-            closing.append(self._chunk([]))
-        usage, closing[-1]["speculation"] = self._totals()
+            closing.append((self._chunk(), None))
+        last, _ = closing[-1]
+        usage, last["speculation"] = self._totals()
         if self._final_usage or self._running_usage:
-            closing[-1]["usage"] = usage
-        for chunk in closing:
-            await send(chunk)
+            last["usage"] = usage
+        for chunk, choice in closing:
+            await send(_with_choice(chunk, choice) if choice else chunk)
+
+    async def _check_list(self, *, whole: bool) -> None:
+        """Refuses a list whose prompts are too much together, before any runs. The core checks each alone."""
+        if (count := len(self._prompts)) == 1:
+            return
+        first = self._prompts[0]
+        sampling = first.request.sampling
+        with in_openai_terms(first.parameters):
+            validate_generate(first.request)  # so that an option out of range is named, and not its product
+            products.check_predictions(first.request.prediction, count)
+            ids = sum(len(each.request.tokens.ids) for each in self._prompts)
+            products.check_logprobs(sampling, ids, count, whole=whole)
+            if not (sampling.echo and first.request.HasField("prompt")):
+                return
+            sizes = [len(each.request.prompt.encode()) for each in self._prompts]
+            products.check_echo(sampling, sizes)
+        # A token has at least one byte, so most lists of texts pass without being tokenized.
+        tokens, unread = 0, sum(sizes) + _ADDED_TOKENS * count
+        for prompt, size in zip(self._prompts, sizes, strict=True):
+            if (
+                products.count_logprobs(sampling, tokens + unread, count, whole=whole)
+                <= products.MAX_LOGPROBS
+            ):
+                return
+            with in_openai_terms(prompt.parameters):
+                tokens += await self._prompt_length(prompt.request)
+                products.check_logprobs(sampling, tokens, count, whole=whole)
+            unread -= size + _ADDED_TOKENS
 
     async def _for_each_prompt(
         self, work: Callable[[int, pb.GenerateStreamRequest], Coroutine[Any, Any, T]]
     ) -> list[T]:
-        at_once = max(1, _CHOICES_AT_ONCE // max(1, self._n))
-        turns = asyncio.Semaphore(min(at_once, self._call.key.concurrency or at_once))
+        turns = asyncio.Semaphore(self._at_once)
 
         async def run(index: int, prompt: Generation) -> T:
             async with turns:
@@ -114,13 +150,7 @@ class Answering:
             question.chat.CopyFrom(request.chat)
         return len((await self._core.tokenize(replace(self._call, method="/tokenize"), question)).token_ids)
 
-    def _writer(self, prompt: int, choice: int) -> ChoiceWriter:
-        index = prompt * self._n + choice
-        if index not in self._writers:
-            self._writers[index] = ChoiceWriter(index, self._prompts[prompt].request, self._with_token_ids)
-        return self._writers[index]
-
-    def _count(self, response: pb.GenerateResponse | pb.GenerateStreamResponse) -> None:
+    def _count(self, response: pb.GenerateStreamResponse) -> None:
         self._model = response.model
         if response.HasField("usage"):
             for total, part in ((self._usage, response.usage), (self._speculation, response.speculation)):
@@ -136,22 +166,29 @@ class Answering:
             "accepted_tokens": stats.accepted_tokens,
         }
 
-    def _chunk(self, choices: list[shapes.Choice]) -> shapes.Answer:
-        chunk = self._answer("chat.completion.chunk", choices)
+    def _chunk(self) -> shapes.Answer:
+        chunk = self._answer("chat.completion.chunk")
         if self._running_usage:
             chunk["usage"] = _usage(self._so_far)
         elif self._final_usage:
             chunk["usage"] = None
         return chunk
 
-    def _answer(self, chat_object: str, choices: list[shapes.Choice]) -> shapes.Answer:
+    def _answer(self, chat_object: str) -> shapes.Answer:
         return {
             "id": ("chatcmpl-" if self._chat else "cmpl-") + self._call.request_id,
             "object": chat_object if self._chat else "text_completion",
             "created": self._created,
             "model": self._model,
-            "choices": choices,
+            "choices": [],
         }
+
+
+def _with_choice(chunk: shapes.Answer, choice: shapes.Choice | Document) -> shapes.Answer | Document:
+    if isinstance(choice, Document):
+        return Document({**chunk, "choices": [choice]})
+    chunk["choices"].append(choice)
+    return chunk
 
 
 def _usage(usage: pb.Usage) -> shapes.Usage:

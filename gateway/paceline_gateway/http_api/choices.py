@@ -1,10 +1,15 @@
 """From a paceline.v1 choice, whole or in parts, to OpenAI's."""
 
+import asyncio
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.http_api import shapes
+from paceline_gateway.http_api.encoded import Document, EncodedList, EncodedString
+from paceline_services.products import SLICE_LOGPROBS
 
 _FINISH_REASONS: dict[int, shapes.FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",
@@ -13,33 +18,68 @@ _FINISH_REASONS: dict[int, shapes.FinishReason] = {
 }
 
 
-class ChoiceWriter:
-    """One choice of an answer. It remembers what its earlier parts held."""
+class _Offsets:
+    """Where each token starts in a text, in characters."""
 
-    def __init__(self, index: int, request: pb.GenerateStreamRequest, with_token_ids: bool) -> None:
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._next = 0
+
+    def of(self, pieces: Iterable[bytes]) -> list[int]:
+        offsets = []
+        for piece in pieces:
+            offsets.append(self._next)
+            self._next += len(self._decoder.decode(piece))
+        return offsets
+
+    def copy(self) -> "_Offsets":
+        other = _Offsets()
+        other._decoder.setstate(self._decoder.getstate())
+        other._next = self._next
+        return other
+
+
+class PromptLogprobs:
+    """The start of the lists in CompletionLogprobs. It is encoded once, and shared by a prompt's choices."""
+
+    def __init__(self) -> None:
+        self.lists = {name: EncodedList() for name in shapes.CompletionLogprobs.__annotations__}
+        self.offsets = _Offsets()
+        self._unplaced: list[bytes] = []
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self.lists.values())
+
+    def extend(self, tokens: Sequence[pb.TokenLogprob]) -> None:
+        _extend(self.lists, _completion_logprobs(tokens, []))
+        self._unplaced += [token.token_bytes for token in tokens]
+
+    async def place(self, first: pb.Choice) -> None:
+        """Finds the tokens' offsets in the echo that a choice's first part starts with."""
+        pieces, self._unplaced = _echoed(self._unplaced, first), []
+        while offsets := self.offsets.of(islice(pieces, SLICE_LOGPROBS)):
+            self.lists["text_offset"].extend(offsets)
+            await asyncio.sleep(0)
+
+
+class ChoiceWriter:
+    """One choice of a stream. It remembers what its earlier parts held."""
+
+    def __init__(
+        self,
+        index: int,
+        request: pb.GenerateStreamRequest,
+        with_token_ids: bool,
+        prompt: PromptLogprobs | None,
+    ) -> None:
         self._index = index
         self._chat = request.HasField("chat")
         self._with_logprobs = request.sampling.HasField("logprobs")
         self._with_spans = request.speculation.return_spans
         self._with_token_ids = with_token_ids
         self._calls = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._offset = 0
-
-    def whole(self, choice: pb.Choice) -> shapes.Choice:
-        result = self._common(choice)
-        if self._chat:
-            message: shapes.AssistantMessage = {
-                "role": "assistant",
-                "content": None if choice.tool_calls and not choice.text else choice.text,
-                "refusal": None,
-                "reasoning": choice.reasoning or None,
-                "reasoning_content": choice.reasoning or None,
-            }
-            if choice.tool_calls:
-                message["tool_calls"] = [_tool_call(call) for call in choice.tool_calls]
-            result["message"] = message
-        return result
+        self._offsets = prompt.offsets.copy() if prompt else _Offsets()
 
     def opening(self) -> shapes.Choice:
         """A chat's first chunk."""
@@ -66,34 +106,121 @@ class ChoiceWriter:
         if not self._chat:
             result["text"] = choice.text
         if self._with_logprobs:
-            result["logprobs"] = _chat_logprobs(choice) if self._chat else self._completion_logprobs(choice)
+            result["logprobs"] = self._logprobs(choice)
         if self._with_token_ids:
             result["token_ids"] = list(choice.token_ids)
         if self._with_spans:
-            result["spans"] = [{"text": span.text, "source": span.source} for span in choice.spans]
+            result["spans"] = _spans(choice)
         return result
 
-    def _completion_logprobs(self, choice: pb.Choice) -> shapes.CompletionLogprobs:
-        tokens = [*choice.prompt_logprobs, *choice.logprobs]
-        pieces = [*_echoed(choice.prompt_logprobs, choice.text), *(t.token_bytes for t in choice.logprobs)]
-        offsets = []
-        for piece in pieces:
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(piece))
-        return {
-            "tokens": [_spelling(token) for token in tokens],
-            "token_logprobs": [token.logprob if token.HasField("logprob") else None for token in tokens],
-            "top_logprobs": [_top(token) if token.HasField("logprob") else None for token in tokens],
-            "text_offset": offsets,
+    def _logprobs(self, choice: pb.Choice) -> shapes.ChatLogprobs | shapes.CompletionLogprobs:
+        if self._chat:
+            return _chat_logprobs(choice)
+        tokens = list(choice.logprobs)
+        return _completion_logprobs(tokens, self._offsets.of(token.token_bytes for token in tokens))
+
+
+class WholeChoice(ChoiceWriter):
+    """One choice of a whole answer, which it keeps as encoded JSON."""
+
+    def __init__(
+        self,
+        index: int,
+        request: pb.GenerateStreamRequest,
+        with_token_ids: bool,
+        prompt: PromptLogprobs | None,
+    ) -> None:
+        super().__init__(index, request, with_token_ids, prompt)
+        self._text, self._reasoning = EncodedString(), EncodedString()
+        self._token_ids, self._spans, self._tool_calls = EncodedList(), EncodedList(), EncodedList()
+        self._lists: dict[str, EncodedList] = {}
+        if self._with_logprobs:
+            self._lists = {"content": EncodedList()} if self._chat else _copy(prompt or PromptLogprobs())
+        self._finish_reason = pb.FINISH_REASON_UNSPECIFIED
+
+    @property
+    def size(self) -> int:
+        size = self._text.size + 2 * self._reasoning.size + self._tool_calls.size
+        return (
+            size + self._token_ids.size + self._spans.size + sum(each.size for each in self._lists.values())
+        )
+
+    def add(self, choice: pb.Choice) -> None:
+        self._finish_reason = choice.finish_reason
+        self._text.extend(choice.text)
+        if self._chat:
+            self._reasoning.extend(choice.reasoning)
+            self._tool_calls.extend([_tool_call(call) for call in choice.tool_calls])
+        if self._with_logprobs:
+            _extend(self._lists, self._logprobs(choice))
+        if self._with_token_ids:
+            self._token_ids.extend(list(choice.token_ids))
+        if self._with_spans:
+            self._spans.extend(_spans(choice))
+
+    def document(self) -> Document:
+        """A shapes.Choice."""
+        result: dict[str, Any] = {
+            "index": self._index,
+            "logprobs": (self._lists | ({"refusal": None} if self._chat else {})) if self._lists else None,
+            "finish_reason": _FINISH_REASONS.get(self._finish_reason),
         }
+        if not self._chat:
+            result["text"] = self._text
+        if self._with_token_ids:
+            result["token_ids"] = self._token_ids
+        if self._with_spans:
+            result["spans"] = self._spans
+        if self._chat:
+            reasoning = self._reasoning if self._reasoning.size else None
+            result["message"] = {
+                "role": "assistant",
+                "content": None if self._tool_calls.size and not self._text.size else self._text,
+                "refusal": None,
+                "reasoning": reasoning,
+                "reasoning_content": reasoning,
+            }
+            if self._tool_calls.size:
+                result["message"]["tool_calls"] = self._tool_calls
+        return Document(result)
 
 
-def _echoed(prompt: Sequence[pb.TokenLogprob], text: str) -> Iterable[bytes]:
+def with_prompt_logprobs(first: shapes.Choice, prompt: PromptLogprobs) -> Document:
+    """The first part of a streamed choice, with the prompt's logprobs before its own."""
+    lists = _copy(prompt)
+    _extend(lists, first["logprobs"])
+    return Document({**first, "logprobs": lists})
+
+
+def _copy(prompt: PromptLogprobs) -> dict[str, EncodedList]:
+    return {name: each.copy() for name, each in prompt.lists.items()}
+
+
+def _extend(lists: dict[str, EncodedList], logprobs: Any) -> None:
+    for name, each in lists.items():
+        each.extend(logprobs[name])
+
+
+def _spans(choice: pb.Choice) -> list[shapes.Span]:
+    return [{"text": span.text, "source": span.source} for span in choice.spans]
+
+
+def _completion_logprobs(tokens: Sequence[pb.TokenLogprob], offsets: list[int]) -> shapes.CompletionLogprobs:
+    return {
+        "tokens": [_spelling(token) for token in tokens],
+        "token_logprobs": [token.logprob if token.HasField("logprob") else None for token in tokens],
+        "top_logprobs": [_top(token) if token.HasField("logprob") else None for token in tokens],
+        "text_offset": offsets,
+    }
+
+
+def _echoed(prompt: list[bytes], choice: pb.Choice) -> Iterator[bytes]:
     """Each token's bytes in the echo, which lacks a BOS token or a space that the tokenizer put in front."""
-    echo, position = text.encode() if prompt else b"", 0
+    echo, position = choice.text.encode() if prompt else b"", 0
     for token in prompt:
-        spellings = (token.token_bytes, token.token_bytes.removeprefix(b" "), b"")
-        piece = next(each for each in spellings if echo.startswith(each, position))
+        piece = next(
+            each for each in (token, token.removeprefix(b" "), b"") if echo.startswith(each, position)
+        )
         position += len(piece)
         yield piece
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from paceline_gateway.http_api.encoded import Document
 from paceline_gateway.http_api.errors import as_api_error
 from paceline_gateway.http_api.shapes import JsonResponse, to_json
 
@@ -43,10 +44,17 @@ class Whole(_Attended):
 
     async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = JsonResponse(await self._produce())
+            answer = await self._produce()
+            response = answer if isinstance(answer, Document) else JsonResponse(answer)
         except Exception as error:
             response = as_api_error(error).response()
-        await response(scope, receive, send)
+        if isinstance(response, Document):
+            size = str(sum(map(len, response.pieces))).encode()
+            headers = [(b"content-length", size), (b"content-type", b"application/json")]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await _send_document(send, response, more_body=False)
+        else:
+            await response(scope, receive, send)
 
 
 class Events(_Attended):
@@ -60,21 +68,42 @@ class Events(_Attended):
         begun = False
         turn = asyncio.Lock()  # the prompts of a list share the stream
 
-        async def emit(event: object) -> None:
+        async def write(data: bytes, document: Document | None = None) -> None:
             nonlocal begun
-            data = f"data: {to_json(event)}\n\n".encode()
             async with turn:
                 if not begun:
-                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                     begun = True
+                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 await send({"type": "http.response.body", "body": data, "more_body": True})
+                if document:
+                    await _send_document(send, document, more_body=True, end=b"\n\n")
 
-        try:
-            await self._produce(emit)
-        except Exception as error:
-            failure = as_api_error(error)
-            if not begun:
-                await failure.response()(scope, receive, send)
-                return
+        async def emit(event: object) -> None:
+            if isinstance(event, Document):
+                # Another prompt's failure cancels the caller, and must not cut this event short.
+                await asyncio.shield(writes.create_task(write(b"data: ", event)))
+            else:
+                await write(f"data: {to_json(event)}\n\n".encode())
+
+        async with asyncio.TaskGroup() as writes:
+            try:
+                await self._produce(emit)
+                failure = None
+            except Exception as error:
+                failure = as_api_error(error)
+        if failure and not begun:
+            await failure.response()(scope, receive, send)
+            return
+        if failure:
             await emit(failure.body())
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+async def _send_document(send: Send, document: Document, *, more_body: bool, end: bytes = b"") -> None:
+    batches = document.batches()
+    batch = next(batches)
+    for following in batches:
+        await send({"type": "http.response.body", "body": batch, "more_body": True})
+        await asyncio.sleep(0)  # `send` waits only for a client that is slower than we are
+        batch = following
+    await send({"type": "http.response.body", "body": batch + end, "more_body": more_body})

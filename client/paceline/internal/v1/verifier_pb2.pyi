@@ -33,6 +33,8 @@ class GenerateRequest(_message.Message):
     RESUME_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_APART_FIELD_NUMBER: _builtins.int
+    PROMPTS_AT_ONCE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs. Clients can choose it, so two requests may share one."""
     seed_is_random: _builtins.bool
@@ -47,6 +49,14 @@ class GenerateRequest(_message.Message):
     """The gateway's span, as a W3C `traceparent`; empty for none."""
     tenant: _builtins.str
     """Who sent the request. Tenants share a verifier equally. Empty on a gateway without API keys."""
+    prompt_logprobs_apart: _builtins.bool
+    """True if the gateway takes the prompt's logprobs from GenerateResponse's `prompt_logprobs`. Otherwise
+    they are repeated in each choice's first message.
+    """
+    prompts_at_once: _builtins.int
+    """For a list of prompts, how many of its calls are open at a time. They share one allowance for what
+    their client leaves unread. 0 means 1.
+    """
     @_builtins.property
     def request(self) -> _generation_pb2.GenerateStreamRequest:
         """The client's request. The gateway fills in `model` and `sampling.seed`."""
@@ -66,10 +76,12 @@ class GenerateRequest(_message.Message):
         resume: Global___Resume | None = ...,
         traceparent: _builtins.str = ...,
         tenant: _builtins.str = ...,
+        prompt_logprobs_apart: _builtins.bool = ...,
+        prompts_at_once: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "moved", b"moved", "request", b"request", "request_id", b"request_id", "resume", b"resume", "seed_is_random", b"seed_is_random", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "moved", b"moved", "prompt_logprobs_apart", b"prompt_logprobs_apart", "prompts_at_once", b"prompts_at_once", "request", b"request", "request_id", b"request_id", "resume", b"resume", "seed_is_random", b"seed_is_random", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -224,6 +236,7 @@ class GenerateResponse(_message.Message):
     QUEUED_FIELD_NUMBER: _builtins.int
     CHOICE_SPECULATION_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     queued: _builtins.bool
     """True while the request waits for a place. Another message comes before the model sees it."""
     cached_tokens: _builtins.int
@@ -240,6 +253,12 @@ class GenerateResponse(_message.Message):
     def choice_speculation(self) -> _generation_pb2.SpeculationStats:
         """What speculation has done so far for the one choice in `response`."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprob]:
+        """With `prompt_logprobs_apart`, the next of the prompt's logprobs. All come before the first `response`,
+        once for all choices.
+        """
+
     def __init__(
         self,
         *,
@@ -248,10 +267,11 @@ class GenerateResponse(_message.Message):
         queued: _builtins.bool = ...,
         choice_speculation: _generation_pb2.SpeculationStats | None = ...,
         cached_tokens: _builtins.int = ...,
+        prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "choice_speculation", b"choice_speculation", "response", b"response"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached_tokens", b"cached_tokens", "choice_speculation", b"choice_speculation", "queued", b"queued", "response", b"response"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached_tokens", b"cached_tokens", "choice_speculation", b"choice_speculation", "prompt_logprobs", b"prompt_logprobs", "queued", b"queued", "response", b"response"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

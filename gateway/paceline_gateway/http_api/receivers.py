@@ -1,0 +1,135 @@
+"""Receivers that make OpenAI's choices of one prompt's generation, whole or streamed."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias
+
+from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.http_api import shapes
+from paceline_gateway.http_api.choices import ChoiceWriter, PromptLogprobs, WholeChoice, with_prompt_logprobs
+from paceline_gateway.http_api.encoded import Document
+from paceline_services import products
+
+# Gets a part, one of its choices, and that choice as OpenAI's.
+SendChoice: TypeAlias = Callable[
+    [pb.GenerateStreamResponse, pb.Choice, shapes.Choice | Document], Awaitable[None]
+]
+
+
+class Held:
+    """The bytes of JSON that the gateway holds for one HTTP request, over all of its prompts."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def add(self, size: int) -> None:
+        self._size += size
+        products.check_growth(self._size, products.MAX_HTTP_ANSWER_BYTES, "bytes")
+
+
+class _Choices:
+    whole: bool
+
+    def __init__(
+        self, request: pb.GenerateStreamRequest, first_index: int, with_token_ids: bool, held: Held
+    ) -> None:
+        self._request = request
+        self._first_index = first_index
+        self._with_token_ids = with_token_ids
+        self._held = held
+        self._size = 0
+        self._prompt: PromptLogprobs | None = None
+        # The latest part. The last one has the totals.
+        self.last = pb.GenerateStreamResponse()
+
+    def check(self, prompt_tokens: int) -> None:
+        products.check_logprobs(self._request.sampling, prompt_tokens, whole=self.whole)
+
+    async def take_prompt_logprobs(self, tokens: Sequence[pb.TokenLogprob]) -> None:
+        self._prompt = prompt = self._prompt or PromptLogprobs()
+        before = prompt.size
+        prompt.extend(list(tokens))
+        self._grow(prompt.size - before)
+
+    def start_over(self) -> None:
+        self._grow(-self._size)
+        self._prompt = None
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        self._held.add(size)
+
+
+class WholeChoices(_Choices):
+    whole = True
+
+    def __init__(
+        self, request: pb.GenerateStreamRequest, first_index: int, with_token_ids: bool, held: Held
+    ) -> None:
+        super().__init__(request, first_index, with_token_ids, held)
+        self._choices: dict[int, WholeChoice] = {}
+
+    async def take(self, part: pb.GenerateStreamResponse) -> None:
+        self.last = part
+        for delta in part.choices:
+            choice = self._choices.get(delta.index) or await self._begin(delta)
+            before = choice.size
+            choice.add(delta)
+            self._grow(choice.size - before)
+
+    def start_over(self) -> None:
+        super().start_over()
+        self._choices.clear()
+
+    async def documents(self) -> list[Document]:
+        documents: list[Document] = []
+        for index in sorted(self._choices):
+            if documents:
+                await asyncio.sleep(0)
+            documents.append(self._choices.pop(index).document())
+        return documents
+
+    async def _begin(self, delta: pb.Choice) -> WholeChoice:
+        if self._prompt:
+            await self._prompt.place(delta)
+        index = self._first_index + delta.index
+        self._choices[delta.index] = WholeChoice(index, self._request, self._with_token_ids, self._prompt)
+        return self._choices[delta.index]
+
+
+class StreamedChoices(_Choices):
+    whole = False
+
+    def __init__(
+        self,
+        request: pb.GenerateStreamRequest,
+        first_index: int,
+        with_token_ids: bool,
+        held: Held,
+        send: SendChoice,
+    ) -> None:
+        super().__init__(request, first_index, with_token_ids, held)
+        self._send = send
+        self._writers: dict[int, ChoiceWriter] = {}
+
+    async def take(self, part: pb.GenerateStreamResponse) -> None:
+        self.last = part
+        if not self._writers and self._request.HasField("chat"):
+            # In order and before any text, as the accumulator of OpenAI's library needs them.
+            for index in range(self._request.sampling.n or 1):
+                await self._send(part, pb.Choice(), self._begin(index).opening())
+        for delta in part.choices:
+            choice: shapes.Choice | Document
+            if writer := self._writers.get(delta.index):
+                choice = writer.part(delta)
+            elif self._prompt:
+                await self._prompt.place(delta)
+                choice = with_prompt_logprobs(self._begin(delta.index).part(delta), self._prompt)
+            else:
+                choice = self._begin(delta.index).part(delta)
+            await self._send(part, delta, choice)
+
+    def _begin(self, index: int) -> ChoiceWriter:
+        writer = ChoiceWriter(self._first_index + index, self._request, self._with_token_ids, self._prompt)
+        self._writers[index] = writer
+        return writer
