@@ -47,9 +47,10 @@ class Core:
         return self._lifecycle.ready
 
     async def generate(self, call: Call, request: pb.GenerateStreamRequest) -> pb.GenerateResponse:
+        """The result is for sending: it is held serialised, and its fields cannot be read."""
         receiver = WholeMessage(request.sampling)
         await self.run(call, request, receiver)
-        return receiver.response()
+        return await receiver.response()
 
     async def stream(self, call: Call, request: pb.GenerateStreamRequest, deliver: Deliver) -> None:
         await self.run(call, request, StreamedMessages(request.sampling, deliver))

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
@@ -31,51 +31,62 @@ def prepare(
     return prepared
 
 
-class Joiner:
-    """Merges each part as it comes, so that no part is kept and little is left to do at the end."""
+class _JoinedChoice:
+    """Serialised messages merge when they are concatenated: lists are appended, but strings replaced."""
 
     def __init__(self) -> None:
-        self._whole = pb.GenerateResponse()
-        self._last = pb.GenerateStreamResponse()
-        # By choice, its text and its reasoning so far. Merging appends lists, but replaces strings.
-        self._texts: defaultdict[int, tuple[bytearray, bytearray]] = defaultdict(
-            lambda: (bytearray(), bytearray())
-        )
+        self._deltas, self._text, self._reasoning = bytearray(), bytearray(), bytearray()
 
-    def choice(self, index: int) -> pb.Choice:
-        choices = self._whole.choices
-        while len(choices) <= index:
-            choices.add(index=len(choices))
-        return choices[index]
+    def add(self, delta: pb.Choice) -> int:
+        text, reasoning = delta.text.encode(), delta.reasoning.encode()
+        rest = pb.Choice()
+        rest.CopyFrom(delta)
+        rest.index, rest.text, rest.reasoning = 0, "", ""
+        data = rest.SerializeToString()
+        self._deltas += data
+        self._text += text
+        self._reasoning += reasoning
+        return len(data) + len(text) + len(reasoning)
+
+    def serialized(self, index: int, start: Sequence[bytes]) -> bytes:
+        strings = pb.Choice(index=index, text=self._text.decode(), reasoning=self._reasoning.decode())
+        return b"".join((*start, self._deltas, strings.SerializeToString()))
+
+
+class Joiner:
+    """Keeps an answer serialised, part by part, which takes a fifth of the memory that messages do."""
+
+    def __init__(self) -> None:
+        self._choices: defaultdict[int, _JoinedChoice] = defaultdict(_JoinedChoice)
+        self._last = pb.GenerateStreamResponse()
+        self.size = 0  # in bytes
+
+    def __len__(self) -> int:
+        """The number of choices that have begun."""
+        return len(self._choices)
 
     def add(self, part: pb.GenerateStreamResponse) -> None:
         self._last = part
         for delta in part.choices:
-            self.choice(delta.index).MergeFrom(delta)
-            text, reasoning = self._texts[delta.index]
-            text += delta.text.encode()
-            reasoning += delta.reasoning.encode()
-            if delta.finish_reason:
-                self._set_texts(delta.index)
+            self.size += self._choices[delta.index].add(delta)
 
-    def finish(self) -> pb.GenerateResponse:
-        for index in list(self._texts):
-            self._set_texts(index)
-        whole, last = self._whole, self._last
-        whole.id, whole.model = last.id, last.model
-        if last.HasField("usage"):
-            whole.usage.CopyFrom(last.usage)
-        if last.HasField("speculation"):
-            whole.speculation.CopyFrom(last.speculation)
-        return whole
+    def head(self) -> bytes:
+        """All but the choices, serialised. The last part has the totals."""
+        head = pb.GenerateStreamResponse()
+        head.CopyFrom(self._last)
+        head.ClearField("choices")
+        return head.SerializeToString()
 
-    def _set_texts(self, index: int) -> None:
-        choice = self.choice(index)
-        choice.text, choice.reasoning = (each.decode() for each in self._texts.pop(index))
+    def pop_choices(self, start: Sequence[bytes] = ()) -> Iterator[bytes]:
+        """Each one serialised, in order. `start` are serialised Choices to merge in before each."""
+        for index in sorted(self._choices):
+            yield self._choices.pop(index).serialized(index, start)
 
 
 def join_parts(parts: Iterable[pb.GenerateStreamResponse]) -> pb.GenerateResponse:
     joiner = Joiner()
     for part in parts:
         joiner.add(part)
-    return joiner.finish()
+    whole = pb.GenerateResponse.FromString(joiner.head())
+    whole.choices.extend(map(pb.Choice.FromString, joiner.pop_choices()))
+    return whole

@@ -2,11 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
+from paceline.internal.v1.serialized_pb2 import SerializedResponse
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.generation import Joiner
 from paceline_services import products
+
+_LARGE_CHOICE_BYTES = 64 * 1024  # the event loop gets a turn between the copies of such a one
 
 Deliver: TypeAlias = Callable[[pb.GenerateStreamResponse], Awaitable[None]]
 
@@ -23,19 +26,23 @@ class _Messages:
 
     async def take_prompt_logprobs(self, tokens: Sequence[pb.TokenLogprob]) -> None:
         self._prompt_slices.append(pb.Choice(prompt_logprobs=tokens).SerializeToString())
-        self._prompt_logprobs += len(tokens) * (1 + self._sampling.prompt_logprobs)
+        self._prompt_bytes += len(self._prompt_slices[-1])
+        products.check_growth(self._prompt_bytes, products.MAX_GRPC_ANSWER_BYTES)
 
     def start_over(self) -> None:
-        self._prompt_slices: list[bytes] = []  # serialised, they take a quarter of the memory
-        self._prompt_logprobs = 0
-        self._begun: set[int] = set()
+        self._prompt_slices: list[bytes] = []  # serialised Choices
+        self._prompt_bytes = 0
 
-    async def _begin(self, choice: pb.Choice) -> None:
-        """Gives a choice the prompt's logprobs."""
-        self._begun.add(choice.index)
-        for piece in self._prompt_slices:
-            choice.MergeFromString(piece)
-            await asyncio.sleep(0)
+    async def _message(self, joiner: Joiner) -> SerializedResponse:
+        """Every choice gets the prompt's logprobs. The result can be sent, but its fields cannot be read."""
+        message = SerializedResponse.FromString(joiner.head())
+        for choice in joiner.pop_choices(self._prompt_slices):
+            if large := len(choice) > _LARGE_CHOICE_BYTES:
+                await asyncio.sleep(0)
+            message.choices.append(choice)
+            if large:
+                await asyncio.sleep(0)
+        return message
 
 
 class StreamedMessages(_Messages):
@@ -44,11 +51,14 @@ class StreamedMessages(_Messages):
     def __init__(self, sampling: pb.SamplingOptions, deliver: Deliver) -> None:
         super().__init__(sampling)
         self._deliver = deliver
+        self._begun: set[int] = set()
 
     async def take(self, part: pb.GenerateStreamResponse) -> None:
-        for choice in part.choices if self._prompt_slices else ():
-            if choice.index not in self._begun:
-                await self._begin(choice)
+        # A verifier's message has one choice.
+        if self._prompt_slices and part.choices[0].index not in self._begun:
+            self._begun.add(part.choices[0].index)
+            (joiner := Joiner()).add(part)
+            part = cast(pb.GenerateStreamResponse, await self._message(joiner))
         await self._deliver(part)
 
 
@@ -57,23 +67,13 @@ class WholeMessage(_Messages):
 
     async def take(self, part: pb.GenerateStreamResponse) -> None:
         self._joiner.add(part)
-        for delta in part.choices:
-            entries = len(delta.logprobs) * (1 + self._sampling.logprobs) + len(delta.spans)
-            self._grow(delta.ByteSize(), entries)
-            if self._prompt_slices and delta.index not in self._begun:
-                self._grow(sum(map(len, self._prompt_slices)), self._prompt_logprobs)
-                await self._begin(self._joiner.choice(delta.index))
+        size = self._joiner.size + len(self._joiner) * self._prompt_bytes
+        products.check_growth(size, products.MAX_GRPC_ANSWER_BYTES)
 
     def start_over(self) -> None:
         super().start_over()
         self._joiner = Joiner()
-        self._bytes = self._entries = 0
 
-    def response(self) -> pb.GenerateResponse:
-        return self._joiner.finish()
-
-    def _grow(self, size: int, entries: int) -> None:
-        self._bytes += size
-        self._entries += entries
-        products.check_growth(self._bytes, products.MAX_GRPC_ANSWER_BYTES, "bytes")
-        products.check_growth(self._entries, products.MAX_GRPC_LOGPROBS, "logprobs and spans")
+    async def response(self) -> pb.GenerateResponse:
+        """For sending only."""
+        return cast(pb.GenerateResponse, await self._message(self._joiner))

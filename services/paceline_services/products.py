@@ -8,7 +8,7 @@ MAX_LOGPROBS = 1 << 23  # 512 prompts of 8,000 tokens, scored as lm-eval does it
 MAX_HTTP_ANSWER_BYTES = 512 << 20
 # A gRPC message is serialised in one call. These have room for 131,072 tokens with 20 alternatives.
 MAX_GRPC_LOGPROBS = 3_000_000
-MAX_GRPC_ANSWER_BYTES = 128 << 20
+MAX_GRPC_ANSWER_BYTES = 96 << 20
 # max_tokens is often far above what the model writes, so no more than this is held against a request.
 _COUNTED_OUTPUT_TOKENS = 4096
 _MAX_ECHO_BYTES, _MAX_ECHOES_BYTES = 8 << 20, 64 << 20
@@ -86,12 +86,12 @@ def check_predictions(prediction: pb.Prediction, prompts: int) -> None:
         )
 
 
-def check_growth(size: int, limit: int, unit: str) -> None:
+def check_growth(size: int, limit: int) -> None:
     """For an answer that the gateway holds, whose size was not known beforehand."""
     if size > limit:
         raise invalid_argument(
             "sampling.max_tokens",
-            f"lets the answer grow past {limit:,} {unit}, the most that the gateway holds; "
+            f"lets the answer grow past {limit:,} bytes, the most that the gateway holds; "
             "stream the answer, or ask for fewer tokens, choices or logprobs",
         )
 

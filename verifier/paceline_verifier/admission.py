@@ -155,9 +155,8 @@ class Admission:
             end = start + _PREDICTION_PIECE
             if end < len(text):  # a token seldom runs on from a word into a space
                 end = max(text.rfind(" ", start, end), start + _PREDICTION_PIECE // 2)
-            tokens += [
-                each for each in self._prompter.encode(text[start:end]) if each < self._vocabulary_size
-            ]
+            piece = self._prompter.encode(text[start:end])
+            tokens += [token for token in piece if token < self._vocabulary_size]
             start = end
         return tuple(tokens[:most])
 

@@ -24,7 +24,7 @@ class Held:
 
     def add(self, size: int) -> None:
         self._size += size
-        products.check_growth(self._size, products.MAX_HTTP_ANSWER_BYTES, "bytes")
+        products.check_growth(self._size, products.MAX_HTTP_ANSWER_BYTES)
 
 
 class _Choices:
