@@ -66,7 +66,7 @@ def check_echo(sampling: pb.SamplingOptions, sizes: list[int]) -> None:
 
 
 def check_stops(sampling: pb.SamplingOptions, prompts_at_once: int) -> None:
-    """In the worst case, one token makes every running choice search all of its stop strings."""
+    """Every running choice compares each new token with all of the stop strings."""
     choices, characters = prompts_at_once * (sampling.n or 1), sum(map(len, sampling.stop))
     if choices * characters > _MAX_STOP_CHARACTERS:
         raise invalid_argument(

@@ -144,14 +144,14 @@ async def test_one_prompts_failure_does_not_cut_anothers_large_event_short():
 
     async def produce(emit):
         async with asyncio.TaskGroup() as group:
-            group.create_task(emit(Document(text)))
+            group.create_task(emit(Document.of_object({"text": text})))
             while len(sent) < 3:  # noqa: ASYNC110
                 await asyncio.sleep(0)
             raise ApiError(400, "no")
 
     await Events(produce)({}, asyncio.Event().wait, send)
     large, error, done, _ = (each.removeprefix(b"data: ") for each in b"".join(sent).split(b"\n\n"))
-    assert json.loads(large) == "a" * 8 * PIECE_BYTES
+    assert json.loads(large) == {"text": "a" * 8 * PIECE_BYTES}
     assert (json.loads(error)["error"]["message"], done) == ("no", b"[DONE]")
 
 
@@ -163,10 +163,20 @@ def test_json_that_is_encoded_bit_by_bit_reads_as_the_whole():
         numbers.extend([len(word)] * bool(word))
     longer = numbers.copy()
     longer.extend([None])
-    value = {"text": text, "lists": [numbers, longer, EncodedList(), []], "inner": Document({"a": {}})}
+    inner = Document.of_array([Document.of_object({"empty": EncodedList()}), Document.of_object({})])
+    value = {
+        "a": 1,
+        "b": {"c": []},
+        "text": text,
+        "numbers": numbers,
+        "longer": longer,
+        "inner": inner,
+        "z": None,
+    }
     lengths = [len(word) for word in words if word]
-    assert json.loads(b"".join(Document(value).batches())) == {
+    assert json.loads(b"".join(Document.of_object(value).batches())) == value | {
         "text": "".join(words),
-        "lists": [lengths, [*lengths, None], [], []],
-        "inner": {"a": {}},
+        "numbers": lengths,
+        "longer": [*lengths, None],
+        "inner": [{"empty": []}, {}],
     }

@@ -17,6 +17,7 @@ from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.opening import Opening
 from paceline_verifier.responses import Responses
 from paceline_verifier.session import Session
+from paceline_verifier.text import start_of_partial
 from tests.verifier.sequences import sequence_of
 
 
@@ -30,6 +31,16 @@ def test_a_shared_index_gives_the_guesses_that_a_choices_own_does(predicted):
         for _ in range(20):
             assert shared.guess(tokens, 4) == own.guess(tokens, 4)
             tokens += dice.choices(range(5), k=dice.randint(1, 3))
+
+
+def test_the_possible_start_of_a_stop_string_is_found_in_repetitive_text():
+    dice = random.Random(0)
+    for _ in range(5000):
+        stop, text = (
+            "".join(dice.choices(["a", "ab", "aaaa", "abab"], k=dice.randint(1, 9))) for _ in range(2)
+        )
+        endings = (at for at in range(len(text) + 1) if stop[:-1].startswith(text[at:]))
+        assert start_of_partial(text, stop) == next(endings)
 
 
 async def test_long_prompts_go_to_a_proposer_a_few_at_a_time_and_behind_the_open_sessions():

@@ -71,6 +71,23 @@ class StopScanner:
 def start_of_partial(text: str, stop: str, start: int = 0) -> int:
     """Where the longest ending of `text[start:]` that could grow into `stop` begins."""
     at = text.find(stop[0], max(start, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
+    if at < 0:
+        return len(text)
+    return at if stop.startswith(text[at:]) else len(text) - _overlap(text, stop, len(text) - at - 1)
+
+
+def _overlap(text: str, stop: str, most: int) -> int:
+    """The greatest length, up to `most`, of an ending of `text` that starts `stop`.
+
+    Trying each length takes a step for every character of a text such as "aaa...". A length of at least
+    `half` is right if its first and its last `half` characters both match, and each is one search.
+    """
+    while most:
+        half = (most + 1) // 2
+        at = text.find(stop[:half], len(text) - most)
+        last = stop.rfind(text[-half:], 0, len(text) - at) if at >= 0 else -1
+        if last < 0:
+            most = half - 1
+        elif (most := last + half) == len(text) - at:
+            break
+    return most

@@ -63,7 +63,7 @@ class Answering:
         choices = [choice for each in await self._for_each_prompt(generate) for choice in each]
         answer = self._answer("chat.completion")
         answer["usage"], answer["speculation"] = self._totals()
-        return Document({**answer, "choices": choices})
+        return Document.of_object({**answer, "choices": Document.of_array(choices)})
 
     async def stream(self, send: Callable[[shapes.Answer | Document], Awaitable[None]]) -> None:
         # The chunk that ends the last choice waits for the totals, so that no chunk is sent just for them.
@@ -186,7 +186,7 @@ class Answering:
 
 def _with_choice(chunk: shapes.Answer, choice: shapes.Choice | Document) -> shapes.Answer | Document:
     if isinstance(choice, Document):
-        return Document({**chunk, "choices": [choice]})
+        return Document.of_object({**chunk, "choices": Document.of_array([choice])})
     chunk["choices"].append(choice)
     return chunk
 

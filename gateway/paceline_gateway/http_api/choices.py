@@ -160,9 +160,10 @@ class WholeChoice(ChoiceWriter):
 
     def document(self) -> Document:
         """A shapes.Choice."""
-        result: dict[str, Any] = {
+        logprobs = {**self._lists, "refusal": None} if self._chat else self._lists
+        result: dict[str, object] = {
             "index": self._index,
-            "logprobs": (self._lists | ({"refusal": None} if self._chat else {})) if self._lists else None,
+            "logprobs": Document.of_object(logprobs) if self._with_logprobs else None,
             "finish_reason": _FINISH_REASONS.get(self._finish_reason),
         }
         if not self._chat:
@@ -173,7 +174,7 @@ class WholeChoice(ChoiceWriter):
             result["spans"] = self._spans
         if self._chat:
             reasoning = self._reasoning if self._reasoning.size else None
-            result["message"] = {
+            message: dict[str, object] = {
                 "role": "assistant",
                 "content": None if self._tool_calls.size and not self._text.size else self._text,
                 "refusal": None,
@@ -181,15 +182,16 @@ class WholeChoice(ChoiceWriter):
                 "reasoning_content": reasoning,
             }
             if self._tool_calls.size:
-                result["message"]["tool_calls"] = self._tool_calls
-        return Document(result)
+                message["tool_calls"] = self._tool_calls
+            result["message"] = Document.of_object(message)
+        return Document.of_object(result)
 
 
 def with_prompt_logprobs(first: shapes.Choice, prompt: PromptLogprobs) -> Document:
     """The first part of a streamed choice, with the prompt's logprobs before its own."""
     lists = _copy(prompt)
     _extend(lists, first["logprobs"])
-    return Document({**first, "logprobs": lists})
+    return Document.of_object({**first, "logprobs": Document.of_object(lists)})
 
 
 def _copy(prompt: PromptLogprobs) -> dict[str, EncodedList]:

@@ -3,8 +3,9 @@
 As Python objects a large answer takes ten times its size, and encoding it at once holds the event loop.
 """
 
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any, Self, cast
 
 from paceline_gateway.http_api.shapes import to_json
 
@@ -27,6 +28,7 @@ class _Encoded:
         other._full, other.size = self._full.copy(), self.size
         return other
 
+    @property
     def pieces(self) -> list[bytes]:
         self._seal()
         return [self._OPEN, *self._full, self._CLOSE]
@@ -60,11 +62,29 @@ class EncodedList(_Encoded):
 
 
 class Document:
-    """A JSON value with encoded strings and lists in it, as pieces of bytes that it shares with them."""
+    """A JSON object or array, as pieces of bytes that it shares with the encoded values in it."""
 
-    def __init__(self, value: object) -> None:
-        self.pieces: list[bytes] = []
-        self._add(value)
+    def __init__(self, pieces: list[bytes]) -> None:
+        self.pieces = pieces
+
+    @classmethod
+    def of_object(cls, members: Mapping[str, object]) -> Self:
+        """A member is a Document, an encoded string or list, or a value with none of these inside it."""
+        pieces = []
+        for encoded, run in groupby(members.items(), lambda each: isinstance(each[1], (_Encoded, Document))):
+            if not encoded:
+                pieces += [b",", to_json(dict(run))[1:-1].encode()]
+                continue
+            for key, value in run:
+                pieces += [b",", f"{to_json(key)}:".encode(), *cast(Document | _Encoded, value).pieces]
+        return cls([b"{", *pieces[1:], b"}"])
+
+    @classmethod
+    def of_array(cls, items: Sequence["Document"]) -> Self:
+        pieces = []
+        for item in items:
+            pieces += [b",", *item.pieces]
+        return cls([b"[", *pieces[1:], b"]"])
 
     def batches(self) -> Iterator[bytes]:
         """The whole text, with small pieces joined."""
@@ -74,22 +94,3 @@ class Document:
             if size >= PIECE_BYTES or end == len(self.pieces):
                 yield b"".join(self.pieces[start:end])
                 start, size = end, 0
-
-    def _add(self, value: object) -> None:
-        pieces = self.pieces
-        if isinstance(value, _Encoded):
-            pieces += value.pieces()
-        elif isinstance(value, Document):
-            pieces += value.pieces
-        elif value and isinstance(value, dict):
-            for index, (key, member) in enumerate(value.items()):
-                pieces.append(f"{',' if index else '{'}{to_json(key)}:".encode())
-                self._add(member)
-            pieces.append(b"}")
-        elif value and isinstance(value, list):
-            for index, member in enumerate(value):
-                pieces.append(b"," if index else b"[")
-                self._add(member)
-            pieces.append(b"]")
-        else:
-            pieces.append(to_json(value).encode())
