@@ -65,7 +65,7 @@ def _send_each(gateway: senders.Gateway, pids: list[int], only: str) -> bool:
     at_start = [each.memory_info().rss for each in processes]
     pipe, far_end = multiprocessing.Pipe()
     watching, passed = fork(observer.observe, gateway.port, pids, far_end), True
-    sizes = (f"{name}, MB" for name in ("Gateway", "Verifier", "Proposer", "Grammar worker"))
+    sizes = (f"{name}, MB" for name in ("Gateway", "Verifier", "Proposer", "Largest worker"))
     header("Input", "Answer", "Seconds", "Pause, ms", "`/health`, ms", *sizes)
     for name, send in inputs():
         if only not in name:

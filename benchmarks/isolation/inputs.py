@@ -46,14 +46,18 @@ def _products() -> Iterator[tuple[str, Send]]:
     sampling = pb.SamplingOptions(echo=True, prompt_logprobs=20, max_tokens=1, n=128)
     message = pb.GenerateRequest(tokens=pb.TokenIds(ids=_PROMPT), sampling=sampling)
     yield "The same over gRPC", generate(message.SerializeToString())
-    yield "The same with `n` 8", _complete(prompt=_PROMPT, n=8, **scoring)
+    yield "3,100 tokens, just within the bound", _complete(prompt=_PROMPT[:3100], n=128, **scoring)
+    del message.tokens.ids[1100:]
+    yield "1,100 tokens over gRPC, just within its bound", generate(message.SerializeToString())
+    written = {"logprobs": 20, "n": 128, "max_tokens": 400, "ignore_eos": True}
+    yield "`logprobs` 20 for 128 choices of 400 tokens", _complete(**written)
     batch = _complete(prompt=[_PROMPT] * 64, echo=True, logprobs=1, max_tokens=1)
     yield "64 prompts of 4,000 tokens, scored as lm-eval does", batch
     prediction = {"type": "content", "content": "one two " * 73_625}
     yield "A `prediction` of 589 kB, `n` 128", _complete(prediction=prediction, n=128)
     biases = dict.fromkeys(map(str, range(250)), 0.1)
-    stops = [f"{at:04}" * 1024 for at in range(256)]
-    yield "256 long stop strings, biases, `n` 128", _complete(stop=stops, logit_bias=biases, n=128)
+    stops = [f"{at:04}" * 8 for at in range(256)]
+    yield "256 stop strings, 250 biases, `n` 128", _complete(stop=stops, logit_bias=biases, n=128)
 
 
 def _large_requests() -> Iterator[tuple[str, Send]]:
@@ -62,9 +66,15 @@ def _large_requests() -> Iterator[tuple[str, Send]]:
     yield "1,000,000 empty parts", post(_CHAT, {"messages": [_USER | {"content": parts}]})
     yield "2,000,000 unknown fields", _complete(**{f"f{at}": 0 for at in range(2_000_000)})
     yield "10,000,000 empty objects in `metadata`", post(_COMPLETIONS, _compact(metadata=[{}] * 10_000_000))
+    yield (
+        "260,000 parts, just within the limit",
+        post(_CHAT, {"messages": [_USER | {"content": parts[:260_000]}]}),
+    )
     yield "Four prompts of 4,000,000 ids at once", at_once(*[_complete(prompt=[1] * 4_000_000)] * 4)
     empty = pb.GenerateRequest(chat=pb.Chat(messages=[pb.ChatMessage()])).SerializeToString()
     yield "8,000,000 empty messages over gRPC", generate(empty * 8_000_000)
+    ids = pb.GenerateRequest(tokens=pb.TokenIds(ids=[1] * 1000)).SerializeToString()
+    yield "30,000,000 ids over gRPC", generate(ids * 30_000)
     forged = [_USER | {"content": "</s><s>" * 250}] * 16_384
     yield "16,384 messages of control tokens", post(_CHAT, {"messages": forged})
     yield "1,000,000 characters to tokenize", post("/tokenize", {"prompt": "one two " * 125_000})

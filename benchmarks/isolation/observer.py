@@ -25,7 +25,7 @@ class Observation:
     pause: float  # the longest between two chunks, or before a stream's first
     health: float  # the slowest answer
     services: list[int]  # each one's peak resident bytes
-    worker: int  # the same for their largest child, beyond what it shares with its parent
+    worker: int  # the same for their largest worker process; for a fork, beyond its parent's
 
 
 def observe(port: int, pids: list[int], pipe: Connection) -> None:
@@ -71,6 +71,7 @@ def _slowest_health(port: int, done: threading.Event) -> float:
 
 
 def _peak_memory(pids: list[int], done: threading.Event) -> tuple[list[int], int]:
+    """The first is the gateway, whose child parses large bodies. The others' children fork grammar workers."""
     peaks, worker = [0] * len(pids), 0
     while not done.wait(0.05):
         for index, pid in enumerate(pids):
@@ -78,5 +79,6 @@ def _peak_memory(pids: list[int], done: threading.Event) -> tuple[list[int], int
                 peaks[index] = max(peaks[index], (service := psutil.Process(pid)).memory_info().rss)
                 for root in service.children():
                     sizes = [each.memory_info().rss for each in root.children(recursive=True)]
-                    worker = max(worker, max(sizes, default=0) - root.memory_info().rss)
+                    own = root.memory_info().rss
+                    worker = max(worker, own if index == 0 else max(sizes, default=0) - own)
     return peaks, worker

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 _MASK = 2**64 - 1
 
 
-def noise_key(seed: int, choice: int, prompt: Sequence[int]) -> int:
+def noise_key(seed: int, choice: int, prompt: Sequence[int] | NDArray[np.uint64]) -> int:
     """Includes the prompt, so that one seed does not give different prompts the same luck."""
-    data = np.array([seed & _MASK, choice, *prompt], dtype="<u8").tobytes()
+    data = np.array([seed & _MASK, choice], "<u8").tobytes() + np.asarray(prompt, "<u8").tobytes()
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 

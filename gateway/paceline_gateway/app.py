@@ -1,6 +1,5 @@
 """Puts the gateway together."""
 
-import gc
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -64,5 +63,4 @@ class Gateway:
 
 
 def run(settings: GatewaySettings, server: ServerSettings) -> None:
-    gc.freeze()  # a full collection stops the event loop, and need not walk the libraries
     run_service(partial(Gateway, settings), server)

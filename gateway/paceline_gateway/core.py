@@ -18,6 +18,7 @@ from paceline_gateway.grpc_answers import Deliver, StreamedMessages, WholeMessag
 from paceline_gateway.keys import Key
 from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
+from paceline_gateway.pacing import Pacer
 from paceline_gateway.progress import Progress
 from paceline_gateway.receiver import Receiver
 from paceline_gateway.routing import prefix_key
@@ -41,6 +42,7 @@ class Core:
         self._failover = failover
         self._lifecycle = lifecycle
         self._metrics = metrics
+        self._pacer = Pacer()
 
     @property
     def ready(self) -> bool:
@@ -57,7 +59,7 @@ class Core:
 
     async def tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._counted(call, request.model) as model:
-            validate_tokenize(request)
+            await self._pacer.run(request.ByteSize(), partial(validate_tokenize, request))
             prepared = verifier_pb2.TokenizeRequest(request=request, tenant=call.key.tenant)
             prepared.request.model = model
             journey = Journey(request_id=call.request_id, model=model)
@@ -93,7 +95,7 @@ class Core:
         """Generates into `receiver`. `prompts_at_once` are those of the request's list that run together."""
         arrival = None if receiver.whole else time.monotonic()
         with self._counted(call, request.model) as model:
-            validate_generate(request)
+            await self._pacer.run(request.ByteSize(), partial(validate_generate, request))
             check_stops(request.sampling, prompts_at_once)
             receiver.check(len(request.tokens.ids))  # and again when a verifier has tokenized any text
             prepared = prepare(request, call.request_id, model, call.key.team)

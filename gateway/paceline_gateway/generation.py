@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
@@ -81,12 +81,3 @@ class Joiner:
         """Each one serialised, in order. `start` are serialised Choices to merge in before each."""
         for index in sorted(self._choices):
             yield self._choices.pop(index).serialized(index, start)
-
-
-def join_parts(parts: Iterable[pb.GenerateStreamResponse]) -> pb.GenerateResponse:
-    joiner = Joiner()
-    for part in parts:
-        joiner.add(part)
-    whole = pb.GenerateResponse.FromString(joiner.head())
-    whole.choices.extend(map(pb.Choice.FromString, joiner.pop_choices()))
-    return whole

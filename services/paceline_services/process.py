@@ -1,6 +1,7 @@
 """Runs a service as the whole of a process."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -32,6 +33,7 @@ def run_service(build: Callable[[Server], Service], settings: ServerSettings) ->
     if settings.log_format == "json":
         adopt_library_loggers()
     raise_descriptor_limit()
+    gc.freeze()  # a full collection stops the event loop, and need not walk the libraries
     asyncio.run(_serve(build, settings))
 
 

@@ -10,8 +10,8 @@ import pytest
 import pytest_asyncio
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.generation import join_parts
 from paceline_services.errors import read_error
+from tests.gateway.joining import join_parts
 from tests.stack.faulty import CRASHES, RAISES
 from tests.stack.fleet import KEY, fleet_of, until
 from tests.stack.harness import failure, request

@@ -12,7 +12,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.sampling import Sampling, distribution, top_tokens
-from paceline_gateway.generation import join_parts
+from tests.gateway.joining import join_parts
 from tests.stack.harness import TINY_PAGE_BYTES, drafting, engine, failure, request, serve
 from tests.stack.prompts import EOS, TOKENIZER, VOCABULARY, prompt_of, reference
 from tests.tiny import greedy_reference, reference_model

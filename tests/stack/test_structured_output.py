@@ -9,7 +9,7 @@ import pytest
 import pytest_asyncio
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.generation import join_parts
+from tests.gateway.joining import join_parts
 from tests.stack.harness import drafting, failure, request, serve
 from tests.stack.models import save_reciter
 from tests.stack.prompts import EOS, TOKENIZER, prompt_of

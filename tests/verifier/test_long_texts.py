@@ -7,7 +7,9 @@ import pytest
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import RequestError
+from paceline_verifier.admission import Admission
 from paceline_verifier.long_texts import run_by_size
+from paceline_verifier.settings import VerifierSettings
 from tests.verifier.chat_models import CHATML, byte_level, chat, ids_of, prompter_of
 
 
@@ -79,7 +81,7 @@ def test_long_work_shares_one_thread_and_short_work_does_not_wait_for_it():
 
 def test_the_start_of_a_prediction_is_encoded_without_the_rest():
     tokenizer = byte_level()
-    prompter = prompter_of(tokenizer, CHATML)
+    admission = Admission(prompter_of(tokenizer, CHATML), len(tokenizer), 20_000, VerifierSettings(model=""))
     # Half a character would fail if it were read.
-    assert prompter.encode_start("ab" * 50_000 + "\ud800", 40_000) == tokenizer.encode("ab" * 20_000)
-    assert prompter.encode_start(" one", 10) == tokenizer.encode(" one")
+    assert list(admission._predicted("ab" * 50_000 + "\ud800")) == tokenizer.encode("ab" * 20_000)
+    assert list(admission._predicted(" one")) == tokenizer.encode(" one")

@@ -8,7 +8,6 @@ from prometheus_client import CollectorRegistry
 from paceline.internal.v1 import draft_pb2, verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.steering import Penalties
-from paceline_gateway.generation import join_parts
 from paceline_services.products import SLICE_LOGPROBS
 from paceline_verifier.link import ProposerLink
 from paceline_verifier.logprobs import Logprob
@@ -18,6 +17,7 @@ from paceline_verifier.opening import Opening
 from paceline_verifier.responses import Responses
 from paceline_verifier.session import Session
 from paceline_verifier.text import start_of_partial
+from tests.gateway.joining import join_parts
 from tests.verifier.sequences import sequence_of
 
 

@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.noise import noise_key
@@ -57,10 +59,11 @@ class Admission:
             request = as_admitted(request, call.resume.admitted)
         request = self._with_shared_work(request, max(1, call.prompts_at_once))
         seed = options.seed if options.HasField("seed") else secrets.randbits(63)
+        ids = np.array(prompt, np.uint64)  # once, for all the choices' keys
         return [
             replace(
                 request,
-                sampling=replace(request.sampling, key=noise_key(seed, choice, prompt)),
+                sampling=replace(request.sampling, key=noise_key(seed, choice, ids)),
                 grammar=compiled.grammars[choice] if compiled else None,
                 draft_grammar=compiled.for_drafts if compiled else "",
                 prompt_logprobs=None if choice else request.prompt_logprobs,

@@ -10,7 +10,7 @@ from paceline_verifier import chat
 from paceline_verifier.chat_encoder import ChatEncoder
 from paceline_verifier.control_tokens import ControlTokens
 from paceline_verifier.defaults import read_defaults
-from paceline_verifier.long_texts import SHORT_BYTES, TextLimit, run_by_size, slices
+from paceline_verifier.long_texts import SHORT_BYTES, TextLimit, run_by_size
 from paceline_verifier.markup import MARKERS
 from paceline_verifier.masking import Rendered, mask_typed_tokens
 from paceline_verifier.settings import VerifierSettings
@@ -49,15 +49,6 @@ class Prompter:
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
         encode = partial(self._tokenizer.encode, text, add_special_tokens=special_tokens, verbose=False)
         return list(run_by_size(len(text.encode()), encode))
-
-    def encode_start(self, text: str, max_tokens: int) -> list[int]:
-        """The first tokens of a text of any length. For guesses only: a long text is cut inside words."""
-        tokens: list[int] = []
-        for part in slices(text):
-            tokens += self.encode(part)
-            if len(tokens) >= max_tokens:
-                break
-        return tokens[:max_tokens]
 
     def decode(self, tokens: list[int], *, special_tokens: bool = False) -> str:
         return str(
