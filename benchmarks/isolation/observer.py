@@ -71,7 +71,7 @@ def _slowest_health(port: int, done: threading.Event) -> float:
 
 
 def _peak_memory(pids: list[int], done: threading.Event) -> tuple[list[int], int]:
-    """The first is the gateway, whose child parses large bodies. The others' children fork grammar workers."""
+    """The first is the gateway, whose child parses bodies. The others' children fork grammar workers."""
     peaks, worker = [0] * len(pids), 0
     while not done.wait(0.05):
         for index, pid in enumerate(pids):
