@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from paceline_verifier import markup as module
 from paceline_verifier.markup import MARKERS, Call, Markup
 
 TOOLS = {"add", "now"}
@@ -89,3 +90,16 @@ def test_how_a_text_is_cut_changes_nothing():
             assert whole[0] == answer
         found += len(whole[2])
     assert found > 100
+
+
+def test_a_long_lead_to_a_call_is_not_read_again_for_each_token(monkeypatch):
+    read, end_of = [], module._end_of
+
+    def counting(pattern, text, start=0):
+        read.append((end := end_of(pattern, text, start)) - start)
+        return end
+
+    monkeypatch.setattr(module, "_end_of", counting)
+    answer = "[TOOL_CALLS] [" * 200 + ADD
+    assert parsed(answer) == ("", "", [ADDED])
+    assert sum(read) < 3 * len(answer)

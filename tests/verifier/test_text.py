@@ -104,3 +104,26 @@ def test_text_held_for_one_stop_string_is_not_searched_again_for_the_others():
     scanner = StopScanner(["a" * length + "b", Counted("ac" * length)])
     assert not any(scanner.push("a") for _ in range(length))
     assert 0 < Counted.comparisons <= 2 * length
+
+
+@pytest.mark.parametrize("kind", ["special tokens", "stray bytes", "bytes after a stray one"])
+def test_a_long_run_without_text_is_not_decoded_again_for_each_token(tokenizer, kind):
+    stray, length, decoded = tokenizer.encode("삼").ids[1], 3000, []
+    run = {
+        "special tokens": tokenizer.encode("</s>").ids * length,
+        "stray bytes": [stray] * length,
+        "bytes after a stray one": [stray, *tokenizer.encode("é").ids * (length // 2)],
+    }[kind]
+    prompt, tokens = tokenizer.encode("one").ids, [*run, *tokenizer.encode(" two").ids]
+    detokenizer = Detokenizer(lambda ids: decoded.append(len(ids)) or tokenizer.decode(ids), prompt)
+    text = "".join([*map(detokenizer.push, tokens), detokenizer.rest()])
+    assert "one" + text == tokenizer.decode(prompt + tokens)
+    assert sum(decoded) < 50 * length
+
+
+@pytest.mark.parametrize("length", [31, 32, 33, 500])
+def test_text_goes_on_at_once_after_a_long_run_without_any(tokenizer, length):
+    prompt, word = tokenizer.encode("one").ids, tokenizer.encode(" two").ids
+    special, stray = tokenizer.encode("</s>").ids[0], tokenizer.encode("삼").ids[1]
+    assert deltas(tokenizer, prompt, [special] * length + word)[-2:] == [" two", ""]
+    assert deltas(tokenizer, prompt, [stray] * length + word)[-2:] == [BAD * length + " two", ""]

@@ -44,6 +44,7 @@ class Markup:
         self._tools = tools
         self._state = self._reasoning if reasoning else self._start if may_reason else self._answer
         self._held = ""
+        self._lead_read = 0  # how much of `_held` is known to be markers and punctuation
         self._after_call = False
         self._object = _ObjectScanner(0)
 
@@ -97,13 +98,14 @@ class Markup:
 
     def _lead(self, parts: Parts) -> bool:
         """Where a call may start: markers, a list's punctuation, and then an object."""
-        end = _end_of(_LEAD, self._held)
+        end = _end_of(_LEAD, self._held, self._lead_read)
         if self._held.startswith("{", end):
             self._object, self._state = _ObjectScanner(end), self._call
             return True
         # A "[" may be a list's, or the start of a marker.
         rests = (self._held[end:], self._held[max(0, end - 1) :])
         if any(marker.startswith(rest) for marker in (*_OPENERS, END_CALL) for rest in rests):
+            self._lead_read = end - 1 if self._held.endswith("[", 0, end) else end
             return False
         self._release(parts, end)
         return True
@@ -129,6 +131,7 @@ class Markup:
 
     def _take(self, count: int) -> str:
         taken, self._held = self._held[:count], self._held[count:]
+        self._lead_read = 0
         return taken
 
 

@@ -15,14 +15,19 @@ class Detokenizer:
         self._decode = decode
         self._context = _last_piece(decode, list(prompt[-_LONGEST_CONTEXT:]))
         self._pending: list[int] = []
+        self._retry_at = 0  # how many tokens must be pending before all are decoded again
 
     def push(self, token: int) -> str:
         """Returns the text that is now certain; a character that is still incomplete waits."""
         self._pending.append(token)
-        text = self.rest()
-        if not text or text.endswith(_BROKEN):
+        # A logit bias can keep thousands of tokens waiting, too many to decode again for each new one.
+        if (count := len(self._pending)) > _LONGEST_CONTEXT:
+            if count < self._retry_at or not _is_certain(self._decode(self._pending[-_LONGEST_CONTEXT:])):
+                return ""
+            self._retry_at = count * 9 // 8  # under byte fallback, a clean ending can be part of a bad run
+        if not _is_certain(text := self.rest()):
             return ""
-        self._context, self._pending = self._pending, []
+        self._context, self._pending, self._retry_at = self._pending, [], 0
         return text
 
     def rest(self) -> str:
@@ -34,6 +39,10 @@ class Detokenizer:
             # Under byte fallback one bad byte spoils its whole run, even the characters already sent.
             return self._decode(self._pending)
         return whole[len(known) :]
+
+
+def _is_certain(text: str) -> bool:
+    return bool(text) and not text.endswith(_BROKEN)
 
 
 def _last_piece(decode: Callable[[list[int]], str], prompt: list[int]) -> list[int]:
