@@ -67,7 +67,8 @@ class Compiler:
         self._starting = asyncio.Lock()
         self._problem = ""
         self._templates: dict[str, Template] = {}  # longest unused first
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # of the sources in use
+        # Of the sources in use, by tenant too: a lock's holder may be waiting for its own tenant's turn.
+        self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self._quick, self._long = _Lane(_QUICK_AT_ONCE), _Lane(_LONG_AT_ONCE)
         self.token_bytes: list[bytes] = []  # by id; empty if llguidance cannot read the tokenizer
 
@@ -102,24 +103,28 @@ class Compiler:
 
     async def compile(self, source: str, tenant: str = "") -> Template:
         """Raises GrammarError. Cancelling it stops the work."""
-        async with self._locks.setdefault(source, asyncio.Lock()):
+        async with self._locks.setdefault((source, tenant), asyncio.Lock()):
             return await self._template(source, tenant)
 
     async def fork(self, source: str, tenant: str = "") -> Worker:
         """A worker for the grammar's masks. Raises GrammarError."""
-        async with self._locks.setdefault(source, asyncio.Lock()):
+        async with self._locks.setdefault((source, tenant), asyncio.Lock()):
             for _ in range(2):  # a cached template may have been killed since
                 template = await self._template(source, tenant)
                 with suppress(WorkerLost):
                     return await template.worker.fork()
-                self._templates.pop(source, None)
+                if self._templates.get(source) is template:
+                    del self._templates[source]
                 template.worker.close()
         raise CompilerBusy("the verifier cannot start a process for this grammar")
 
     async def _template(self, source: str, tenant: str) -> Template:
         template = self._templates.pop(source, None) or await self._compile(source, tenant)
-        self._templates[source] = template
-        for oldest in [each for each in self._templates if each not in self._locks]:
+        if (cached := self._templates.setdefault(source, template)) is not template:
+            template.worker.close()  # another tenant compiled it meanwhile
+            return cached
+        in_use = {each for each, _ in self._locks}
+        for oldest in [each for each in self._templates if each not in in_use]:
             memory = sum(each.memory for each in self._templates.values())
             if len(self._templates) <= _GRAMMARS_KEPT and memory <= _BYTES_KEPT:
                 break

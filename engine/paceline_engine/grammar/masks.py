@@ -14,7 +14,7 @@ from paceline_engine.grammar.compiler import Compiler
 from paceline_engine.grammar.process import Worker, WorkerLost
 from paceline_engine.grammar.protocol import MASK_SECONDS, MEMORY_BYTES, CompilerBusy, GrammarError, State
 
-_TOTAL_BYTES = 1 << 30  # by which all requests' workers together may grow
+_TOTAL_BYTES = 1 << 30  # for all requests' workers, and the templates that they keep alive
 _WATCH_SECONDS = 0.25
 # A worker that has used more CPU time than an ordinary grammar would gets the cores last.
 _FREE_SECONDS, _FREE_SECONDS_A_MASK, _GREEDY_NICENESS = 0.05, 0.005, 15
@@ -170,16 +170,26 @@ class Grammars:
         """Enforces the limits that span workers."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            memory = {}
             for each in self._groups.values():
-                if each.worker:
-                    memory[each] = each.worker.memory()
-                    if each.worker.cpu_seconds() > _FREE_SECONDS + _FREE_SECONDS_A_MASK * each.masks:
-                        each.worker.renice(_GREEDY_NICENESS)
-            while sum(memory.values()) > _TOTAL_BYTES:
-                largest = max(memory, key=memory.__getitem__)
-                largest.end(_OVER_TOTAL)
-                del memory[largest]
+                if (
+                    each.worker
+                    and each.worker.cpu_seconds() > _FREE_SECONDS + _FREE_SECONDS_A_MASK * each.masks
+                ):
+                    each.worker.renice(_GREEDY_NICENESS)
+            self._end_largest_while_over_total()
+
+    def _end_largest_while_over_total(self) -> None:
+        """A template counts once, however many use it: leaving the cache does not free one that is in use."""
+        held = {
+            each: {each.worker, each.worker.parent or each.worker}
+            for each in self._groups.values()
+            if each.worker
+        }
+        memory = {worker: worker.memory() for worker in set().union(*held.values())}
+        while sum(memory[worker] for worker in set().union(*held.values())) > _TOTAL_BYTES:
+            largest = max(held, key=lambda each: sum(memory[worker] for worker in held[each]))
+            largest.end(_OVER_TOTAL)
+            del held[largest]
 
 
 @asynccontextmanager

@@ -22,8 +22,9 @@ class WorkerLost(Exception):
 class Worker:
     """It takes one call at a time. A call that is cancelled or fails kills it."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, parent: "Worker | None" = None) -> None:
         self._connection = connection
+        self.parent = parent  # it lives for as long as this one does, even if it is closed
         self._process: psutil.Process | None = None
         self._initial_memory = 0
 
@@ -43,7 +44,7 @@ class Worker:
         except OSError as error:
             raise WorkerLost from error
         ours.setblocking(False)
-        child = Worker(ours)
+        child = Worker(ours, parent=self)
         with theirs, suppress(OSError):  # the child's socket is then closed, which the read finds
             socket.send_fds(self._connection, [b"."], [theirs.fileno()])
         pid = await child.call(None)

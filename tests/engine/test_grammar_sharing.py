@@ -1,0 +1,47 @@
+"""What grammars of different requests and tenants share: the cache, and a total of memory."""
+
+import asyncio
+
+import psutil
+import pytest
+
+from paceline_engine.grammar import compiler, masks
+from paceline_engine.grammar.masks import running_grammars
+from tests.services.eventually import eventually
+from tests.tiny import byte_tokenizer
+
+
+@pytest.fixture
+async def grammars():
+    tokenizer = byte_tokenizer()
+    async with running_grammars(tokenizer, len(tokenizer)) as grammars:
+        yield grammars
+
+
+async def test_templates_in_use_count_toward_the_total_once_each_even_out_of_the_cache(grammars, monkeypatch):
+    monkeypatch.setattr(compiler, "_GRAMMARS_KEPT", 1)
+
+    async def follow(text, share):
+        template = await grammars.compiler.compile(source := f'start: "{text}"')
+        monkeypatch.setattr(template.worker, "memory", lambda: int(share * masks._TOTAL_BYTES))
+        await (grammar := grammars.open(source, object())).fetch()
+        return grammar
+
+    outputs = [await follow(*each) for each in [("a", 0.3), ("a", 0.3), ("a", 0.3), ("b", 0.5), ("c", 0.4)]]
+    await eventually(lambda: len(grammars._groups) < len(outputs))
+    for each in outputs:
+        await each.fetch()
+    assert [each.error for each in outputs] == ["", "", "", masks._OVER_TOTAL, ""]
+    for each in outputs:
+        each.close()
+
+
+async def test_a_tenant_does_not_wait_for_a_grammar_that_is_in_the_queue_of_another(grammars):
+    source, lane = 'start: "yes"', grammars.compiler._quick
+    async with lane.turn("busy"), lane.turn("busy"):
+        queued = asyncio.create_task(grammars.compiler.compile(source, "busy"))
+        await asyncio.sleep(0)
+        template = await asyncio.wait_for(grammars.compiler.compile(source, "other"), 20)
+        assert not queued.done()
+    assert await queued is template
+    await eventually(lambda: len(psutil.Process(grammars.compiler._root[1].pid).children()) == 1)
