@@ -3,6 +3,7 @@
 With FUZZ_CASES set, sizes go up to the API's limits, and `pytest -s` shows what became of each kind.
 """
 
+import asyncio
 import json
 import os
 import random
@@ -41,7 +42,7 @@ async def follow(grammars, form, dice):
     call = verifier_pb2.GenerateRequest(request={"prompt": "", "structured_output": form})
     validate_generate(call.request)
     with ExitStack() as cleanup:
-        (grammar,), tokens = (await compile_grammar(grammars, call, cleanup)).grammars, []
+        (grammar,), tokens = (await compile_grammar(grammars, call, cleanup, asyncio.to_thread)).grammars, []
         while len(tokens) < TOKENS:
             mask, accepting = grammar.allowed()
             allowed = np.flatnonzero(mask[:ORDINARY_TOKENS]).tolist()

@@ -96,7 +96,9 @@ def admit(tiny, run):
         call = prepare(request, "id", "tiny", "team")
         prefix_key(call.request)
         with ExitStack() as cleanup:
-            choices = admission.admit(call, (), run(compile_grammar(grammars, call, cleanup)))
+            choices = admission.admit(
+                call, (), run(compile_grammar(grammars, call, cleanup, asyncio.to_thread))
+            )
         terms = admitted(choices[0], "")
         assert 0 <= min(terms.prompt) <= max(terms.prompt) < VOCABULARY
         assert 0 <= terms.max_tokens <= 2048 - len(terms.prompt)

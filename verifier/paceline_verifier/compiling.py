@@ -1,8 +1,9 @@
 """From a request's structured output or tool choice to a grammar for each of its choices."""
 
-import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from paceline.internal.v1 import verifier_pb2
 from paceline_engine.grammar.masks import Grammar, Grammars
@@ -22,14 +23,16 @@ class Compiled:
 
 
 async def compile_grammar(
-    grammars: Grammars, call: verifier_pb2.GenerateRequest, cleanup: ExitStack
+    grammars: Grammars,
+    call: verifier_pb2.GenerateRequest,
+    cleanup: ExitStack,
+    in_thread: Callable[[Callable[[], tuple[str, str]]], Awaitable[tuple[str, str]]],
 ) -> Compiled | None:
     """None if any text will do. `cleanup` gets to close the grammars. Raises RequestError."""
     message = call.request
     size = message.structured_output.ByteSize() + sum(each.ByteSize() for each in message.chat.tools)
-    field, source = (
-        grammar_of(message) if size < _INLINE_BYTES else await asyncio.to_thread(grammar_of, message)
-    )
+    write = partial(grammar_of, message)
+    field, source = write() if size < _INLINE_BYTES else await in_thread(write)
     if not source:
         return None
     try:

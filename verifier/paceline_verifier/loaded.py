@@ -44,7 +44,7 @@ class Loaded:
         drafts = self.proposers.known_drafts(call.request.speculation.drafts)
         in_thread = partial(self.threads.run, call.tenant, long=is_long(call.request))
         try:
-            compiled = await compile_grammar(self.grammars, call, cleanup)
+            compiled = await compile_grammar(self.grammars, call, cleanup, in_thread)
             sequences = await in_thread(partial(self._sequences, call, drafts, compiled))
             if resuming:
                 await replay_grammars(sequences, call.resume)
