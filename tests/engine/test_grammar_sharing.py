@@ -18,20 +18,29 @@ async def grammars():
         yield grammars
 
 
-async def test_templates_in_use_count_toward_the_total_once_each_even_out_of_the_cache(grammars, monkeypatch):
+@pytest.mark.parametrize(
+    ("requests", "ended"),
+    [
+        pytest.param([("a", 0.3, "")] * 3 + [("b", 0.5, ""), ("c", 0.4, "")], 3, id="each counts once"),
+        pytest.param([("a", 0.45, "x"), ("b", 0.35, "y"), ("c", 0.3, "y")], 1, id="the largest tenant pays"),
+    ],
+)
+async def test_templates_in_use_count_toward_the_total_even_out_of_the_cache(
+    grammars, monkeypatch, requests, ended
+):
     monkeypatch.setattr(compiler, "_GRAMMARS_KEPT", 1)
 
-    async def follow(text, share):
+    async def follow(text, share, tenant):
         template = await grammars.compiler.compile(source := f'start: "{text}"')
         monkeypatch.setattr(template.worker, "memory", lambda: int(share * masks._TOTAL_BYTES))
-        await (grammar := grammars.open(source, object())).fetch()
+        await (grammar := grammars.open(source, object(), tenant)).fetch()
         return grammar
 
-    outputs = [await follow(*each) for each in [("a", 0.3), ("a", 0.3), ("a", 0.3), ("b", 0.5), ("c", 0.4)]]
+    outputs = [await follow(*each) for each in requests]
     await eventually(lambda: len(grammars._groups) < len(outputs))
     for each in outputs:
         await each.fetch()
-    assert [each.error for each in outputs] == ["", "", "", masks._OVER_TOTAL, ""]
+    assert {at: each.error for at, each in enumerate(outputs) if each.error} == {ended: masks._OVER_TOTAL}
     for each in outputs:
         each.close()
 

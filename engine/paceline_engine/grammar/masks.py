@@ -86,6 +86,7 @@ class _Matchers:
 
     def __init__(self, compiler: Compiler, source: str, tenant: str, on_end: Callable[[], object]) -> None:
         self._fork = partial(compiler.fork, source, tenant)
+        self.tenant = tenant
         self._on_end = on_end
         self._numbers = count()
         self._members: set[int] = set()
@@ -185,9 +186,15 @@ class Grammars:
             for each in self._groups.values()
             if each.worker
         }
-        memory = {worker: worker.memory() for worker in set().union(*held.values())}
-        while sum(memory[worker] for worker in set().union(*held.values())) > _TOTAL_BYTES:
-            largest = max(held, key=lambda each: sum(memory[worker] for worker in held[each]))
+        sizes = {worker: worker.memory() for worker in set().union(*held.values())}
+
+        def memory(groups: Iterable[_Matchers]) -> int:
+            return sum(sizes[worker] for worker in {worker for each in groups for worker in held[each]})
+
+        while memory(held) > _TOTAL_BYTES:
+            tenants = {each.tenant for each in held}
+            most = max(([each for each in held if each.tenant == tenant] for tenant in tenants), key=memory)
+            largest = max(most, key=lambda each: memory([each]))
             largest.end(_OVER_TOTAL)
             del held[largest]
 
