@@ -14,7 +14,7 @@ from paceline_engine.grammar.compiler import Compiler
 from paceline_engine.grammar.process import Worker, WorkerLost
 from paceline_engine.grammar.protocol import MASK_SECONDS, MEMORY_BYTES, CompilerBusy, GrammarError, State
 
-_TOTAL_BYTES = 1 << 30  # by which all requests' workers together may grow
+_TOTAL_BYTES = 1 << 30  # for all requests' workers, and the templates that they keep alive
 _WATCH_SECONDS = 0.25
 # A worker that has used more CPU time than an ordinary grammar would gets the cores last.
 _FREE_SECONDS, _FREE_SECONDS_A_MASK, _GREEDY_NICENESS = 0.05, 0.005, 15
@@ -86,6 +86,7 @@ class _Matchers:
 
     def __init__(self, compiler: Compiler, source: str, tenant: str, on_end: Callable[[], object]) -> None:
         self._fork = partial(compiler.fork, source, tenant)
+        self.tenant = tenant
         self._on_end = on_end
         self._numbers = count()
         self._members: set[int] = set()
@@ -170,16 +171,32 @@ class Grammars:
         """Enforces the limits that span workers."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            memory = {}
             for each in self._groups.values():
-                if each.worker:
-                    memory[each] = each.worker.memory()
-                    if each.worker.cpu_seconds() > _FREE_SECONDS + _FREE_SECONDS_A_MASK * each.masks:
-                        each.worker.renice(_GREEDY_NICENESS)
-            while sum(memory.values()) > _TOTAL_BYTES:
-                largest = max(memory, key=memory.__getitem__)
-                largest.end(_OVER_TOTAL)
-                del memory[largest]
+                if (
+                    each.worker
+                    and each.worker.cpu_seconds() > _FREE_SECONDS + _FREE_SECONDS_A_MASK * each.masks
+                ):
+                    each.worker.renice(_GREEDY_NICENESS)
+            self._end_largest_while_over_total()
+
+    def _end_largest_while_over_total(self) -> None:
+        """A template counts once, however many use it: leaving the cache does not free one that is in use."""
+        held = {
+            each: {each.worker, each.worker.parent or each.worker}
+            for each in self._groups.values()
+            if each.worker
+        }
+        sizes = {worker: worker.memory() for worker in set().union(*held.values())}
+
+        def memory(groups: Iterable[_Matchers]) -> int:
+            return sum(sizes[worker] for worker in {worker for each in groups for worker in held[each]})
+
+        while memory(held) > _TOTAL_BYTES:
+            tenants = {each.tenant for each in held}
+            most = max(([each for each in held if each.tenant == tenant] for tenant in tenants), key=memory)
+            largest = max(most, key=lambda each: memory([each]))
+            largest.end(_OVER_TOTAL)
+            del held[largest]
 
 
 @asynccontextmanager
