@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarks.isolation.senders import LIMITED_KEY, Send, at_once, generate, idle, post
 from paceline.v1 import generation_pb2 as pb
+from tests.tiny import byte_tokenizer
 
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
 _USER = {"role": "user", "content": "one"}
@@ -38,6 +39,12 @@ def _grammars() -> Iterator[tuple[str, Send]]:
     yield "A regex with slow masks, `n` 128", slow
     greedy = (_complete(10, guided_regex=f"b(a{{{900 + each}}}){{900}}", n=4) for each in range(16))
     yield "16 regexes with masks that take memory", at_once(*greedy)
+    large = (
+        _complete(15, guided_regex="a?" * (6000 + each) + "[b-z]{8000}", max_tokens=8000)
+        for each in range(24)
+    )
+    yield "24 regexes that are large once compiled", at_once(*large)
+    yield "12 lists of 200,000 choices", at_once(*[_complete(guided_choice=["a"] * 200_000)] * 12)
 
 
 def _products() -> Iterator[tuple[str, Send]]:
@@ -55,6 +62,8 @@ def _products() -> Iterator[tuple[str, Send]]:
     yield "64 prompts of 4,000 tokens, scored as lm-eval does", batch
     prediction = {"type": "content", "content": "one two " * 73_625}
     yield "A `prediction` of 589 kB, `n` 128", _complete(prediction=prediction, n=128)
+    stray = {str(byte_tokenizer().encode("é")[1]): 100}
+    yield "128 choices that repeat half a character", _complete(15, logit_bias=stray, n=128, **_ENDLESS)
     biases = dict.fromkeys(map(str, range(250)), 0.1)
     stops = [f"{at:04}" * 8 for at in range(256)]
     yield "256 stop strings, 250 biases, `n` 128", _complete(stop=stops, logit_bias=biases, n=128)
