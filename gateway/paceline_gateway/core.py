@@ -48,8 +48,8 @@ class Core:
     def ready(self) -> bool:
         return self._lifecycle.ready
 
-    async def generate(self, call: Call, request: pb.GenerateStreamRequest) -> pb.GenerateResponse:
-        """The result is for sending: it is held serialised, and its fields cannot be read."""
+    async def generate(self, call: Call, request: pb.GenerateStreamRequest) -> bytes:
+        """A serialised GenerateResponse."""
         receiver = WholeMessage(request.sampling)
         await self.run(call, request, receiver)
         return await receiver.response()

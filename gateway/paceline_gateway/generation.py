@@ -1,8 +1,9 @@
 """The request that verifiers get for a generation, and a whole answer from its parts."""
 
+import asyncio
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
@@ -11,6 +12,9 @@ from paceline_services.request_records import current_traceparent
 
 # Starts the salt of a team, and so no salt that a client gives: none can look into another team's cache.
 _TEAM_SALT = "\0"
+# Precedes each choice's length and bytes on the wire. A whole answer and a part have the same fields.
+_CHOICES_TAG = bytes([pb.GenerateResponse.CHOICES_FIELD_NUMBER << 3 | 2])
+_LARGE_BYTES = 1 << 20
 
 
 def prepare(
@@ -48,9 +52,19 @@ class _JoinedChoice:
         self._reasoning += reasoning
         return len(data) + len(text) + len(reasoning)
 
-    def serialized(self, index: int, start: Sequence[bytes]) -> bytes:
+    def pieces(self, index: int, start: Sequence[bytes]) -> list[bytes]:
+        """As an item of a response's `choices`."""
         strings = pb.Choice(index=index, text=self._text.decode(), reasoning=self._reasoning.decode())
-        return b"".join((*start, self._deltas, strings.SerializeToString()))
+        pieces = [*start, bytes(self._deltas), strings.SerializeToString()]
+        return [_CHOICES_TAG + _varint(sum(map(len, pieces))), *pieces]
+
+
+def _varint(number: int) -> bytes:
+    data = bytearray()
+    while number > 0x7F:
+        data.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes((*data, number))
 
 
 class Joiner:
@@ -70,14 +84,19 @@ class Joiner:
         for delta in part.choices:
             self.size += self._choices[delta.index].add(delta)
 
-    def head(self) -> bytes:
-        """All but the choices, serialised. The last part has the totals."""
-        head = pb.GenerateStreamResponse()
-        head.CopyFrom(self._last)
-        head.ClearField("choices")
-        return head.SerializeToString()
+    async def serialize(self, start: Sequence[bytes] = ()) -> bytes:
+        """Empties this into a GenerateResponse. `start` are serialised Choices to merge in before each.
 
-    def pop_choices(self, start: Sequence[bytes] = ()) -> Iterator[bytes]:
-        """Each one serialised, in order. `start` are serialised Choices to merge in before each."""
+        Protobuf's own encoder would hold the event loop, for several copies of the whole.
+        """
+        head = pb.GenerateStreamResponse()
+        head.CopyFrom(self._last)  # the last part has the totals
+        head.ClearField("choices")
+        pieces = [head.SerializeToString()]
+        large = self.size + len(self) * sum(map(len, start)) > _LARGE_BYTES
         for index in sorted(self._choices):
-            yield self._choices.pop(index).serialized(index, start)
+            pieces += self._choices.pop(index).pieces(index, start)
+            if large:
+                await asyncio.sleep(0)
+        # Joining this much releases the GIL.
+        return await asyncio.to_thread(b"".join, pieces) if large else b"".join(pieces)

@@ -1,17 +1,14 @@
 """Receivers that make the messages of the gRPC API, whole or streamed."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
-from paceline.internal.v1.serialized_pb2 import SerializedResponse
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.generation import Joiner
 from paceline_services import products
 
-_LARGE_CHOICE_BYTES = 64 * 1024  # the event loop gets a turn between the copies of such a one
-
-Deliver: TypeAlias = Callable[[pb.GenerateStreamResponse], Awaitable[None]]
+# Gets a serialised GenerateStreamResponse.
+Deliver: TypeAlias = Callable[[bytes], Awaitable[None]]
 
 
 class _Messages:
@@ -33,17 +30,6 @@ class _Messages:
         self._prompt_slices: list[bytes] = []  # serialised Choices
         self._prompt_bytes = 0
 
-    async def _message(self, joiner: Joiner) -> SerializedResponse:
-        """Every choice gets the prompt's logprobs. The result can be sent, but its fields cannot be read."""
-        message = SerializedResponse.FromString(joiner.head())
-        for choice in joiner.pop_choices(self._prompt_slices):
-            if large := len(choice) > _LARGE_CHOICE_BYTES:
-                await asyncio.sleep(0)
-            message.choices.append(choice)
-            if large:
-                await asyncio.sleep(0)
-        return message
-
 
 class StreamedMessages(_Messages):
     whole = False
@@ -58,8 +44,9 @@ class StreamedMessages(_Messages):
         if self._prompt_slices and part.choices[0].index not in self._begun:
             self._begun.add(part.choices[0].index)
             (joiner := Joiner()).add(part)
-            part = cast(pb.GenerateStreamResponse, await self._message(joiner))
-        await self._deliver(part)
+            await self._deliver(await joiner.serialize(self._prompt_slices))
+        else:
+            await self._deliver(part.SerializeToString())
 
 
 class WholeMessage(_Messages):
@@ -74,6 +61,5 @@ class WholeMessage(_Messages):
         super().start_over()
         self._joiner = Joiner()
 
-    async def response(self) -> pb.GenerateResponse:
-        """For sending only."""
-        return cast(pb.GenerateResponse, await self._message(self._joiner))
+    async def response(self) -> bytes:
+        return await self._joiner.serialize(self._prompt_slices)

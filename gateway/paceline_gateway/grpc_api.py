@@ -32,7 +32,7 @@ class GenerationApi:
         self._door = door
         self._metrics = metrics
 
-    async def Generate(self, _: object, context: Context) -> pb.GenerateResponse:
+    async def Generate(self, _: object, context: Context) -> bytes:
         async with (
             self._serve("Generate", context) as call,
             self._door.admit(call.method, call.key),
@@ -50,7 +50,7 @@ class GenerationApi:
         ):
             begun = False
 
-            async def deliver(part: pb.GenerateStreamResponse) -> None:
+            async def deliver(part: bytes) -> None:
                 nonlocal begun
                 if not begun:
                     begun = True

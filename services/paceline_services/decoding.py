@@ -39,10 +39,12 @@ def add_undecoded(servicer: object, server: grpc.aio.Server, service: ServiceDes
             if method.server_streaming
             else grpc.stream_unary_rpc_method_handler
         )
-        handlers[method.name] = handler(
-            getattr(servicer, method.name), response_serializer=lambda message: message.SerializeToString()
-        )
+        handlers[method.name] = handler(getattr(servicer, method.name), response_serializer=_serialize)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
+
+
+def _serialize(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()
 
 
 async def read_request(

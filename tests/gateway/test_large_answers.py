@@ -8,6 +8,7 @@ import pytest
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.generation import Joiner
 from paceline_gateway.http_api.encoded import PIECE_BYTES, Document, EncodedList, EncodedString
 from paceline_gateway.http_api.errors import ApiError
 from paceline_gateway.http_api.responses import Events
@@ -16,6 +17,7 @@ from paceline_services.errors import unavailable
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 from tests.gateway.grpc_client import HELLO, failure, read_all
 from tests.gateway.http_client import CHAT, COMPLETIONS, body_for, error_of, events, http_over
+from tests.gateway.joining import join_parts
 
 SCORED = {"echo": True, "logprobs": 20}
 
@@ -132,6 +134,20 @@ async def test_prompt_logprobs_may_be_larger_than_a_message_between_services():
             whole = await type(stack.stub)(channel).Generate(request)
     assert len(whole.choices[0].prompt_logprobs) == 900
     assert whole.ByteSize() > 32 << 20
+
+
+@pytest.mark.parametrize("length", [0, 125, 126, 16_380, 16_381, 1 << 21])
+async def test_a_joined_answer_reads_as_protobufs_own_merging_gives_it(length):
+    """The lengths lie where a choice's size takes another byte."""
+    parts = [
+        pb.GenerateStreamResponse(choices=[{"index": 1, "text": "é", "token_ids": [1]}]),
+        pb.GenerateStreamResponse(choices=[{"text": "a" * length}]),
+        pb.GenerateStreamResponse(id="a", choices=[{"index": 1, "text": "b", "token_ids": [2]}], usage={}),
+    ]
+    joiner = Joiner()
+    for part in parts:
+        joiner.add(part)
+    assert pb.GenerateResponse.FromString(await joiner.serialize()) == join_parts(parts)
 
 
 async def test_one_prompts_failure_does_not_cut_anothers_large_event_short():
