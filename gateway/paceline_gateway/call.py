@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from paceline_gateway.byte_budget import Charge
 from paceline_gateway.keys import Key
 from paceline_services.errors import invalid_argument
 
@@ -31,3 +32,5 @@ class Call:
     traceparent: str = ""
     # Until the caller's deadline, if it has one.
     seconds_left: Callable[[], float | None] = lambda: None
+    # Counts what the gateway holds of the answer against the tenant's budget, until it has been sent.
+    charge_answer: Charge = lambda size: None

@@ -50,12 +50,12 @@ class Core:
 
     async def generate(self, call: Call, request: pb.GenerateStreamRequest) -> bytes:
         """A serialised GenerateResponse."""
-        receiver = WholeMessage(request.sampling)
+        receiver = WholeMessage(request.sampling, call.charge_answer)
         await self.run(call, request, receiver)
         return await receiver.response()
 
     async def stream(self, call: Call, request: pb.GenerateStreamRequest, deliver: Deliver) -> None:
-        await self.run(call, request, StreamedMessages(request.sampling, deliver))
+        await self.run(call, request, StreamedMessages(request.sampling, call.charge_answer, deliver))
 
     async def tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._counted(call, request.model) as model:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import grpc
 
-from paceline_gateway.body_budget import BodyBudget
+from paceline_gateway import byte_budget
 from paceline_gateway.keys import Key
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.settings import GatewaySettings
@@ -44,7 +44,8 @@ class Door:
         self._metrics = metrics
         self._open: Counter[Key] = Counter()
         self._total = 0
-        self.bodies = BodyBudget()
+        self.bodies = byte_budget.ByteBudget("open requests", byte_budget.TENANT_REQUEST_BYTES)
+        self.answers = byte_budget.ByteBudget("unsent answers", byte_budget.TENANT_ANSWER_BYTES)
         self._turnstile = asyncio.Semaphore(_STARTS_A_TURN)
         metrics.open_requests.set_function(lambda: self._total)
 

@@ -4,8 +4,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.byte_budget import Charge
 from paceline_gateway.generation import Joiner
 from paceline_services import products
+
+_COPIES = 3  # of a message that is being sent: its pieces, the whole, and gRPC's own
 
 # Gets a serialised GenerateStreamResponse.
 Deliver: TypeAlias = Callable[[bytes], Awaitable[None]]
@@ -14,8 +17,9 @@ Deliver: TypeAlias = Callable[[bytes], Awaitable[None]]
 class _Messages:
     whole: bool
 
-    def __init__(self, sampling: pb.SamplingOptions) -> None:
+    def __init__(self, sampling: pb.SamplingOptions, charge: Charge) -> None:
         self._sampling = sampling
+        self._charge = charge
         self.start_over()
 
     def check(self, prompt_tokens: int) -> None:
@@ -24,18 +28,22 @@ class _Messages:
     async def take_prompt_logprobs(self, tokens: Sequence[pb.TokenLogprob]) -> None:
         self._prompt_slices.append(pb.Choice(prompt_logprobs=tokens).SerializeToString())
         self._prompt_bytes += len(self._prompt_slices[-1])
-        products.check_growth(self._prompt_bytes, products.MAX_GRPC_ANSWER_BYTES)
+        self._hold(self._prompt_bytes)
 
     def start_over(self) -> None:
         self._prompt_slices: list[bytes] = []  # serialised Choices
         self._prompt_bytes = 0
 
+    def _hold(self, size: int) -> None:
+        products.check_growth(size, products.MAX_GRPC_ANSWER_BYTES)
+        self._charge(_COPIES * size)
+
 
 class StreamedMessages(_Messages):
     whole = False
 
-    def __init__(self, sampling: pb.SamplingOptions, deliver: Deliver) -> None:
-        super().__init__(sampling)
+    def __init__(self, sampling: pb.SamplingOptions, charge: Charge, deliver: Deliver) -> None:
+        super().__init__(sampling, charge)
         self._deliver = deliver
         self._begun: set[int] = set()
 
@@ -54,8 +62,7 @@ class WholeMessage(_Messages):
 
     async def take(self, part: pb.GenerateStreamResponse) -> None:
         self._joiner.add(part)
-        size = self._joiner.size + len(self._joiner) * self._prompt_bytes
-        products.check_growth(size, products.MAX_GRPC_ANSWER_BYTES)
+        self._hold(self._joiner.size + len(self._joiner) * self._prompt_bytes)
 
     def start_over(self) -> None:
         super().start_over()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
@@ -97,13 +97,17 @@ class GenerationApi:
         """Describe the call to the core, and turn a failure into its status."""
         metadata = dict(tuple(context.invocation_metadata() or ())[::-1])  # the first of each name
         trailers = []
+        until_sent = ExitStack()  # gRPC sends a whole answer only after the method has returned it
+        context.add_done_callback(lambda _: until_sent.close())
         try:
+            key = self._door.identify(method, str(metadata.get("authorization", "")))
             call = Call(
                 method=method,
-                key=self._door.identify(method, str(metadata.get("authorization", ""))),
+                key=key,
                 request_id=request_id(metadata.get(REQUEST_ID_KEY)),
                 traceparent=str(metadata.get(TRACEPARENT_KEY, "")),
                 seconds_left=context.time_remaining,
+                charge_answer=until_sent.enter_context(self._door.answers.account(key.tenant)),
             )
             trailers.append((REQUEST_ID_KEY, call.request_id))  # a call may fail before its headers
             yield call

@@ -22,4 +22,4 @@ class Receiver(Protocol):
         """The next part. Raises RequestError if the answer has grown too large."""
 
     def start_over(self) -> None:
-        """Forget what has come. A stream is asked to only before its first part."""
+        """Forget what has come. A stream is asked to only before its first part, or after its last."""

@@ -8,6 +8,7 @@ import pytest
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway import byte_budget
 from paceline_gateway.generation import Joiner
 from paceline_gateway.http_api.encoded import PIECE_BYTES, Document, EncodedList, EncodedString
 from paceline_gateway.http_api.errors import ApiError
@@ -18,6 +19,7 @@ from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 from tests.gateway.grpc_client import HELLO, failure, read_all
 from tests.gateway.http_client import CHAT, COMPLETIONS, body_for, error_of, events, http_over
 from tests.gateway.joining import join_parts
+from tests.services.eventually import eventually
 
 SCORED = {"echo": True, "logprobs": 20}
 
@@ -100,6 +102,48 @@ async def test_a_whole_answer_ends_with_an_error_once_it_outgrows_the_limit_and_
     assert (one.status_code, len(events(streamed))) == (200, 6)
     assert "grow past 20 bytes" in error_of(two, 400)["message"]
     assert "grow past 10 bytes" in refusal.details()
+
+
+@pytest.fixture
+def small_budget(monkeypatch):
+    monkeypatch.setattr(byte_budget, "_UNCHARGED_BYTES", 1000)
+    monkeypatch.setattr(byte_budget, "TENANT_ANSWER_BYTES", 20_000)
+
+
+async def test_a_teams_whole_answers_share_a_budget_that_no_other_team_feels(small_budget, tmp_path):
+    (keys := tmp_path / "keys").write_text("first-key team=a\nsecond-key team=b\n")
+    fake = FakeVerifier(words=("a" * 6000, "b"))
+    fake.pause_after = 1
+    async with http_over(fake, api_key_file=keys) as stack:
+
+        def post(key, **fields):
+            body, headers = body_for(COMPLETIONS, **fields), {"authorization": f"Bearer {key}"}
+            return asyncio.create_task(stack.http.post(COMPLETIONS, json=body, headers=headers))
+
+        def generate():
+            return stack.stub.Generate(HELLO, metadata=[("authorization", "Bearer first-key")])
+
+        calls = [asyncio.ensure_future(generate()) for _ in range(2)]
+        (refused,), (admitted,) = await asyncio.wait(calls, timeout=5, return_when=asyncio.FIRST_COMPLETED)
+        assert refused.exception().code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert "unsent answers" in error_of(await post("first-key"), 429)["message"]
+        await eventually(lambda: fake.open_calls == 1)
+        others = [post("first-key", stream=True), post("second-key")]
+        await eventually(lambda: fake.open_calls == 3)
+        fake.resume.set()
+        assert [each.status_code for each in await asyncio.gather(*others)] == [200] * 2
+        assert (await admitted).choices[0].text == "a" * 6000 + "b"
+        for _ in range(5):  # each gives back what it held
+            assert (await post("first-key")).status_code == 200
+            assert (await generate()).choices
+
+
+async def test_a_streamed_list_is_not_charged_for_prompts_that_have_been_sent(small_budget):
+    body = {"prompt": ["a" * 500] * 8, "n": 64, "echo": True, "logprobs": 0}
+    async with http_over(Scorer()) as stack:
+        chunks = events(await stack.http.post(COMPLETIONS, json=body | {"stream": True}))
+        error_of(await stack.http.post(COMPLETIONS, json=body), 429)
+    assert [chunk["choices"][0]["index"] for chunk in chunks] == list(range(8 * 64))
 
 
 @pytest.mark.parametrize("apart", [False, True])

@@ -9,7 +9,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway import body_budget
+from paceline_gateway import byte_budget
 from paceline_services import decoding
 from paceline_services.errors import RequestError, read_error
 from paceline_services.transport import MAX_MESSAGE_BYTES, open_channel
@@ -109,8 +109,8 @@ async def test_a_flood_of_ids_is_refused_before_it_is_decoded():
 
 
 async def test_large_requests_count_against_the_tenants_budget(monkeypatch):
-    monkeypatch.setattr(body_budget, "_UNCHARGED_BYTES", 1000)
-    monkeypatch.setattr(body_budget, "MAX_TENANT_BYTES", 5000)
+    monkeypatch.setattr(byte_budget, "_UNCHARGED_BYTES", 1000)
+    monkeypatch.setattr(byte_budget, "TENANT_REQUEST_BYTES", 5000)
     fake, large = paused(), pb.GenerateRequest(prompt="a" * 5000)
     async with gateway_over(fake) as stack:
         first = stack.stub.Generate(large)

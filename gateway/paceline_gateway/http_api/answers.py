@@ -42,7 +42,7 @@ class Answering:
         self._final_usage = bool(options and options.include_usage)
         self._created = int(time.time())
         self._model = ""
-        self._held = Held()
+        self._held = Held(call.charge_answer)
         self._finished = 0
         # Sums over the prompts that have ended.
         self._usage = pb.Usage()
@@ -87,6 +87,7 @@ class Answering:
             receiver = StreamedChoices(request, prompt * self._n, self._with_token_ids, self._held, deliver)
             await self._core.run(self._call, request, receiver, self._at_once)
             self._count(receiver.last)
+            receiver.start_over()  # the prompt's logprobs have been sent, and count no longer
 
         await self._check_list(whole=False)
         await self._for_each_prompt(generate)

@@ -72,18 +72,28 @@ class HttpApi:
         method = path if path in _WORK else "other"
         public = path in _PUBLIC or path.startswith(_PUBLIC_FOLDER)
         key = ANYONE if public else self._door.identify(method, headers.get("authorization", ""))
-        call = Call(method=method, request_id=name, key=key, traceparent=headers.get(TRACEPARENT_KEY, ""))
-        context = routes.Context(
-            core=self._core, reader=self._reader, bodies=self._door.bodies, started=self._started, call=call
-        )
-        scope["state"] = {"context": context}
-        if path in _WORK:
-            async with AsyncExitStack() as held:
+        async with AsyncExitStack() as held:
+            call = Call(
+                method=method,
+                request_id=name,
+                key=key,
+                traceparent=headers.get(TRACEPARENT_KEY, ""),
+                charge_answer=held.enter_context(self._door.answers.account(key.tenant)),
+            )
+            context = routes.Context(
+                core=self._core,
+                reader=self._reader,
+                started=self._started,
+                call=call,
+                charge_body=held.enter_context(self._door.bodies.account(key.tenant)),
+            )
+            scope["state"] = {"context": context}
+            if path in _WORK:
                 with exchange.queued():
                     attend = await held.enter_async_context(self._door.admit(method, key))
                 await routes.app(scope, exchange.receive, partial(_send_in_pieces, send, attend))
-        else:
-            await routes.app(scope, receive, send)
+            else:
+                await routes.app(scope, receive, send)
 
 
 async def _send_in_pieces(send: Send, attend: Attend, message: Message) -> None:

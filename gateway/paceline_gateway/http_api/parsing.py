@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import Request
 
-from paceline_gateway.body_budget import Charge
+from paceline_gateway.byte_budget import Charge
 from paceline_gateway.http_api.bodies import Body
 from paceline_gateway.http_api.census import JsonCensus
 from paceline_gateway.http_api.errors import ApiError, bad_request, missing, unsupported

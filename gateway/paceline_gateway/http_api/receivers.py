@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.byte_budget import Charge
 from paceline_gateway.http_api import shapes
 from paceline_gateway.http_api.choices import ChoiceWriter, PromptLogprobs, WholeChoice, with_prompt_logprobs
 from paceline_gateway.http_api.encoded import Document
@@ -19,12 +20,14 @@ SendChoice: TypeAlias = Callable[
 class Held:
     """The bytes of JSON that the gateway holds for one HTTP request, over all of its prompts."""
 
-    def __init__(self) -> None:
+    def __init__(self, charge: Charge) -> None:
+        self._charge = charge
         self._size = 0
 
     def add(self, size: int) -> None:
         self._size += size
         products.check_growth(self._size, products.MAX_HTTP_ANSWER_BYTES)
+        self._charge(self._size)
 
 
 class _Choices:

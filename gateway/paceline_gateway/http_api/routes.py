@@ -1,18 +1,16 @@
 """The routes."""
 
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
-from fastapi import Depends, Request, Response
+from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.body_budget import BodyBudget, Charge
+from paceline_gateway.byte_budget import Charge
 from paceline_gateway.call import Call
 from paceline_gateway.core import FAULT, Core
 from paceline_gateway.http_api import shapes
@@ -33,24 +31,15 @@ class Context:
 
     core: Core
     reader: BodyReader
-    bodies: BodyBudget
     started: int
     call: Call
+    charge_body: Charge
 
     @staticmethod
     def of(request: Request) -> "Context":
         context: Context = request.state.context
         return context
 
-
-async def _account(request: Request) -> AsyncIterator[Charge]:
-    """A body counts against its tenant's budget until the response has been sent."""
-    context = Context.of(request)
-    with context.bodies.account(context.call.key.tenant) as charge:
-        yield charge
-
-
-Charged = Annotated[Charge, Depends(_account)]
 
 app = DescribedApp(
     docs_url=None,  # FastAPI's pages load their scripts from other sites
@@ -68,9 +57,9 @@ app = DescribedApp(
     responses=ANSWER_OR_STREAM,
     openapi_extra=takes(ChatBody),
 )
-async def create_chat_completion(request: Request, charge: Charged) -> Response:
+async def create_chat_completion(request: Request) -> Response:
     """Adds the assistant's next message to a conversation."""
-    return await _generate(request, ChatBody, charge)
+    return await _generate(request, ChatBody)
 
 
 @app.post(
@@ -79,14 +68,14 @@ async def create_chat_completion(request: Request, charge: Charged) -> Response:
     responses=ANSWER_OR_STREAM,
     openapi_extra=takes(CompletionBody),
 )
-async def create_completion(request: Request, charge: Charged) -> Response:
+async def create_completion(request: Request) -> Response:
     """Continues a prompt, or each of a list."""
-    return await _generate(request, CompletionBody, charge)
+    return await _generate(request, CompletionBody)
 
 
-async def _generate(request: Request, kind: type[ChatBody | CompletionBody], charge: Charge) -> Response:
+async def _generate(request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
     context = Context.of(request)
-    body, prompts = await context.reader.translate(request, kind, for_answering, charge)
+    body, prompts = await context.reader.translate(request, kind, for_answering, context.charge_body)
     answering = Answering(context.core, context.call, body, prompts)
     return Events(answering.stream) if body.stream else Whole(answering.whole)
 
@@ -119,10 +108,10 @@ def _card(model: pb.Model, context: Context) -> shapes.Model:
 
 
 @app.post("/tokenize", response_model=shapes.Tokenized, openapi_extra=takes(TokenizeBody))
-async def tokenize(request: Request, charge: Charged) -> Response:
+async def tokenize(request: Request) -> Response:
     """Returns the token ids that a prompt or a conversation becomes."""
     context = Context.of(request)
-    question = await context.reader.translate(request, TokenizeBody, from_tokenize, charge)
+    question = await context.reader.translate(request, TokenizeBody, from_tokenize, context.charge_body)
 
     async def answer() -> shapes.Tokenized:
         with in_openai_terms():

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway import body_budget
+from paceline_gateway import byte_budget
 from paceline_gateway.http_api import parsing
 from paceline_gateway.http_api.census import JsonCensus
 from tests.gateway.fake_verifier import FakeVerifier, paused
@@ -106,8 +106,8 @@ async def test_options_with_many_items_are_not_copied_for_many_prompts():
 
 
 async def test_a_teams_open_bodies_share_a_budget_that_no_other_team_feels(monkeypatch, tmp_path):
-    monkeypatch.setattr(body_budget, "_UNCHARGED_BYTES", 1000)
-    monkeypatch.setattr(body_budget, "MAX_TENANT_BYTES", 5000)
+    monkeypatch.setattr(byte_budget, "_UNCHARGED_BYTES", 1000)
+    monkeypatch.setattr(byte_budget, "TENANT_REQUEST_BYTES", 5000)
     (keys := tmp_path / "keys").write_text("first-key team=a\nsecond-key team=b\n")
     fake = paused()
     async with http_over(fake, api_key_file=keys) as stack:
