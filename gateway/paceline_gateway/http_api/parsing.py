@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from anyio import to_process
+from anyio import BrokenWorkerProcess, to_process
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import Request
@@ -29,6 +29,7 @@ _MAX_LOGGED_NAMES = 100
 _MAX_NAME_CHARACTERS = 64
 # The most that is parsed in this process, where it takes up to about 50 ms.
 _LIGHT_BYTES, _LIGHT_ITEMS, _LIGHT_COMMAS = 1 << 20, 1 << 14, 1 << 16
+_WORKER_LOST = "the process that parses large bodies has ended, or could not start"
 
 
 class BodyReader:
@@ -53,7 +54,11 @@ class BodyReader:
             result, unknown = await self._pacer.run(census.size, partial(_parse, content, kind, translator))
         else:
             async with self._worker.hold(census.size):
-                result, unknown = await to_process.run_sync(_parse, content, kind, translator)
+                try:
+                    result, unknown = await to_process.run_sync(_parse, content, kind, translator)
+                except (BrokenWorkerProcess, OSError) as error:  # the next heavy body starts another
+                    logger.warning("%s: %r", _WORKER_LOST, error.__cause__ or error)
+                    raise ApiError(503, f"{_WORKER_LOST}; try again", headers={"retry-after": "1"}) from None
         for name in unknown:
             self._log_unknown(name)
         return result

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import signal
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway import byte_budget
-from paceline_gateway.http_api import parsing
+from paceline_gateway.http_api import parsing, routes
 from paceline_gateway.http_api.census import JsonCensus
 from tests.gateway.fake_verifier import FakeVerifier, paused
 from tests.gateway.http_client import CHAT, COMPLETIONS, body_for, error_of, events, http_over
@@ -95,6 +97,23 @@ async def test_heavy_bodies_are_parsed_in_another_process_to_the_same_effect(no_
 
         error = error_of(await stack.http.post(COMPLETIONS, json=padded | {"suffix": "x"}), 400)
         assert (error["param"], error["code"]) == ("suffix", "unsupported_parameter")
+
+
+def kill_this_process(body):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def test_a_killed_parser_gives_a_503_and_the_next_body_gets_another(
+    no_parsing_here, monkeypatch, caplog
+):
+    padded = {"prompt": "ab", "metadata": [0] * 100_000}
+    monkeypatch.setattr(routes, "for_answering", kill_this_process)
+    async with http_over(FakeVerifier()) as stack:
+        response = await stack.http.post(COMPLETIONS, json=padded)
+        assert (await stack.http.post("/tokenize", json=padded)).json()["count"] == 2
+    assert "parses large bodies has ended" in error_of(response, 503)["message"]
+    assert response.headers["retry-after"] == "1"
+    assert "Traceback" not in caplog.text
 
 
 async def test_options_with_many_items_are_not_copied_for_many_prompts():
