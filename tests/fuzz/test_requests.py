@@ -141,7 +141,7 @@ def test_http_bodies(admit, run):
                     admit(translation.from_chat(body).request)
                 else:
                     for each in translation.from_completion(body):
-                        admit(each.request)
+                        admit(each.in_full())
         except ApiError as error:
             return error.response().status_code
         return 200

@@ -50,6 +50,12 @@ class Answering:
         # Counts for chunks before the end.
         self._so_far = pb.Usage()
 
+    @property
+    def copied_bytes(self) -> int:
+        """What the prompts that run together take for their copies of the options, beyond the body's own."""
+        shared = self._prompts[0].shared
+        return 0 if shared is None else (self._at_once - 1) * shared.ByteSize()
+
     async def whole(self) -> Document:
         """A shapes.Answer."""
 
@@ -102,13 +108,14 @@ class Answering:
 
     async def _check_list(self, *, whole: bool) -> None:
         """Refuses a list whose prompts are too much together, before any runs. The core checks each alone."""
-        if (count := len(self._prompts)) == 1:
+        first, count = self._prompts[0], len(self._prompts)
+        if (shared := first.shared) is None:
             return
-        first = self._prompts[0]
-        sampling = first.request.sampling
+        sampling = shared.sampling
         with in_openai_terms(first.parameters):
-            validate_generate(first.request)  # so that an option out of range is named, and not its product
-            products.check_predictions(first.request.prediction, count)
+            # So that an option out of range is named, and not its product.
+            validate_generate(replace(first, request=pb.GenerateStreamRequest(prompt="")).in_full())
+            products.check_predictions(shared.prediction, count)
             ids = sum(len(each.request.tokens.ids) for each in self._prompts)
             products.check_logprobs(sampling, ids, count, whole=whole)
             if not (sampling.echo and first.request.HasField("prompt")):
@@ -124,23 +131,24 @@ class Answering:
             ):
                 return
             with in_openai_terms(prompt.parameters):
-                tokens += await self._prompt_length(prompt.request)
+                tokens += await self._prompt_length(prompt.in_full())
                 products.check_logprobs(sampling, tokens, count, whole=whole)
             unread -= size + _ADDED_TOKENS
 
     async def _for_each_prompt(
         self, work: Callable[[int, pb.GenerateStreamRequest], Coroutine[Any, Any, T]]
     ) -> list[T]:
-        turns = asyncio.Semaphore(self._at_once)
+        waiting, results = enumerate(self._prompts), dict[int, T]()
 
-        async def run(index: int, prompt: Generation) -> T:
-            async with turns:
+        async def take_turns() -> None:
+            for index, prompt in waiting:
                 with in_openai_terms(prompt.parameters):
-                    return await work(index, prompt.request)
+                    results[index] = await work(index, prompt.in_full())
 
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(run(*each)) for each in enumerate(self._prompts)]
-        return [task.result() for task in tasks]
+            for _ in range(self._at_once):
+                group.create_task(take_turns())
+        return [results[index] for index in sorted(results)]
 
     async def _prompt_length(self, request: pb.GenerateStreamRequest) -> int:
         """A verifier reports it only at the end."""

@@ -86,6 +86,7 @@ class HttpApi:
                 started=self._started,
                 call=call,
                 charge_body=held.enter_context(self._door.bodies.account(key.tenant)),
+                charge_copies=held.enter_context(self._door.bodies.account(key.tenant)),
             )
             scope["state"] = {"context": context}
             if path in _WORK:

@@ -34,6 +34,7 @@ class Context:
     started: int
     call: Call
     charge_body: Charge
+    charge_copies: Charge  # of a list's options
 
     @staticmethod
     def of(request: Request) -> "Context":
@@ -77,6 +78,8 @@ async def _generate(request: Request, kind: type[ChatBody | CompletionBody]) -> 
     context = Context.of(request)
     body, prompts = await context.reader.translate(request, kind, for_answering, context.charge_body)
     answering = Answering(context.core, context.call, body, prompts)
+    with in_openai_terms():
+        context.charge_copies(answering.copied_bytes)
     return Events(answering.stream) if body.stream else Whole(answering.whole)
 
 

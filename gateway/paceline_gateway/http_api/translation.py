@@ -44,6 +44,16 @@ class Generation:
     request: pb.GenerateStreamRequest
     # From its paths to the parameters that they came from, where that depends on the body.
     parameters: dict[str, str]
+    # In a list, `request` has only the prompt, and these are the options of all. A copy waits for its turn.
+    shared: pb.GenerateStreamRequest | None = None
+
+    def in_full(self) -> pb.GenerateStreamRequest:
+        if self.shared is None:
+            return self.request
+        request = pb.GenerateStreamRequest()
+        request.CopyFrom(self.shared)
+        request.MergeFrom(self.request)
+        return request
 
 
 def for_answering(
@@ -81,17 +91,17 @@ def from_completion(body: bodies.CompletionBody) -> list[Generation]:
             "prompt", f"has {len(prompts)} prompts; prompts times n may be at most {MAX_CHOICES}"
         )
     _check_repetition(shared.request, len(prompts))
+    options = shared.request if len(prompts) > 1 else None
     generations = []
     for index, prompt in enumerate(prompts):
-        request = pb.GenerateStreamRequest()
-        request.CopyFrom(shared.request)
+        request = shared.request if options is None else pb.GenerateStreamRequest()
         if isinstance(prompt, str):
             request.prompt = prompt
         else:
             request.tokens.SetInParent()
             request.tokens.ids.extend(prompt)
         place = dict.fromkeys(("prompt", "tokens", "tokens.ids"), f"prompt[{index}]") if listed else {}
-        generations.append(Generation(request, shared.parameters | place))
+        generations.append(Generation(request, shared.parameters | place, options))
     return generations
 
 

@@ -124,6 +124,20 @@ async def test_options_with_many_items_are_not_copied_for_many_prompts():
     assert "at most 1,048,576" in error["message"]
 
 
+async def test_only_the_running_prompts_of_a_list_have_a_task_and_their_options_are_charged(monkeypatch):
+    monkeypatch.setattr(byte_budget, "_UNCHARGED_BYTES", 1000)
+    monkeypatch.setattr(byte_budget, "TENANT_REQUEST_BYTES", 100_000)
+    fake, body = paused(), {"prompt": ["a"] * 2048, "guided_regex": "a" * 1000}
+    async with http_over(fake) as stack:
+        first = asyncio.create_task(stack.http.post(COMPLETIONS, json=body))
+        await eventually(lambda: fake.open_calls == 64)
+        assert len(asyncio.all_tasks()) < 1024
+        assert "open requests" in error_of(await stack.http.post(COMPLETIONS, json=body), 429)["message"]
+        first.cancel()
+        await eventually(lambda: fake.open_calls == 0)
+    assert {each.request.structured_output.regex for each in fake.requests} == {"a" * 1000}
+
+
 async def test_a_teams_open_bodies_share_a_budget_that_no_other_team_feels(monkeypatch, tmp_path):
     monkeypatch.setattr(byte_budget, "_UNCHARGED_BYTES", 1000)
     monkeypatch.setattr(byte_budget, "TENANT_REQUEST_BYTES", 5000)
