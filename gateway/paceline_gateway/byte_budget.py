@@ -1,5 +1,7 @@
 """How many bytes of requests, and of answers, one tenant may have in a gateway, over HTTP and gRPC."""
 
+import asyncio
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +15,8 @@ from paceline_services.transport import MAX_MESSAGE_BYTES
 TENANT_REQUEST_BYTES = 4 * MAX_MESSAGE_BYTES
 TENANT_ANSWER_BYTES = MAX_HTTP_ANSWER_BYTES  # so an answer that is alone meets its own limit first
 _UNCHARGED_BYTES = 1 << 20  # of each request or answer
+_BYTES_A_COLLECTION = 64 << 20
+_UNWINDING_SECONDS = 0.05  # in which a failed request lets go of its exception
 
 # Is told a request's or an answer's size so far, and raises RequestError if there is no room for it.
 Charge: TypeAlias = Callable[[int], None]
@@ -25,6 +29,7 @@ class ByteBudget:
         self._what = what
         self._limit = limit
         self._held: Counter[str] = Counter()
+        self._uncollected = 0
 
     @contextmanager
     def account(self, tenant: str) -> Iterator[Charge]:
@@ -37,11 +42,20 @@ class ByteBudget:
             self._held[tenant] += due - held
             held = due
             if self._held[tenant] > self._limit:
-                self._held[tenant] -= held  # this one is dropped, so the others need not be refused too
+                self._release(tenant, held)  # this one is dropped, so the others need not be refused too
                 held = 0
                 raise overloaded(f"your {self._what} are at their limit of {self._limit >> 20} MiB together")
 
         try:
             yield charge
         finally:
-            self._held[tenant] -= held
+            self._release(tenant, held)
+
+    def _release(self, tenant: str, size: int) -> None:
+        """A failed request's memory stays in a cycle with its exception. Python's collector counts objects
+        and not bytes, so it might not run for gigabytes."""
+        self._held[tenant] -= size
+        self._uncollected += size
+        if self._uncollected > _BYTES_A_COLLECTION:
+            self._uncollected = 0
+            asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, gc.collect)

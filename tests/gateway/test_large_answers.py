@@ -1,6 +1,7 @@
 """Requests whose options multiply, and answers that come to the gateway in many slices."""
 
 import asyncio
+import gc
 import json
 
 import grpc
@@ -12,6 +13,7 @@ from paceline_gateway import byte_budget
 from paceline_gateway.generation import Joiner
 from paceline_gateway.http_api.encoded import PIECE_BYTES, Document, EncodedList, EncodedString
 from paceline_gateway.http_api.errors import ApiError
+from paceline_gateway.http_api.receivers import WholeChoices
 from paceline_gateway.http_api.responses import Events
 from paceline_services import products
 from paceline_services.errors import unavailable
@@ -136,6 +138,17 @@ async def test_a_teams_whole_answers_share_a_budget_that_no_other_team_feels(sma
         for _ in range(5):  # each gives back what it held
             assert (await post("first-key")).status_code == 200
             assert (await generate()).choices
+
+
+async def test_a_failed_answer_is_freed_without_waiting_for_pythons_collector(small_budget, monkeypatch):
+    monkeypatch.setattr(byte_budget, "_BYTES_A_COLLECTION", 10_000)
+    async with http_over(FakeVerifier(words=["a" * 6000] * 5)) as stack:
+        gc.disable()
+        try:
+            error_of(await stack.http.post(COMPLETIONS, json={"prompt": "a"}), 429)
+            await eventually(lambda: WholeChoices not in map(type, gc.get_objects()))
+        finally:
+            gc.enable()
 
 
 async def test_a_streamed_list_is_not_charged_for_prompts_that_have_been_sent(small_budget):
