@@ -22,7 +22,8 @@ C = TypeVar("C", bound=grpc.aio.Call)
 _HEARTBEAT_SHARE = 0.4  # of the timeout
 # Calls that a verifier has yet to take up. gRPC hands a process its events in one queue, so a burst of calls
 # would keep health checks and polls waiting behind it, both here and there.
-_UNACKNOWLEDGED = 8
+# A tenant has a window of its own, so that its burst does not stand in line before the others.
+_UNACKNOWLEDGED, _UNACKNOWLEDGED_A_TENANT = 16, 8
 
 
 class VerifierLink:
@@ -46,6 +47,9 @@ class VerifierLink:
         # By tenant, the generations that have had no token yet.
         self._unanswered: defaultdict[str, Tally] = defaultdict(Tally)
         self._window = asyncio.Semaphore(_UNACKNOWLEDGED)
+        self._tenant_windows: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_UNACKNOWLEDGED_A_TENANT)
+        )
         # Other gateways' requests are known only from polls; our own are counted as they happen.
         self._foreign_load = 0
         self._last_used = 0.0
@@ -72,8 +76,9 @@ class VerifierLink:
         request.heartbeat_seconds = self._timeout * _HEARTBEAT_SHARE
         with self._in_use(), ExitStack() as unanswered, ExitStack() as unacknowledged:
             unanswered.enter_context(self._unanswered[request.tenant].hold())
-            await self._window.acquire()
-            unacknowledged.callback(self._window.release)
+            for window in (self._tenant_windows[request.tenant], self._window):
+                await window.acquire()
+                unacknowledged.callback(window.release)
             if not self.status.ready:  # it was lost during the wait
                 raise _unavailable(self.status.detail)
             with self._open(self._stub.Generate(request, timeout=seconds_left)) as call:

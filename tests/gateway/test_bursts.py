@@ -1,0 +1,26 @@
+"""Calls that wait in the gateway for a verifier to take them up."""
+
+import asyncio
+
+from tests.gateway.fake_verifier import FakeVerifier
+from tests.gateway.http_client import COMPLETIONS, http_over
+from tests.services.eventually import eventually
+
+
+async def test_one_teams_burst_does_not_stand_before_anothers_request(tmp_path):
+    (keys := tmp_path / "keys").write_text("first-key team=a\nsecond-key team=b\n")
+    fake = FakeVerifier()
+    fake.pause_after = 0
+    async with http_over(fake, api_key_file=keys) as stack:
+
+        def post(key, prompt):
+            headers = {"authorization": f"Bearer {key}"}
+            return asyncio.create_task(stack.http.post(COMPLETIONS, json={"prompt": prompt}, headers=headers))
+
+        burst = post("first-key", ["a"] * 64)
+        await eventually(lambda: fake.open_calls == 8)
+        other = post("second-key", "b")
+        await eventually(lambda: fake.open_calls == 9)
+        assert [each.tenant for each in fake.requests] == ["a"] * 8 + ["b"]
+        fake.resume.set()
+        assert [each.status_code for each in await asyncio.gather(burst, other)] == [200, 200]
