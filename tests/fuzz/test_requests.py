@@ -133,7 +133,8 @@ def test_http_bodies(admit, run):
             return {"type": "http.request", "body": text.encode()}
 
         try:
-            body = run(reader.read(Request({"type": "http", "headers": []}, receive), kind))
+            request = Request({"type": "http", "headers": []}, receive)
+            body = run(reader.translate(request, kind, lambda body: body))
             with in_openai_terms():
                 if kind is bodies.TokenizeBody:
                     admit(translation.from_tokenize(body))

@@ -41,10 +41,6 @@ class BodyReader:
         self._worker = SizeFairLock()
         self._logged: set[str] = set()
 
-    async def read(self, request: Request, kind: type[B]) -> B:
-        """The whole body. A handler uses `translate`, so that a heavy one never reaches the event loop."""
-        return await self.translate(request, kind, _unchanged)
-
     async def translate(
         self, request: Request, kind: type[B], translator: Callable[[B], T], charge: Charge | None = None
     ) -> T:
@@ -69,10 +65,6 @@ class BodyReader:
             self._logged.add(name)
             last = "; no more will be logged" if len(self._logged) == _MAX_LOGGED_NAMES else ""
             logger.warning("ignoring the unknown request field %a%s", name, last)
-
-
-def _unchanged(body: B) -> B:
-    return body
 
 
 def _is_light(census: JsonCensus) -> bool:
