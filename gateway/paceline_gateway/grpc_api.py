@@ -98,7 +98,7 @@ class GenerationApi:
         metadata = dict(tuple(context.invocation_metadata() or ())[::-1])  # the first of each name
         trailers = []
         until_sent = ExitStack()  # gRPC sends a whole answer only after the method has returned it
-        context.add_done_callback(lambda _: until_sent.close())
+        context.add_done_callback(lambda _: until_sent.close())  # type: ignore[arg-type]
         try:
             key = self._door.identify(method, str(metadata.get("authorization", "")))
             call = Call(
