@@ -48,14 +48,14 @@ class Core:
     def ready(self) -> bool:
         return self._lifecycle.ready
 
-    async def generate(self, call: Call, request: pb.GenerateStreamRequest) -> pb.GenerateResponse:
-        """The result is for sending: it is held serialised, and its fields cannot be read."""
-        receiver = WholeMessage(request.sampling)
+    async def generate(self, call: Call, request: pb.GenerateStreamRequest) -> bytes:
+        """A serialised GenerateResponse."""
+        receiver = WholeMessage(request.sampling, call.charge_answer)
         await self.run(call, request, receiver)
         return await receiver.response()
 
     async def stream(self, call: Call, request: pb.GenerateStreamRequest, deliver: Deliver) -> None:
-        await self.run(call, request, StreamedMessages(request.sampling, deliver))
+        await self.run(call, request, StreamedMessages(request.sampling, call.charge_answer, deliver))
 
     async def tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._counted(call, request.model) as model:

@@ -1,24 +1,25 @@
 """Receivers that make the messages of the gRPC API, whole or streamed."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
-from paceline.internal.v1.serialized_pb2 import SerializedResponse
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.byte_budget import Charge
 from paceline_gateway.generation import Joiner
 from paceline_services import products
 
-_LARGE_CHOICE_BYTES = 64 * 1024  # the event loop gets a turn between the copies of such a one
+_COPIES = 3  # of a message that is being sent: its pieces, the whole, and gRPC's own
 
-Deliver: TypeAlias = Callable[[pb.GenerateStreamResponse], Awaitable[None]]
+# Gets a serialised GenerateStreamResponse.
+Deliver: TypeAlias = Callable[[bytes], Awaitable[None]]
 
 
 class _Messages:
     whole: bool
 
-    def __init__(self, sampling: pb.SamplingOptions) -> None:
+    def __init__(self, sampling: pb.SamplingOptions, charge: Charge) -> None:
         self._sampling = sampling
+        self._charge = charge
         self.start_over()
 
     def check(self, prompt_tokens: int) -> None:
@@ -27,29 +28,22 @@ class _Messages:
     async def take_prompt_logprobs(self, tokens: Sequence[pb.TokenLogprob]) -> None:
         self._prompt_slices.append(pb.Choice(prompt_logprobs=tokens).SerializeToString())
         self._prompt_bytes += len(self._prompt_slices[-1])
-        products.check_growth(self._prompt_bytes, products.MAX_GRPC_ANSWER_BYTES)
+        self._hold(self._prompt_bytes)
 
     def start_over(self) -> None:
         self._prompt_slices: list[bytes] = []  # serialised Choices
         self._prompt_bytes = 0
 
-    async def _message(self, joiner: Joiner) -> SerializedResponse:
-        """Every choice gets the prompt's logprobs. The result can be sent, but its fields cannot be read."""
-        message = SerializedResponse.FromString(joiner.head())
-        for choice in joiner.pop_choices(self._prompt_slices):
-            if large := len(choice) > _LARGE_CHOICE_BYTES:
-                await asyncio.sleep(0)
-            message.choices.append(choice)
-            if large:
-                await asyncio.sleep(0)
-        return message
+    def _hold(self, size: int) -> None:
+        products.check_growth(size, products.MAX_GRPC_ANSWER_BYTES)
+        self._charge(_COPIES * size)
 
 
 class StreamedMessages(_Messages):
     whole = False
 
-    def __init__(self, sampling: pb.SamplingOptions, deliver: Deliver) -> None:
-        super().__init__(sampling)
+    def __init__(self, sampling: pb.SamplingOptions, charge: Charge, deliver: Deliver) -> None:
+        super().__init__(sampling, charge)
         self._deliver = deliver
         self._begun: set[int] = set()
 
@@ -58,8 +52,9 @@ class StreamedMessages(_Messages):
         if self._prompt_slices and part.choices[0].index not in self._begun:
             self._begun.add(part.choices[0].index)
             (joiner := Joiner()).add(part)
-            part = cast(pb.GenerateStreamResponse, await self._message(joiner))
-        await self._deliver(part)
+            await self._deliver(await joiner.serialize(self._prompt_slices))
+        else:
+            await self._deliver(part.SerializeToString())
 
 
 class WholeMessage(_Messages):
@@ -67,13 +62,11 @@ class WholeMessage(_Messages):
 
     async def take(self, part: pb.GenerateStreamResponse) -> None:
         self._joiner.add(part)
-        size = self._joiner.size + len(self._joiner) * self._prompt_bytes
-        products.check_growth(size, products.MAX_GRPC_ANSWER_BYTES)
+        self._hold(self._joiner.size + len(self._joiner) * self._prompt_bytes)
 
     def start_over(self) -> None:
         super().start_over()
         self._joiner = Joiner()
 
-    async def response(self) -> pb.GenerateResponse:
-        """For sending only."""
-        return cast(pb.GenerateResponse, await self._message(self._joiner))
+    async def response(self) -> bytes:
+        return await self._joiner.serialize(self._prompt_slices)

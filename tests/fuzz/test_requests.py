@@ -135,7 +135,8 @@ def test_http_bodies(admit, run):
             return {"type": "http.request", "body": text.encode()}
 
         try:
-            body = run(reader.read(Request({"type": "http", "headers": []}, receive), kind))
+            request = Request({"type": "http", "headers": []}, receive)
+            body = run(reader.translate(request, kind, lambda body: body))
             with in_openai_terms():
                 if kind is bodies.TokenizeBody:
                     admit(translation.from_tokenize(body))
@@ -143,7 +144,7 @@ def test_http_bodies(admit, run):
                     admit(translation.from_chat(body).request)
                 else:
                     for each in translation.from_completion(body):
-                        admit(each.request)
+                        admit(each.in_full())
         except ApiError as error:
             return error.response().status_code
         return 200

@@ -1,6 +1,7 @@
 """Requests whose options multiply, and answers that come to the gateway in many slices."""
 
 import asyncio
+import gc
 import json
 
 import grpc
@@ -8,14 +9,19 @@ import pytest
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway import byte_budget
+from paceline_gateway.generation import Joiner
 from paceline_gateway.http_api.encoded import PIECE_BYTES, Document, EncodedList, EncodedString
 from paceline_gateway.http_api.errors import ApiError
+from paceline_gateway.http_api.receivers import WholeChoices
 from paceline_gateway.http_api.responses import Events
 from paceline_services import products
 from paceline_services.errors import unavailable
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 from tests.gateway.grpc_client import HELLO, failure, read_all
 from tests.gateway.http_client import CHAT, COMPLETIONS, body_for, error_of, events, http_over
+from tests.gateway.joining import join_parts
+from tests.services.eventually import eventually
 
 SCORED = {"echo": True, "logprobs": 20}
 
@@ -100,6 +106,59 @@ async def test_a_whole_answer_ends_with_an_error_once_it_outgrows_the_limit_and_
     assert "grow past 10 bytes" in refusal.details()
 
 
+@pytest.fixture
+def small_budget(monkeypatch):
+    monkeypatch.setattr(byte_budget, "_UNCHARGED_BYTES", 1000)
+    monkeypatch.setattr(byte_budget, "TENANT_ANSWER_BYTES", 20_000)
+
+
+async def test_a_teams_whole_answers_share_a_budget_that_no_other_team_feels(small_budget, tmp_path):
+    (keys := tmp_path / "keys").write_text("first-key team=a\nsecond-key team=b\n")
+    fake = FakeVerifier(words=("a" * 6000, "b"))
+    fake.pause_after = 1
+    async with http_over(fake, api_key_file=keys) as stack:
+
+        def post(key, **fields):
+            body, headers = body_for(COMPLETIONS, **fields), {"authorization": f"Bearer {key}"}
+            return asyncio.create_task(stack.http.post(COMPLETIONS, json=body, headers=headers))
+
+        def generate():
+            return stack.stub.Generate(HELLO, metadata=[("authorization", "Bearer first-key")])
+
+        calls = [asyncio.ensure_future(generate()) for _ in range(2)]
+        (refused,), (admitted,) = await asyncio.wait(calls, timeout=5, return_when=asyncio.FIRST_COMPLETED)
+        assert refused.exception().code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert "unsent answers" in error_of(await post("first-key"), 429)["message"]
+        await eventually(lambda: fake.open_calls == 1)
+        others = [post("first-key", stream=True), post("second-key")]
+        await eventually(lambda: fake.open_calls == 3)
+        fake.resume.set()
+        assert [each.status_code for each in await asyncio.gather(*others)] == [200] * 2
+        assert (await admitted).choices[0].text == "a" * 6000 + "b"
+        for _ in range(5):  # each gives back what it held
+            assert (await post("first-key")).status_code == 200
+            assert (await generate()).choices
+
+
+async def test_a_failed_answer_is_freed_without_waiting_for_pythons_collector(small_budget, monkeypatch):
+    monkeypatch.setattr(byte_budget, "_BYTES_A_COLLECTION", 10_000)
+    async with http_over(FakeVerifier(words=["a" * 6000] * 5)) as stack:
+        gc.disable()
+        try:
+            error_of(await stack.http.post(COMPLETIONS, json={"prompt": "a"}), 429)
+            await eventually(lambda: WholeChoices not in map(type, gc.get_objects()))
+        finally:
+            gc.enable()
+
+
+async def test_a_streamed_list_is_not_charged_for_prompts_that_have_been_sent(small_budget):
+    body = {"prompt": ["a" * 500] * 8, "n": 64, "echo": True, "logprobs": 0}
+    async with http_over(Scorer()) as stack:
+        chunks = events(await stack.http.post(COMPLETIONS, json=body | {"stream": True}))
+        error_of(await stack.http.post(COMPLETIONS, json=body), 429)
+    assert [chunk["choices"][0]["index"] for chunk in chunks] == list(range(8 * 64))
+
+
 @pytest.mark.parametrize("apart", [False, True])
 async def test_every_choice_has_the_prompts_logprobs_once_after_a_verifier_is_lost_among_them(apart):
     prompt = "abcdefg" * 1000
@@ -132,6 +191,20 @@ async def test_prompt_logprobs_may_be_larger_than_a_message_between_services():
             whole = await type(stack.stub)(channel).Generate(request)
     assert len(whole.choices[0].prompt_logprobs) == 900
     assert whole.ByteSize() > 32 << 20
+
+
+@pytest.mark.parametrize("length", [0, 125, 126, 16_380, 16_381, 1 << 21])
+async def test_a_joined_answer_reads_as_protobufs_own_merging_gives_it(length):
+    """The lengths lie where a choice's size takes another byte."""
+    parts = [
+        pb.GenerateStreamResponse(choices=[{"index": 1, "text": "é", "token_ids": [1]}]),
+        pb.GenerateStreamResponse(choices=[{"text": "a" * length}]),
+        pb.GenerateStreamResponse(id="a", choices=[{"index": 1, "text": "b", "token_ids": [2]}], usage={}),
+    ]
+    joiner = Joiner()
+    for part in parts:
+        joiner.add(part)
+    assert pb.GenerateResponse.FromString(await joiner.serialize()) == join_parts(parts)
 
 
 async def test_one_prompts_failure_does_not_cut_anothers_large_event_short():

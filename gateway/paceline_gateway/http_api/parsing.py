@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from anyio import to_process
+from anyio import BrokenWorkerProcess, to_process
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import Request
 
-from paceline_gateway.body_budget import Charge
+from paceline_gateway.byte_budget import Charge
 from paceline_gateway.http_api.bodies import Body
 from paceline_gateway.http_api.census import JsonCensus
 from paceline_gateway.http_api.errors import ApiError, bad_request, missing, unsupported
@@ -29,6 +29,7 @@ _MAX_LOGGED_NAMES = 100
 _MAX_NAME_CHARACTERS = 64
 # The most that is parsed in this process, where it takes up to about 50 ms.
 _LIGHT_BYTES, _LIGHT_ITEMS, _LIGHT_COMMAS = 1 << 20, 1 << 14, 1 << 16
+_WORKER_LOST = "the process that parses large bodies has ended, or could not start"
 
 
 class BodyReader:
@@ -40,10 +41,6 @@ class BodyReader:
         self._worker = SizeFairLock()
         self._logged: set[str] = set()
 
-    async def read(self, request: Request, kind: type[B]) -> B:
-        """The whole body. A handler uses `translate`, so that a heavy one never reaches the event loop."""
-        return await self.translate(request, kind, _unchanged)
-
     async def translate(
         self, request: Request, kind: type[B], translator: Callable[[B], T], charge: Charge | None = None
     ) -> T:
@@ -53,7 +50,11 @@ class BodyReader:
             result, unknown = await self._pacer.run(census.size, partial(_parse, content, kind, translator))
         else:
             async with self._worker.hold(census.size):
-                result, unknown = await to_process.run_sync(_parse, content, kind, translator)
+                try:
+                    result, unknown = await to_process.run_sync(_parse, content, kind, translator)
+                except (BrokenWorkerProcess, OSError) as error:  # the next heavy body starts another
+                    logger.warning("%s: %r", _WORKER_LOST, error.__cause__ or error)
+                    raise ApiError(503, f"{_WORKER_LOST}; try again", headers={"retry-after": "1"}) from None
         for name in unknown:
             self._log_unknown(name)
         return result
@@ -64,10 +65,6 @@ class BodyReader:
             self._logged.add(name)
             last = "; no more will be logged" if len(self._logged) == _MAX_LOGGED_NAMES else ""
             logger.warning("ignoring the unknown request field %a%s", name, last)
-
-
-def _unchanged(body: B) -> B:
-    return body
 
 
 def _is_light(census: JsonCensus) -> bool:

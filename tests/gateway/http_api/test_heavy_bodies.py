@@ -2,14 +2,16 @@
 
 import asyncio
 import json
+import os
+import signal
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway import body_budget
-from paceline_gateway.http_api import parsing
+from paceline_gateway import byte_budget
+from paceline_gateway.http_api import parsing, routes
 from paceline_gateway.http_api.census import JsonCensus
 from tests.gateway.fake_verifier import FakeVerifier, paused
 from tests.gateway.http_client import CHAT, COMPLETIONS, body_for, error_of, events, http_over
@@ -97,6 +99,23 @@ async def test_heavy_bodies_are_parsed_in_another_process_to_the_same_effect(no_
         assert (error["param"], error["code"]) == ("suffix", "unsupported_parameter")
 
 
+def kill_this_process(body):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def test_a_killed_parser_gives_a_503_and_the_next_body_gets_another(
+    no_parsing_here, monkeypatch, caplog
+):
+    padded = {"prompt": "ab", "metadata": [0] * 100_000}
+    monkeypatch.setattr(routes, "for_answering", kill_this_process)
+    async with http_over(FakeVerifier()) as stack:
+        response = await stack.http.post(COMPLETIONS, json=padded)
+        assert (await stack.http.post("/tokenize", json=padded)).json()["count"] == 2
+    assert "parses large bodies has ended" in error_of(response, 503)["message"]
+    assert response.headers["retry-after"] == "1"
+    assert "Traceback" not in caplog.text
+
+
 async def test_options_with_many_items_are_not_copied_for_many_prompts():
     async with http_over(FakeVerifier()) as stack:
         body = {"prompt": ["a"] * 2048, "stop_token_ids": [1] * 513}
@@ -105,9 +124,23 @@ async def test_options_with_many_items_are_not_copied_for_many_prompts():
     assert "at most 1,048,576" in error["message"]
 
 
+async def test_only_the_running_prompts_of_a_list_have_a_task_and_their_options_are_charged(monkeypatch):
+    monkeypatch.setattr(byte_budget, "_UNCHARGED_BYTES", 1000)
+    monkeypatch.setattr(byte_budget, "TENANT_REQUEST_BYTES", 100_000)
+    fake, body = paused(), {"prompt": ["a"] * 2048, "guided_regex": "a" * 1000}
+    async with http_over(fake) as stack:
+        first = asyncio.create_task(stack.http.post(COMPLETIONS, json=body))
+        await eventually(lambda: fake.open_calls == 64)
+        assert len(asyncio.all_tasks()) < 1024
+        assert "open requests" in error_of(await stack.http.post(COMPLETIONS, json=body), 429)["message"]
+        first.cancel()
+        await eventually(lambda: fake.open_calls == 0)
+    assert {each.request.structured_output.regex for each in fake.requests} == {"a" * 1000}
+
+
 async def test_a_teams_open_bodies_share_a_budget_that_no_other_team_feels(monkeypatch, tmp_path):
-    monkeypatch.setattr(body_budget, "_UNCHARGED_BYTES", 1000)
-    monkeypatch.setattr(body_budget, "MAX_TENANT_BYTES", 5000)
+    monkeypatch.setattr(byte_budget, "_UNCHARGED_BYTES", 1000)
+    monkeypatch.setattr(byte_budget, "TENANT_REQUEST_BYTES", 5000)
     (keys := tmp_path / "keys").write_text("first-key team=a\nsecond-key team=b\n")
     fake = paused()
     async with http_over(fake, api_key_file=keys) as stack:
