@@ -56,6 +56,7 @@ def _products() -> Iterator[tuple[str, Send]]:
     yield "3,100 tokens, just within the bound", _complete(prompt=_PROMPT[:3100], n=128, **scoring)
     del message.tokens.ids[1100:]
     yield "1,100 tokens over gRPC, just within its bound", generate(message.SerializeToString())
+    yield "Eight of those at once", at_once(*[generate(message.SerializeToString())] * 8)
     written = {"logprobs": 20, "n": 128, "max_tokens": 400, "ignore_eos": True}
     yield "`logprobs` 20 for 128 choices of 400 tokens", _complete(**written)
     batch = _complete(prompt=[_PROMPT] * 64, echo=True, logprobs=1, max_tokens=1)
@@ -80,6 +81,7 @@ def _large_requests() -> Iterator[tuple[str, Send]]:
         post(_CHAT, {"messages": [_USER | {"content": parts[:260_000]}]}),
     )
     yield "Four prompts of 4,000,000 ids at once", at_once(*[_complete(prompt=[1] * 4_000_000)] * 4)
+    yield "Six prompts of 31 MiB at once", at_once(*[_complete(prompt="a" * (31 << 20))] * 6)
     empty = pb.GenerateRequest(chat=pb.Chat(messages=[pb.ChatMessage()])).SerializeToString()
     yield "8,000,000 empty messages over gRPC", generate(empty * 8_000_000)
     ids = pb.GenerateRequest(tokens=pb.TokenIds(ids=[1] * 1000)).SerializeToString()
@@ -99,6 +101,9 @@ def _crowding() -> Iterator[tuple[str, Send]]:
     yield "`n` 128 and 8,000 tokens from a key with `concurrency=1`", many
     long = (_complete(10, prompt=[each, *_PROMPT], n=128, **_ENDLESS) for each in range(12))
     yield "12 long prompts with `n` 128 at once", at_once(*long)
+    lists = _complete(10, prompt=["a"] * 2048, guided_regex="a" * 16_000)
+    yield "24 lists of 2,048 prompts with a long regex", at_once(*[lists] * 24)
+    yield "80 lists of 1,000 prompts at once", at_once(*[_complete(10, prompt=["a"] * 1000)] * 80)
     yield "300 idle connections", idle(300)
     yield "300 connections with half a header", idle(300, b"POST /v1/completions HTTP/1.1\r\nHost:")
     yield "300 idle connections to the gRPC port", idle(300, over_grpc=True)
