@@ -12,7 +12,8 @@ from tests.tiny import byte_tokenizer
 
 
 @pytest.fixture
-async def grammars():
+async def grammars(monkeypatch):
+    monkeypatch.setattr(compiler, "_LIGHT_SECONDS", 0)  # so that each has a template
     tokenizer = byte_tokenizer()
     async with running_grammars(tokenizer, len(tokenizer)) as grammars:
         yield grammars

@@ -90,7 +90,11 @@ async def test_schemas_and_regexes(monkeypatch):
             except BaseException as error:
                 error.add_note(f"seed {seed}")
                 raise
-        await eventually(lambda: len(root.children(recursive=True)) == len(grammars.compiler._templates))
+        kept = [
+            *grammars.compiler._idle,
+            *(each for each in grammars.compiler._templates.values() if each.worker),
+        ]
+        await eventually(lambda: len(root.children(recursive=True)) == len(kept))
         assert root.status() != psutil.STATUS_ZOMBIE
     print(*(f"{kind}: {outcome}: {count}" for (kind, outcome), count in sorted(outcomes.items())), sep="\n")
     assert len({kind for kind, _ in outcomes}) == 9

@@ -45,32 +45,35 @@ def root_of(grammars):
     return psutil.Process(grammars.compiler._root[1].pid)
 
 
-def request_workers(grammars):
-    found = []
-    for template in root_of(grammars).children():
-        with suppress(psutil.NoSuchProcess):
-            found += template.children()
-    return found
+def working(grammars):
+    """The processes that compile, or belong to a request."""
+    kept = [*grammars.compiler._idle, *(each.worker for each in grammars.compiler._templates.values())]
+    pids = {each._process.pid for each in kept if each}
+    return [each for each in root_of(grammars).children(recursive=True) if each.pid not in pids]
 
 
-def compiling(grammars):
-    cached = {each.worker._process.pid for each in grammars.compiler._templates.values()}
-    return [each for each in root_of(grammars).children() if each.pid not in cached]
+@pytest.fixture(params=["light", "with a template"])
+def either_way(request, stack, monkeypatch):
+    """A request's worker has been used before, or is a fork of its grammar's template."""
+    monkeypatch.setattr(compiler, "_LIGHT_SECONDS", 20 if request.param == "light" else 0)
+    for grammars in (stack.grammars, stack.draft_grammars):
+        while grammars.compiler._templates:
+            grammars.compiler._templates.popitem()[1].close()
 
 
 async def frozen_worker(stack, grammars):
     """Starts a constrained request, and stops its worker at the first token, as an endless mask would."""
-    await eventually(lambda: not request_workers(grammars))
-    frozen, fork = [], grammars.compiler.fork
+    await eventually(lambda: not working(grammars))
+    frozen, lease = [], grammars.compiler.lease
 
-    async def fork_and_freeze(*arguments):
-        del grammars.compiler.fork
-        worker = await fork(*arguments)
+    async def lease_and_freeze(*arguments):
+        del grammars.compiler.lease
+        worker = await lease(*arguments)
         frozen.append(worker._process)
         worker._process.suspend()
         return worker
 
-    grammars.compiler.fork = fork_and_freeze
+    grammars.compiler.lease = lease_and_freeze
     call = asyncio.create_task(stack.generate(PROMPT, **LETTERS))
     await eventually(lambda: frozen)
     return call, frozen[0]
@@ -95,35 +98,35 @@ async def test_work_ends_with_its_refusal(stack, monkeypatch):
     error = await failure(stack.generate(PROMPT, structured_output={"regex": ENDLESS}))
     assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert "within 0.2 s and 512 MiB" in error.details()
-    await eventually(lambda: not compiling(stack.grammars))
+    await eventually(lambda: not working(stack.grammars))
 
 
 async def test_long_compilations_hold_up_no_short_one_and_end_when_their_clients_leave(
     stack, tiny, monkeypatch
 ):
     monkeypatch.setattr(compiler, "_LONGEST_WAIT", 0.5)
-    long_tries, fork = [], stack.grammars.compiler._try
+    long_tries, attempt = [], stack.grammars.compiler._try
 
     async def endless(source, seconds):
         if seconds == compiler.COMPILE_SECONDS:
             long_tries.append(source)
-        return await fork(source, seconds)
+        return await attempt(source, seconds)
 
     monkeypatch.setattr(stack.grammars.compiler, "_try", endless)
     calls = [
         asyncio.create_task(stack.generate(PROMPT, structured_output={"regex": ENDLESS + end}))
         for end in "bc"
     ]
-    await eventually(lambda: len(long_tries) == len(compiling(stack.grammars)) == 2)
+    await eventually(lambda: len(long_tries) == len(working(stack.grammars)) == 2)
     await asyncio.sleep(0.1)  # for their first messages
-    for each in compiling(stack.grammars):
+    for each in working(stack.grammars):
         each.suspend()
     await others_are_served(stack, tiny)
     third = await failure(stack.generate(PROMPT, structured_output={"regex": ENDLESS}))
     assert third.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     for call in calls:
         call.cancel()
-    await eventually(lambda: not compiling(stack.grammars))
+    await eventually(lambda: not working(stack.grammars))
 
 
 async def test_workers_have_a_memory_limit(stack):
@@ -133,6 +136,7 @@ async def test_workers_have_a_memory_limit(stack):
     assert soft - root.memory_info().vms == pytest.approx(512 << 20, rel=0.05)
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_slow_mask_holds_up_only_its_request_and_changes_no_token(stack, tiny):
     expected = await stack.plain(PROMPT, **LETTERS)
     call, worker = await frozen_worker(stack, stack.grammars)
@@ -141,7 +145,7 @@ async def test_a_slow_mask_holds_up_only_its_request_and_changes_no_token(stack,
     assert not call.done()
     worker.resume()
     assert (await call).output == expected.output
-    await eventually(lambda: not request_workers(stack.grammars))
+    await eventually(lambda: not working(stack.grammars))
 
 
 async def test_tokens_are_the_same_when_every_mask_is_late(stack, monkeypatch):
@@ -152,6 +156,7 @@ async def test_tokens_are_the_same_when_every_mask_is_late(stack, monkeypatch):
     assert re.fullmatch(options["structured_output"]["regex"], expected.text)
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_crash_in_a_mask_ends_only_its_request(stack, tiny):
     call, worker = await frozen_worker(stack, stack.grammars)
     worker.kill()
@@ -165,7 +170,7 @@ async def test_a_verifier_that_cannot_start_a_worker_asks_for_a_retry(stack, mon
     async def no_process(*_):
         raise CompilerBusy("no process")
 
-    monkeypatch.setattr(stack.grammars.compiler, "fork", no_process)
+    monkeypatch.setattr(stack.grammars.compiler, "lease", no_process)
     async with open_channel(stack.verifier.address) as channel:
         call = VerifierServiceStub(channel).Generate(
             GenerateRequest(request=request(PROMPT, pb.GenerateStreamRequest, **LETTERS))
@@ -178,11 +183,12 @@ async def test_a_verifier_that_cannot_start_a_worker_asks_for_a_retry(stack, mon
     assert (error.status, error.retry_after) == (grpc.StatusCode.RESOURCE_EXHAUSTED, 1)
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_client_that_leaves_takes_its_worker_and_its_pages_along(stack):
     call, _ = await frozen_worker(stack, stack.grammars)
     await eventually(lambda: stack.verifier.service.api.loaded.decoder._committer.pending)
     call.cancel()
-    await eventually(lambda: not request_workers(stack.grammars) and not stack.metric("kv_cache_usage_perc"))
+    await eventually(lambda: not working(stack.grammars) and not stack.metric("kv_cache_usage_perc"))
 
 
 async def test_past_the_total_for_all_workers_the_largest_ends(stack, monkeypatch):
@@ -202,7 +208,7 @@ async def test_a_proposer_drafts_on_without_a_grammar_that_hangs_or_crashes(stac
     answer = await call
     assert answer.output == expected.output
     assert answer.speculation.drafted_tokens > answer.speculation.rounds > 30
-    await eventually(lambda: not request_workers(stack.draft_grammars))
+    await eventually(lambda: not working(stack.draft_grammars))
 
 
 async def test_a_draft_guesses_under_the_grammar(stack, monkeypatch):
@@ -216,6 +222,7 @@ async def test_a_draft_guesses_under_the_grammar(stack, monkeypatch):
 async def test_a_repeated_grammar_is_compiled_once_and_only_so_many_are_kept(stack, monkeypatch):
     compiled, compile_anew = [], stack.grammars.compiler._compile
     monkeypatch.setattr(compiler, "_GRAMMARS_KEPT", 2)
+    monkeypatch.setattr(compiler, "_LIGHT_SECONDS", 0)
     monkeypatch.setattr(
         stack.grammars.compiler, "_compile", lambda *given: compiled.append(given) or compile_anew(*given)
     )
@@ -224,9 +231,31 @@ async def test_a_repeated_grammar_is_compiled_once_and_only_so_many_are_kept(sta
     for text in ("two", "three", "once"):
         assert (await stack.generate(PROMPT, structured_output={"regex": text})).text == text
     assert len(compiled) == 4
-    await eventually(lambda: len(root_of(stack.grammars).children()) == 2)
+    await eventually(
+        lambda: len(root_of(stack.grammars).children()) == 2 + len(stack.grammars.compiler._idle)
+    )
 
 
+async def test_light_grammars_share_a_worker_in_turn_unless_it_has_grown(stack, monkeypatch):
+    monkeypatch.setattr(compiler, "_LIGHT_SECONDS", 20)
+    monkeypatch.setattr(masks, "_FREE_SECONDS", 20)
+    workers, lease = [], stack.grammars.compiler.lease
+
+    async def noting(*arguments):
+        workers.append(await lease(*arguments))
+        return workers[-1]
+
+    monkeypatch.setattr(stack.grammars.compiler, "lease", noting)
+    for text in ("red", "green", "red"):
+        assert (await stack.generate(PROMPT, structured_output={"regex": text})).text == text
+        await eventually(lambda: not stack.grammars._groups)
+    assert workers == workers[:1] * 3
+    monkeypatch.setattr(workers[0], "memory", lambda: compiler._IDLE_BYTES)
+    assert (await stack.generate(PROMPT, structured_output={"regex": "red"})).text == "red"
+    await eventually(lambda: not workers[0]._process.is_running())
+
+
+@pytest.mark.usefixtures("either_way")
 async def test_workers_that_were_killed_are_replaced(stack, tiny):
     await others_are_served(stack, tiny)
     root = root_of(stack.grammars)

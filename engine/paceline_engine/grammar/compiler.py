@@ -20,6 +20,10 @@ _GRAMMARS_KEPT, _BYTES_KEPT = 32, 256 << 20
 # A grammar first gets a short try, so that an ordinary one never queues behind long ones.
 _QUICK_SECONDS, _QUICK_AT_ONCE, _LONG_AT_ONCE = 0.15, 4, 2
 _LONGEST_WAIT = 10.0  # for a long try
+# A fork takes about 5 ms. A grammar that compiles this fast gets no template: a worker compiles it again.
+_LIGHT_SECONDS = 0.015
+_IDLE_KEPT, _IDLE_BYTES = 4, 32 << 20
+_NO_PROCESS = "the verifier cannot start a process for this grammar"
 _END = "<|end of grammar|>"
 
 
@@ -27,10 +31,14 @@ _END = "<|end of grammar|>"
 class Template:
     """A compiled grammar."""
 
-    worker: Worker
+    worker: Worker | None  # None for a light grammar
     start: State
     seconds: float  # of CPU time, to compile it
     memory: int
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.close()
 
 
 class _Lane:
@@ -66,6 +74,7 @@ class Compiler:
         self._root: tuple[Worker, subprocess.Popen[bytes]] | None = None
         self._starting = asyncio.Lock()
         self._problem = ""
+        self._idle: list[Worker] = []
         self._templates: dict[str, Template] = {}  # longest unused first
         # Of the sources in use, by tenant too: a lock's holder may be waiting for its own tenant's turn.
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
@@ -92,7 +101,9 @@ class Compiler:
     def stop(self) -> None:
         """Ends every worker, unless the root has been lost: those of running requests then work on."""
         while self._templates:
-            self._templates.popitem()[1].worker.close()
+            self._templates.popitem()[1].close()
+        while self._idle:
+            self._idle.pop().close()
         if self._root:
             (worker, process), self._root = self._root, None
             worker.close()
@@ -106,29 +117,46 @@ class Compiler:
         async with self._locks.setdefault((source, tenant), asyncio.Lock()):
             return await self._template(source, tenant)
 
-    async def fork(self, source: str, tenant: str = "") -> Worker:
-        """A worker for the grammar's masks. Raises GrammarError."""
+    async def lease(self, source: str, tenant: str = "") -> Worker:
+        """A worker for the grammar's masks, to kill or to `give_back`. Raises GrammarError."""
         async with self._locks.setdefault((source, tenant), asyncio.Lock()):
             for _ in range(2):  # a cached template may have been killed since
                 template = await self._template(source, tenant)
                 with suppress(WorkerLost):
-                    return await template.worker.fork()
+                    if template.worker:
+                        return await template.worker.fork()
+                    worker = await self._free_worker()
+                    await worker.call(("compile", source, COMPILE_SECONDS))
+                    return worker
                 if self._templates.get(source) is template:
                     del self._templates[source]
-                template.worker.close()
-        raise CompilerBusy("the verifier cannot start a process for this grammar")
+                template.close()
+        raise CompilerBusy(_NO_PROCESS)
+
+    def give_back(self, worker: Worker) -> None:
+        """Between its calls. It is used again, unless its grammar has left it large or slow."""
+        from_root = self._root and worker.parent is self._root[0]
+        if (
+            from_root
+            and len(self._idle) < _IDLE_KEPT
+            and not worker.reniced
+            and worker.memory() < _IDLE_BYTES
+        ):
+            self._idle.append(worker)
+        else:
+            worker.close()
 
     async def _template(self, source: str, tenant: str) -> Template:
         template = self._templates.pop(source, None) or await self._compile(source, tenant)
         if (cached := self._templates.setdefault(source, template)) is not template:
-            template.worker.close()  # another tenant compiled it meanwhile
+            template.close()  # another tenant compiled it meanwhile
             return cached
         in_use = {each for each, _ in self._locks}
         for oldest in [each for each in self._templates if each not in in_use]:
             memory = sum(each.memory for each in self._templates.values())
             if len(self._templates) <= _GRAMMARS_KEPT and memory <= _BYTES_KEPT:
                 break
-            self._templates.pop(oldest).worker.close()
+            self._templates.pop(oldest).close()
         return template
 
     async def _compile(self, source: str, tenant: str) -> Template:
@@ -145,18 +173,29 @@ class Compiler:
         )
 
     async def _try(self, source: str, seconds: float) -> Template:
+        worker = await self._free_worker()
+        fields, taken = await worker.call(("compile", source, seconds))
+        if (start := State(*fields)).error:
+            self.give_back(worker)
+            raise GrammarError(start.error)
+        if taken < _LIGHT_SECONDS:
+            self.give_back(worker)
+            return Template(None, start, taken, 0)
+        await worker.call(("become a template",))
+        return Template(worker, start, taken, worker.memory())
+
+    async def _free_worker(self) -> Worker:
         try:
             await self.start()
             if self._problem or not self._root:
                 raise GrammarError(self._problem)
-            worker = await self._root[0].fork()
+            while self._idle:
+                if (worker := self._idle.pop()).alive:
+                    return worker
+                worker.close()
+            return await self._root[0].fork()
         except (WorkerLost, OSError) as error:
-            raise CompilerBusy("the verifier cannot start a process for this grammar") from error
-        fields, taken = await worker.call((source, seconds))
-        if (start := State(*fields)).error:
-            worker.close()
-            raise GrammarError(start.error)
-        return Template(worker, start, taken, worker.memory())
+            raise CompilerBusy(_NO_PROCESS) from error
 
 
 def _describe(tokenizer: Any, size: int) -> tuple[str, int, int | None]:

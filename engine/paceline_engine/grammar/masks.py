@@ -85,7 +85,8 @@ class _Matchers:
     """One worker, and the outputs that it follows. It starts when needed, and ends with the last of them."""
 
     def __init__(self, compiler: Compiler, source: str, tenant: str, on_end: Callable[[], object]) -> None:
-        self._fork = partial(compiler.fork, source, tenant)
+        self._compiler = compiler
+        self._source = source
         self.tenant = tenant
         self._on_end = on_end
         self._numbers = count()
@@ -95,7 +96,7 @@ class _Matchers:
         self._tasks: set[asyncio.Task[None]] = set()
         self._error, self._retry = "", False
         self.worker: Worker | None = None
-        self.masks = 0
+        self.cpu_allowed = 0.0  # seconds that the worker may have used before it counts as greedy
 
     def join(self) -> int:
         self._members.add(number := next(self._numbers))
@@ -105,6 +106,9 @@ class _Matchers:
         self._members.remove(number)
         self._left.append(number)
         if not self._members:
+            if self.worker and not self._error and all(task.done() for task in self._tasks):
+                self._compiler.give_back(self.worker)
+                self.worker = None
             self.end(_CLOSED)
             for task in self._tasks:
                 task.cancel()
@@ -135,12 +139,13 @@ class _Matchers:
     async def _states(self, number: int, tokens: list[int], paths: list[Path]) -> list[State]:
         async with self._turn:
             try:
-                if not self._error:
-                    self.worker = self.worker or await self._fork()
+                if not (self._error or self.worker):
+                    self.worker = await self._compiler.lease(self._source, self.tenant)
+                    self.cpu_allowed = self.worker.cpu_seconds() + _FREE_SECONDS
                 if not self._error and self.worker and number in self._members:
                     left, self._left = self._left, []
-                    replies = await self.worker.call((number, tokens, paths, left))
-                    self.masks += len(paths) + len(tokens)
+                    replies = await self.worker.call(("masks", number, tokens, paths, left))
+                    self.cpu_allowed += _FREE_SECONDS_A_MASK * (len(paths) + len(tokens))
                     return [State(*each) for each in replies]
             except GrammarError as error:
                 self._retry = isinstance(error, CompilerBusy)
@@ -172,10 +177,7 @@ class Grammars:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             for each in self._groups.values():
-                if (
-                    each.worker
-                    and each.worker.cpu_seconds() > _FREE_SECONDS + _FREE_SECONDS_A_MASK * each.masks
-                ):
+                if each.worker and each.worker.cpu_seconds() > each.cpu_allowed:
                     each.worker.renice(_GREEDY_NICENESS)
             self._end_largest_while_over_total()
 

@@ -27,6 +27,7 @@ class Worker:
         self.parent = parent  # it lives for as long as this one does, even if it is closed
         self._process: psutil.Process | None = None
         self._initial_memory = 0
+        self.reniced = False
 
     @classmethod
     def root(cls) -> tuple["Worker", subprocess.Popen[bytes]]:
@@ -66,6 +67,15 @@ class Worker:
                 raise WorkerLost from error
             raise
 
+    @property
+    def alive(self) -> bool:
+        """Between calls, when there is nothing to read but the end of the socket."""
+        try:
+            self._connection.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def memory(self) -> int:
         """The bytes by which it has grown since the fork."""
         with suppress(psutil.Error):
@@ -78,6 +88,7 @@ class Worker:
         return 0.0
 
     def renice(self, niceness: int) -> None:
+        self.reniced = True
         with suppress(psutil.Error):
             if self._process and self._process.nice() < niceness:
                 self._process.nice(niceness)

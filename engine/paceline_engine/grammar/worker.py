@@ -1,8 +1,9 @@
 """The processes that run llguidance. Each has a socket to the service, and ends when that closes.
 
-    root                reads the tokenizer once
-      template          one for each cached grammar: compiles it
-        matchers        one for each request that uses the grammar: computes its masks
+    root              reads the tokenizer once
+      worker          compiles a grammar and computes its masks, for one request at a time
+      template        a worker that keeps a grammar which was slow to compile
+        worker        computes that grammar's masks for one request
 
 A child is a fork, so it starts in milliseconds with all that its parent has built, and cannot damage the
 parent. These processes have one thread, which makes forking safe. The kernel enforces their limits.
@@ -16,7 +17,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,10 @@ import psutil
 from llguidance import LLMatcher, LLTokenizer
 
 from paceline_engine.grammar.matching import compile_matcher, state_after
-from paceline_engine.grammar.protocol import HEADER, MASK_SECONDS, MEMORY_BYTES, decode, encode
+from paceline_engine.grammar.protocol import HEADER, MASK_SECONDS, MEMORY_BYTES, State, decode, encode
 
 _NICENESS = 5  # the model's threads come first
+_GRAMMARS_KEPT = 8
 
 
 def serve_root(service: socket.socket) -> None:
@@ -39,35 +41,50 @@ def serve_root(service: socket.socket) -> None:
     del definition
     _confine()
     service.sendall(encode(("", [tokenizer.decode_bytes([token]) for token in range(size)])))
-    _serve_forks(service, partial(_serve_template, tokenizer))
+    _serve_forks(service, partial(_serve_grammars, tokenizer, None))
 
 
-def _serve_template(tokenizer: LLTokenizer, service: socket.socket) -> None:
-    source, limit = _receive(service)
-    started = time.process_time()
-    with _cpu_limit(limit):
+def _serve_grammars(tokenizer: LLTokenizer, start: LLMatcher | None, service: socket.socket) -> None:
+    """`start` is the current grammar, at its beginning. `matchers` has a copy of it for each output."""
+
+    @lru_cache(_GRAMMARS_KEPT)
+    def compiled(source: str) -> tuple[LLMatcher, State, float]:
+        started = time.process_time()
         matcher = compile_matcher(tokenizer, source)
-        start = state_after(matcher, tokenizer)
-    service.sendall(encode((tuple(start), time.process_time() - started)))
-    _serve_forks(service, partial(_serve_matchers, tokenizer, matcher))
+        return matcher, state_after(matcher, tokenizer), time.process_time() - started
 
-
-def _serve_matchers(tokenizer: LLTokenizer, start: LLMatcher, service: socket.socket) -> None:
     matchers: dict[int, LLMatcher] = {}
     while True:
-        number, tokens, paths, closed = _receive(service)
-        if number not in matchers:
-            matchers[number] = start.deep_copy()
-        for token in tokens:
-            with _cpu_limit(MASK_SECONDS):
-                matchers[number].consume_token(token)
-        states = []
-        for path in paths:
-            with _cpu_limit(MASK_SECONDS):
-                states.append(tuple(state_after(matchers[number], tokenizer, path)))
-        service.sendall(encode(states))
-        for each in closed:
-            matchers.pop(each, None)
+        match _receive(service):
+            case "compile", source, limit:
+                matchers.clear()
+                with _cpu_limit(limit):
+                    start, state, seconds = compiled(source)
+                service.sendall(encode((tuple(state), seconds)))
+            case "masks", number, tokens, paths, closed if start:
+                if number not in matchers:
+                    matchers[number] = start.deep_copy()
+                service.sendall(encode(_advance(matchers[number], tokenizer, tokens, paths)))
+                for each in closed:
+                    matchers.pop(each, None)
+            case ("become a template",):
+                service.sendall(encode(None))
+                _serve_forks(service, partial(_serve_grammars, tokenizer, start))
+                return
+
+
+def _advance(
+    matcher: LLMatcher, tokenizer: LLTokenizer, tokens: list[int], paths: list[tuple[int, ...]]
+) -> list[tuple[object, ...]]:
+    """Consumes the tokens, and returns the state after each path from there."""
+    for token in tokens:
+        with _cpu_limit(MASK_SECONDS):
+            matcher.consume_token(token)
+    states: list[tuple[object, ...]] = []
+    for path in paths:
+        with _cpu_limit(MASK_SECONDS):
+            states.append(tuple(state_after(matcher, tokenizer, path)))
+    return states
 
 
 def _serve_forks(service: socket.socket, serve: Callable[[socket.socket], None]) -> None:
