@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
@@ -43,6 +44,8 @@ class Core:
         self._lifecycle = lifecycle
         self._metrics = metrics
         self._pacer = Pacer()
+        # By tenant, the running prompts of its lists beyond one for each list.
+        self.extra_prompts: Counter[str] = Counter()
 
     @property
     def ready(self) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tests.gateway.fake_verifier import FakeVerifier
+from tests.gateway.fake_verifier import FakeVerifier, paused
 from tests.gateway.http_client import COMPLETIONS, http_over
 from tests.services.eventually import eventually
 
@@ -24,3 +24,20 @@ async def test_one_teams_burst_does_not_stand_before_anothers_request(tmp_path):
         assert [each.tenant for each in fake.requests] == ["a"] * 8 + ["b"]
         fake.resume.set()
         assert [each.status_code for each in await asyncio.gather(burst, other)] == [200, 200]
+
+
+async def test_a_tenants_lists_share_a_bound_on_running_prompts_and_each_has_one(monkeypatch):
+    monkeypatch.setattr("paceline_gateway.http_api.answers._EXTRA_PROMPTS", 5)
+    fake = paused()
+    async with http_over(fake) as stack:
+        for _ in range(2):  # the first round gives its places back
+            fake.resume.clear()
+            fake.requests.clear()
+            lists = asyncio.gather(
+                *(stack.http.post(COMPLETIONS, json={"prompt": ["a"] * 20}) for _ in range(3))
+            )
+            await eventually(lambda: fake.open_calls >= 3 + 5)
+            await stack.http.get("/health")
+            assert len(fake.requests) == 3 + 5
+            fake.resume.set()
+            assert [len(each.json()["choices"]) for each in await lists] == [20] * 3

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 # Of a list of prompts. The others wait here, so that a long list neither fills a queue nor is refused by one.
 _CHOICES_AT_ONCE = 64
+_EXTRA_PROMPTS = 256  # that all of a tenant's lists may run at once, beyond one each
 _ADDED_TOKENS = 4  # the most that a tokenizer is taken to put around a text, such as BOS
 
 
@@ -139,15 +140,20 @@ class Answering:
         self, work: Callable[[int, pb.GenerateStreamRequest], Coroutine[Any, Any, T]]
     ) -> list[T]:
         waiting, results = enumerate(self._prompts), dict[int, T]()
+        extra, tenant, unstarted = self._core.extra_prompts, self._call.key.tenant, self._at_once - 1
 
         async def take_turns() -> None:
+            nonlocal unstarted
             for index, prompt in waiting:
+                while unstarted and extra[tenant] < _EXTRA_PROMPTS:
+                    unstarted -= 1
+                    extra[tenant] += 1
+                    group.create_task(take_turns()).add_done_callback(lambda _: extra.subtract([tenant]))
                 with in_openai_terms(prompt.parameters):
                     results[index] = await work(index, prompt.in_full())
 
         async with asyncio.TaskGroup() as group:
-            for _ in range(self._at_once):
-                group.create_task(take_turns())
+            group.create_task(take_turns())
         return [results[index] for index in sorted(results)]
 
     async def _prompt_length(self, request: pb.GenerateStreamRequest) -> int:
