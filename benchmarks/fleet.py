@@ -17,7 +17,7 @@ from benchmarks.tables import header, row
 from paceline.internal.v1 import draft_pb2, verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.up import DEFAULT_DRAFT
-from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.settings import EngineSettings
 from paceline_verifier.handshake import Target
 from paceline_verifier.link import ProposerLink

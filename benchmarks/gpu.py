@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from benchmarks.steps import interleave, seconds, spread
 from benchmarks.tables import header, row
-from paceline_engine.checkpoint import Checkpoint
-from paceline_engine.loading import load_runner
-from paceline_engine.pages import pages_for
+from paceline_engine.batch import Span
+from paceline_engine.cache.pages import pages_for
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.loader import load_runner
 from paceline_engine.runner import Runner
 from paceline_engine.settings import EngineSettings
-from paceline_engine.step import Span
 
 # Width, MLP width, layers, heads and KV heads, as in Llama 3 and SmolLM2.
 _SHAPES = {"8b": (4096, 14336, 32, 32, 8), "1.7b": (2048, 8192, 24, 32, 32), "135m": (576, 1536, 30, 9, 3)}

@@ -20,7 +20,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_cli.bench.prompts import PROMPTS
 from paceline_cli.timing import time_request
 from paceline_cli.up import DEFAULT_DRAFT, DEFAULT_TARGET
-from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.settings import EngineSettings
 
 _QUESTIONS = [PROMPTS[kind] for kind in ("explanation", "code", "writing", "arithmetic")]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from paceline_engine.memory import Arena
+from paceline_engine.allocation import Arena
 
 _BYTES = 2 << 30  # far larger than any cache
 # (streams a thread, prefetch distance). The bandwidth is that of the best.

@@ -12,12 +12,12 @@ from benchmarks import workloads
 from benchmarks.steps import interleave, spread, step
 from benchmarks.tables import header, row
 from paceline_cli.up import DEFAULT_TARGET
-from paceline_engine.checkpoint import Checkpoint
-from paceline_engine.loading import load_runner
-from paceline_engine.pages import PAGE_SIZE, pages_for
+from paceline_engine.batch import Span
+from paceline_engine.cache.pages import PAGE_SIZE, pages_for
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.loader import load_runner
 from paceline_engine.runner import Runner
 from paceline_engine.settings import EngineSettings
-from paceline_engine.step import Span
 
 _FORMATS: dict[str, dict[str, Any]] = {
     "as stored": {},

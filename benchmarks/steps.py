@@ -12,13 +12,13 @@ from benchmarks.machine import Machine
 from benchmarks.tables import header, row, spread
 from paceline_cli.up import DEFAULT_DRAFT, DEFAULT_TARGET
 from paceline_engine import kernels
-from paceline_engine.checkpoint import Checkpoint
-from paceline_engine.loading import load_runner
-from paceline_engine.pages import PAGE_SIZE, pages_for
+from paceline_engine.batch import Span
+from paceline_engine.cache.pages import PAGE_SIZE, pages_for
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.loader import load_runner
 from paceline_engine.runner import Runner
-from paceline_engine.sampling import Sampling, top_tokens
+from paceline_engine.sampling.sampler import Sampling, top_tokens
 from paceline_engine.settings import EngineSettings
-from paceline_engine.step import Span
 
 _ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 _SHORT = 64

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from paceline_cli.local_stack import CHILD_COMMAND
-from paceline_engine.parallel.place import RENDEZVOUS_VARIABLE, Place
+from paceline_engine.parallel.config import RENDEZVOUS_VARIABLE, Place
 
 log = logging.getLogger(__name__)
 

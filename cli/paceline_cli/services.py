@@ -21,7 +21,7 @@ from paceline_cli.flags import (
 )
 from paceline_cli.key_flags import gateway_settings, listed_keys_option
 from paceline_cli.ranks import leave_signals_to_rank_0, local_ranks
-from paceline_engine.parallel.place import given_place
+from paceline_engine.parallel.config import given_place
 from paceline_engine.settings import EngineSettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.addresses import available_port
@@ -143,7 +143,7 @@ def check(target: str, drafts: tuple[str, ...], **parameters: Any) -> None:
     Exits with 0 if it can, and with 1 and the reason if it cannot.
     """
     configure_logging("check")
-    from paceline_engine.pairing import check_pair
+    from paceline_engine.loading.pairing import check_pair
 
     for draft in drafts:
         for warning in check_pair(target, draft, EngineSettings(**ENGINE_FILES.given(parameters))):

@@ -4,9 +4,9 @@ import math
 import time
 from dataclasses import dataclass, replace
 
-from paceline_engine.pages import PAGE_SIZE, pages_for
+from paceline_engine.batch import Span
+from paceline_engine.cache.pages import PAGE_SIZE, pages_for
 from paceline_engine.runner import Runner
-from paceline_engine.step import Span
 
 # Fitted to benchmarks/steps.py: the corner between the two limits, the part of a row's arithmetic that
 # reading the weights does not hide, and the part of a full tile's work that is done for any number of rows.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline_engine import host, kernels
+from paceline_engine import host_limits, kernels
 from paceline_engine.errors import ModelError
-from paceline_engine.parallel.place import Place
+from paceline_engine.parallel.config import Place
 from paceline_engine.settings import EngineSettings
 
 # Of the memory that is free after loading. The rest is for activations, logits and the host's other programs.
@@ -58,7 +58,7 @@ def room_on(device: torch.device, settings: EngineSettings, place: Place) -> Roo
     """This rank's part of the host's free memory, or what is left of its share of a GPU."""
     if device.type == "cpu":
         kv_part = _KV_PART_ON_HOST * settings.kv_cache_share
-        return Room(host.free_memory() // place.local_ranks, kv_part, "hosts")
+        return Room(host_limits.free_memory() // place.local_ranks, kv_part, "hosts")
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * settings.gpu_memory_utilization) - torch.cuda.memory_reserved(device)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline_engine.kv import KVPool, KVShape
-from paceline_engine.step import Span
+from paceline_engine.batch import Span
+from paceline_engine.cache.pool import KVPool, KVShape
 from paceline_engine.vocabulary import Vocabulary
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 from paceline.internal.v1 import draft_pb2, draft_pb2_grpc
-from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.cost import measure_cost
 from paceline_engine.grammar.masks import Grammars, running_grammars
-from paceline_engine.loading import load_runner
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.loader import load_runner
 from paceline_engine.settings import EngineSettings
 from paceline_proposer.drafter import Drafter
 from paceline_proposer.grpc_api import ProposerApi

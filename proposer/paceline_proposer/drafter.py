@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from paceline_engine.batch import Span
+from paceline_engine.cache.pages import PageAllocator
 from paceline_engine.cost import StepCost
 from paceline_engine.grammar.masks import Grammars
-from paceline_engine.pages import PageAllocator
 from paceline_engine.runner import Runner
 from paceline_engine.settings import EngineSettings
-from paceline_engine.step import Span
 from paceline_engine.vocabulary import Vocabulary
 from paceline_proposer.metrics import DraftMetrics
 from paceline_proposer.session import Options, Session

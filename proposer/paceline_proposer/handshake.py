@@ -9,7 +9,7 @@ import grpc
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.errors import ModelError
-from paceline_engine.host import usable_cores
+from paceline_engine.host_limits import usable_cores
 from paceline_engine.vocabulary import Vocabulary, compare
 from paceline_proposer.drafter import Drafter
 from paceline_services.draft_protocol import PROTOCOL_VERSION

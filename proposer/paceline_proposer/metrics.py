@@ -4,7 +4,7 @@ from collections.abc import Sized
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from paceline_engine.pages import PageAllocator
+from paceline_engine.cache.pages import PageAllocator
 from paceline_services.metrics import LATENCY_BUCKETS
 
 

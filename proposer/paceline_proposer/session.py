@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline_engine.batch import Span
+from paceline_engine.cache.pages import PageAllocator, PageTable
+from paceline_engine.drafting import growth
+from paceline_engine.drafting.growth import Limits, Node
 from paceline_engine.grammar.protocol import GrammarError
-from paceline_engine.pages import PageAllocator, PageTable
 from paceline_engine.runner import Runner
-from paceline_engine.sampling import Sampling, sparse_distribution, top_tokens
-from paceline_engine.steering import Steering
-from paceline_engine.step import Span
+from paceline_engine.sampling.processors import Steering
+from paceline_engine.sampling.sampler import Sampling, sparse_distribution, top_tokens
 from paceline_engine.tree import Distribution, Tree
-from paceline_proposer import growth
 from paceline_proposer.echo import Echo
-from paceline_proposer.growth import Limits, Node
 from paceline_services.draft_protocol import (
     EMPTY_PREFIX_HASH,
     MAX_DISTRIBUTION_TOKENS,

@@ -5,13 +5,13 @@ import math
 from functools import partial
 
 from paceline.internal.v1 import draft_pb2 as pb
-from paceline_engine.calibration import CLASSES
+from paceline_engine.drafting.calibration import CLASSES
+from paceline_engine.drafting.growth import Limits
 from paceline_engine.grammar.masks import Grammars
-from paceline_engine.sampling import Sampling
-from paceline_engine.steering import Penalties, Steering
+from paceline_engine.sampling.processors import Penalties, Steering
+from paceline_engine.sampling.sampler import Sampling
 from paceline_engine.tree import Tree
 from paceline_proposer.drafter import Drafter, Seat
-from paceline_proposer.growth import Limits
 from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import ProposerMetrics
 from paceline_proposer.session import Goal, Options

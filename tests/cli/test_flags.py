@@ -43,7 +43,9 @@ def started(monkeypatch):
     monkeypatch.setitem(sys.modules, "paceline_gateway.app", app)
     monkeypatch.setitem(sys.modules, "paceline_verifier.app", app)
     monkeypatch.setitem(sys.modules, "paceline_proposer.app", app)
-    monkeypatch.setitem(sys.modules, "paceline_engine.pairing", SimpleNamespace(check_pair=check_pair))
+    monkeypatch.setitem(
+        sys.modules, "paceline_engine.loading.pairing", SimpleNamespace(check_pair=check_pair)
+    )
     monkeypatch.setattr("paceline_cli.services.configure_logging", lambda service, **options: None)
     monkeypatch.setattr(up, "run_stack", run_stack)
     monkeypatch.setattr("paceline_cli.services.local_ranks", lambda shards, stages: nullcontext())

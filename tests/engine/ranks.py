@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from paceline_engine import loading
-from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.loading import loader
+from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.parallel import group as group_module
+from paceline_engine.parallel.config import Place
 from paceline_engine.parallel.group import Group
-from paceline_engine.parallel.place import Place
 from tests.engine.running import on_path, small_settings
 
 
@@ -39,17 +39,17 @@ def parallel(name, shards, stages, path=None, **options):
 
     def follow(group):
         with suppress(Stopped):
-            loading.follow_steps(name, settings, group)
+            loader.follow_steps(name, settings, group)
 
-    def record(checkpoint, settings, draft, group, load=loading._load):
+    def record(checkpoint, settings, draft, group, load=loader._load):
         shares[group.place.rank] = load(checkpoint, settings, draft, group)
         return shares[group.place.rank]
 
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch, on_path(path):
         lock = threading.Lock()
         for function in ("skeleton_of", "read_model"):
-            patch.setattr(loading, function, _one_at_a_time(getattr(loading, function), lock))
-        patch.setattr(loading, "_load", record)
+            patch.setattr(loader, function, _one_at_a_time(getattr(loading, function), lock))
+        patch.setattr(loader, "_load", record)
         patch.setattr(group_module, "_BEAT_SECONDS", 0.05)
         leader, *others = (
             ThreadGroup(Place(shards, stages, rank, rank, count, f"file://{folder}/store"))
@@ -58,7 +58,7 @@ def parallel(name, shards, stages, path=None, **options):
         threads = [threading.Thread(target=follow, args=[each], daemon=True) for each in others]
         for thread in threads:
             thread.start()
-        yield loading.load_runner(Checkpoint(name, settings), settings, group=leader), shares
+        yield loader.load_runner(Checkpoint(name, settings), settings, group=leader), shares
         leader.share("not a step")
         leader.leave()
         for thread in threads:

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from paceline_engine import kernels, loading
-from paceline_engine.checkpoint import Checkpoint
+from paceline_engine import kernels
+from paceline_engine.loading import loader
+from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.settings import EngineSettings
 from paceline_engine.tree import ROOT
 
@@ -27,14 +28,14 @@ def on_path(path):
         if path == "torch":
             patch.setattr(kernels, "unavailable", "a test turned the kernels off")
         elif path == "packed":
-            patch.setattr(loading, "can_fuse", lambda model: False)
+            patch.setattr(loader, "can_fuse", lambda model: False)
         yield
 
 
 def load(name, path=None, *, draft=False, **options):
     settings = small_settings(**options)
     with on_path(path):
-        runner = loading.load_runner(Checkpoint(str(name), settings), settings, draft=draft)
+        runner = loader.load_runner(Checkpoint(str(name), settings), settings, draft=draft)
     assert path is None or path in runner.backend.description
     return runner
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from paceline_engine.step import Span
+from paceline_engine.batch import Span
 from paceline_engine.tree import ROOT
 from tests.engine.running import branch, random_tokens, reference_logits
 

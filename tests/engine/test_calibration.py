@@ -1,6 +1,6 @@
 import pytest
 
-from paceline_engine.calibration import CLASSES, Calibration, node_class
+from paceline_engine.drafting.calibration import CLASSES, Calibration, node_class
 from paceline_engine.tree import ROOT, Tree
 
 GUESS = Tree((1, 2), (ROOT, ROOT), (0.85, 0.12))

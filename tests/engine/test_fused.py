@@ -3,8 +3,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from paceline_engine.pages import pages_for
-from paceline_engine.step import Span
+from paceline_engine.batch import Span
+from paceline_engine.cache.pages import pages_for
 from paceline_engine.tree import ROOT
 from tests.engine.running import assert_close, assert_same_bits, branch, load, random_tokens
 from tests.tiny import save_tiny

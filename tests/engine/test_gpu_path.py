@@ -6,17 +6,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from paceline_engine import devices, general, torch_modules
-from paceline_engine.checkpoint import Checkpoint
-from paceline_engine.general import GeneralForward
-from paceline_engine.kv import KVPool
-from paceline_engine.parallel.cutting import cut
+from paceline_engine import devices
+from paceline_engine.backends import transformers_forward
+from paceline_engine.backends.reference import modules
+from paceline_engine.backends.transformers_forward import GeneralForward
+from paceline_engine.batch import Span
+from paceline_engine.cache.pool import KVPool
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.weights import read_model
+from paceline_engine.models.projections import round_on_load
+from paceline_engine.parallel.config import ALONE, Place
 from paceline_engine.parallel.group import Group
-from paceline_engine.parallel.place import ALONE, Place
-from paceline_engine.projections import round_on_load
-from paceline_engine.step import Span
+from paceline_engine.parallel.sharding import cut
 from paceline_engine.tree import ROOT
-from paceline_engine.weights import read_model
 from tests.engine.ranks import parallel
 from tests.engine.running import assert_close, assert_same_bits, load, random_tokens, small_settings
 from tests.engine.steps import expected_of_steps, run_steps
@@ -84,7 +86,7 @@ def aligned(family):
 
 @pytest.mark.parametrize("family", ["llama3", "gemma2", "gpt2"])
 def test_fp16_activations_stay_close_to_transformers(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(general, "activations_on", lambda device, weights: weights)
+    monkeypatch.setattr(transformers_forward, "activations_on", lambda device, weights: weights)
     name = save_tiny(tmp_path, **FAMILIES[family], dtype=torch.float16)
     runner = load(name, "torch")
     assert_close(run_steps(runner), expected_of_steps(reference_model(name), runner.vocabulary_size), 2e-2)
@@ -97,14 +99,14 @@ def test_a_tested_family_is_served_where_its_plain_fp16_attention_overflows(tmp_
     for projection in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
         projection.bias.data.fill_(100)
     model.half().save_pretrained(name)
-    monkeypatch.setattr(general, "activations_on", lambda device, weights: weights)
+    monkeypatch.setattr(transformers_forward, "activations_on", lambda device, weights: weights)
     assert np.isfinite(run_steps(load(name, "torch"))).all()
 
 
 def test_a_large_matrix_is_decoded_in_parts_with_the_same_result(tmp_path, monkeypatch):
     runner = load(save_tiny(tmp_path, **FAMILIES["mixtral"]), "torch", quantization="int4")
     whole = run_steps(runner)
-    monkeypatch.setattr(torch_modules, "_DECODED_AT_ONCE", 7 * 64)
+    monkeypatch.setattr(modules, "_DECODED_AT_ONCE", 7 * 64)
     assert_same_bits(run_steps(runner), whole)
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from paceline_engine.host import free_memory, usable_cores
+from paceline_engine.host_limits import free_memory, usable_cores
 
 V1 = "5:memory:/pod/app\n4:cpu,cpuacct:/pod/app\n1:name=systemd:/\n"
 V2 = "0::/pod/app\n"

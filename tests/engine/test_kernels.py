@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from paceline_engine.packing import Packer
-from paceline_engine.step import Span, native_batch
+from paceline_engine.backends.cpu.packing import Packer
+from paceline_engine.batch import Span, native_batch
 from tests.engine.running import assert_close, assert_same_bits
 
 

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from paceline_engine import loading
-from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.batch import Span
 from paceline_engine.errors import ModelError
-from paceline_engine.projections import adopt
+from paceline_engine.loading import loader
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.models.projections import adopt
 from paceline_engine.settings import EngineSettings
-from paceline_engine.step import Span
 from tests.engine.running import assert_close, assert_same_bits, load, random_tokens
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
@@ -214,7 +214,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused(original, monkey
     model = reference_model(original).requires_grad_(False)
     adopt(model)
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out.cumsum(dim=1))
-    monkeypatch.setattr(loading, "read_model", lambda *arguments: model)
+    monkeypatch.setattr(loader, "read_model", lambda *arguments: model)
     assert "mixes tokens outside attention" in refusal(original, "torch")
 
 
@@ -247,7 +247,7 @@ def test_an_id_without_a_token_can_never_be_sampled(folder):
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_needed(tmp_path, monkeypatch):
     AutoConfig.for_model("llama", dtype="bfloat16").save_pretrained(tmp_path)  # Llama 2 7B
     byte_tokenizer().save_pretrained(tmp_path)
-    monkeypatch.setattr("paceline_engine.host.free_memory", lambda: 5 * 10**9)
+    monkeypatch.setattr("paceline_engine.host_limits.free_memory", lambda: 5 * 10**9)
     assert refusal(tmp_path, "fused").endswith(
         "its weights need about 13.5 GB in this process, which can have 5.0 GB; "
         "try --quantization int4 (4.0 GB), or -tp or -pp over at least 3 times as many hosts"

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import stats
 
-from paceline_engine.noise import gumbel, noise_key
+from paceline_engine.sampling.noise import gumbel, noise_key
 
 
 def test_keys_and_noise_match_their_golden_vectors():

@@ -4,10 +4,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from paceline_engine.coded import Coded, quantise
-from paceline_engine.packed_modules import PackedLinear
-from paceline_engine.packing import Packer
-from paceline_engine.projections import adopt
+from paceline_engine.backends.cpu.modules import PackedLinear
+from paceline_engine.backends.cpu.packing import Packer
+from paceline_engine.models.projections import adopt
+from paceline_engine.quant.weight import Coded, quantise
 from tests.engine.running import assert_close, assert_same_bits
 
 FORMATS = [torch.float32, torch.float16, torch.bfloat16, torch.int8]

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from paceline_engine.pages import PAGE_SIZE, PageAllocator, PageTable
+from paceline_engine.cache.pages import PAGE_SIZE, PageAllocator, PageTable
 
 PROMPT = list(range(3 * PAGE_SIZE + 1))
 

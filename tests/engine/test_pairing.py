@@ -4,7 +4,7 @@ import pytest
 from transformers import LlamaConfig
 
 from paceline_engine.errors import ModelError
-from paceline_engine.pairing import check_pair
+from paceline_engine.loading.pairing import check_pair
 from paceline_engine.settings import EngineSettings
 from tests.tiny import byte_tokenizer
 

@@ -9,15 +9,15 @@ import torch
 from safetensors import torch as safetensors
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from paceline_engine import loading, weights
-from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.batch import Span, output_rows, token_ids
 from paceline_engine.errors import ModelError
-from paceline_engine.loading import load_runner
-from paceline_engine.parallel import cutting
+from paceline_engine.loading import loader, weights
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.loader import load_runner
+from paceline_engine.parallel import sharding
+from paceline_engine.parallel.config import Place, given_place
 from paceline_engine.parallel.group import Group
-from paceline_engine.parallel.place import Place, given_place
 from paceline_engine.parallel.stepping import micro_batches
-from paceline_engine.step import Span, output_rows, token_ids
 from paceline_engine.tree import ROOT
 from tests.engine.ranks import Stopped, ThreadGroup, parallel
 from tests.engine.running import PATHS, assert_close, assert_same_bits, load, random_tokens, small_settings
@@ -27,7 +27,7 @@ from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
 
 def test_every_family_that_may_be_cut_is_tested():
-    assert {options.get("family", "llama") for options in FAMILIES.values()} == set(cutting.FAMILIES)
+    assert {options.get("family", "llama") for options in FAMILIES.values()} == set(sharding.FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -195,7 +195,7 @@ def test_ranks_whose_flags_differ_all_say_so(tmp_path):
         checkpoint, group = Checkpoint(name, settings), groups[rank]
         group.join()
         with pytest.raises(ModelError, match="the ranks differ in their model, --device, --dtype"):
-            loading._check_agreement(checkpoint, settings, torch.device("cpu"), group)
+            loader._check_agreement(checkpoint, settings, torch.device("cpu"), group)
 
     groups = [ThreadGroup(Place(2, 1, rank, rendezvous=f"file://{tmp_path}/store")) for rank in range(2)]
     with ThreadPoolExecutor(2) as threads:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
 from paceline_engine.errors import ModelError
-from paceline_engine.prequantised import scheme_of
+from paceline_engine.quant.formats import scheme_of
 from tests.engine.checkpoints import (
     HERE,
     NAMES,

@@ -8,8 +8,8 @@ import torch
 from safetensors import torch as safetensors
 from transformers import AutoConfig
 
-from paceline_engine.coded import quantise
 from paceline_engine.errors import ModelError
+from paceline_engine.quant.weight import quantise
 from tests.engine.checkpoints import NAMES, dequantised_model, quantised_checkpoint
 from tests.engine.ranks import parallel
 from tests.engine.running import assert_close, load
@@ -100,7 +100,7 @@ def test_an_fp8_cache_holds_what_torch_rounds_to_in_a_quarter_of_the_room(tmp_pa
 def test_a_16_bit_dtype_is_advised_where_it_would_fit(tmp_path, monkeypatch, path, advised):
     AutoConfig.for_model("llama", dtype="float32").save_pretrained(tmp_path)  # Llama 2 7B
     byte_tokenizer().save_pretrained(tmp_path)
-    monkeypatch.setattr("paceline_engine.host.free_memory", lambda: 15 * 10**9)
+    monkeypatch.setattr("paceline_engine.host_limits.free_memory", lambda: 15 * 10**9)
     with pytest.raises(ModelError, match=r"need about 27\.0 GB") as caught:
         load(tmp_path, path)
     assert ("--dtype bfloat16 (13.5 GB)" in str(caught.value)) == advised

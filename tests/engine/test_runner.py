@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline_engine.step import Span
+from paceline_engine.batch import Span
 from paceline_engine.tree import ROOT
 from tests.engine.running import PATHS, assert_close, branch, load, random_tokens, reference_logits
 from tests.families import FAMILIES

@@ -5,7 +5,7 @@ from scipy import stats
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from paceline_engine import kernels
-from paceline_engine.sampling import (
+from paceline_engine.sampling.sampler import (
     Sampling,
     distribution,
     sparse_distribution,

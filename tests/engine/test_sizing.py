@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from paceline_engine.cache.sizing import context_length, size_pool
 from paceline_engine.devices import room_on
 from paceline_engine.errors import ModelError
-from paceline_engine.parallel.place import ALONE
+from paceline_engine.parallel.config import ALONE
 from paceline_engine.settings import EngineSettings
-from paceline_engine.sizing import context_length, size_pool
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def pool(monkeypatch):
     """The pages, of 100 bytes each, and the context for a model whose own is 320 tokens."""
 
     def pool(free_bytes, device="cpu", **options):
-        monkeypatch.setattr("paceline_engine.host.free_memory", lambda: free_bytes)
+        monkeypatch.setattr("paceline_engine.host_limits.free_memory", lambda: free_bytes)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_bytes, 2 * free_bytes))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
         settings = EngineSettings(**options)

@@ -8,8 +8,8 @@ import pytest
 from starlette.requests import Request
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.grammar.masks import running_grammars
+from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_gateway.generation import prepare
 from paceline_gateway.http_api import bodies, translation
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms

@@ -7,11 +7,11 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from paceline.internal.v1 import draft_pb2 as pb
-from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.batch import Span
 from paceline_engine.cost import StepCost
-from paceline_engine.loading import load_runner
-from paceline_engine.sampling import Sampling, top_tokens
-from paceline_engine.step import Span
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.loader import load_runner
+from paceline_engine.sampling.sampler import Sampling, top_tokens
 from paceline_engine.tree import ROOT
 from paceline_proposer.drafter import Drafter
 from paceline_proposer.handshake import Terms

@@ -1,7 +1,6 @@
 from dataclasses import replace
 
-from paceline_engine.tree import ROOT, Tree
-from paceline_proposer.growth import (
+from paceline_engine.drafting.growth import (
     Limits,
     Node,
     as_tree,
@@ -10,6 +9,7 @@ from paceline_proposer.growth import (
     leaves_to_grow_ahead,
     likely_outcomes,
 )
+from paceline_engine.tree import ROOT, Tree
 
 LIMITS = Limits(max_depth=8, max_nodes=4, max_children=3, min_value=0.05, min_gain=0.05)
 

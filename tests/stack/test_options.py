@@ -11,7 +11,7 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_engine.sampling import Sampling, distribution, top_tokens
+from paceline_engine.sampling.sampler import Sampling, distribution, top_tokens
 from tests.gateway.joining import join_parts
 from tests.stack.harness import TINY_PAGE_BYTES, drafting, engine, failure, request, serve
 from tests.stack.prompts import EOS, TOKENIZER, VOCABULARY, prompt_of, reference

@@ -1,6 +1,6 @@
 """Sequences without a model."""
 
-from paceline_engine.pages import PageAllocator, PageTable
+from paceline_engine.cache.pages import PageAllocator, PageTable
 from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from paceline_engine.calibration import Calibration
-from paceline_engine.sampling import Sampling, distribution, top_tokens
+from paceline_engine.drafting.calibration import Calibration
+from paceline_engine.sampling.sampler import Sampling, distribution, top_tokens
 from paceline_engine.tree import ROOT, Distribution, Tree
 from paceline_verifier import acceptance
 from paceline_verifier.draft import Draft, Guess, merge

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.errors import ModelError
+from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.settings import EngineSettings
 from paceline_verifier.defaults import Defaults, read_defaults
 from tests.stack.prompts import EOS, TOKENIZER

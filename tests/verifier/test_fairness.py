@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from paceline_engine.pages import PAGE_SIZE, PageAllocator
+from paceline_engine.cache.pages import PAGE_SIZE, PageAllocator
 from paceline_verifier.fairness import TenantThreads, has_place
 from paceline_verifier.scheduler import Scheduler
 from tests.services.eventually import eventually

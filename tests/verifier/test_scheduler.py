@@ -1,6 +1,6 @@
 import random
 
-from paceline_engine.pages import PAGE_SIZE, PageAllocator
+from paceline_engine.cache.pages import PAGE_SIZE, PageAllocator
 from paceline_verifier.scheduler import Scheduler
 from tests.verifier.sequences import sequence_of
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline_engine.sampling import Sampling, distribution, top_tokens
+from paceline_engine.sampling.sampler import Sampling, distribution, top_tokens
 from paceline_engine.tree import ROOT
 from paceline_verifier.draft import Draft
 

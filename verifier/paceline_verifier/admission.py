@@ -8,9 +8,9 @@ import numpy as np
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_engine.noise import noise_key
-from paceline_engine.sampling import Sampling
-from paceline_engine.steering import Penalties
+from paceline_engine.sampling.noise import noise_key
+from paceline_engine.sampling.processors import Penalties
+from paceline_engine.sampling.sampler import Sampling
 from paceline_services import products
 from paceline_services.errors import invalid_argument
 from paceline_services.request_records import current_traceparent

@@ -7,14 +7,14 @@ from functools import partial
 
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
-from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.cost import StepCost, measure_cost
 from paceline_engine.errors import ModelError
 from paceline_engine.grammar.masks import Grammars, running_grammars
-from paceline_engine.host import usable_cores
-from paceline_engine.loading import follow_steps, load_runner
+from paceline_engine.host_limits import usable_cores
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.loader import follow_steps, load_runner
+from paceline_engine.parallel.config import ALONE, Place
 from paceline_engine.parallel.group import Group
-from paceline_engine.parallel.place import ALONE, Place
 from paceline_engine.runner import Runner
 from paceline_services.discovery import follow_addresses, resolve_host
 from paceline_services.errors import RequestError

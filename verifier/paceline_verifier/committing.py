@@ -12,9 +12,9 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline_engine.cache.pool import KVPool
 from paceline_engine.grammar.masks import Grammar
 from paceline_engine.grammar.protocol import CompilerBusy, GrammarError
-from paceline_engine.kv import KVPool
 from paceline_engine.tree import ROOT
 from paceline_services.errors import RequestError, internal, invalid_argument, overloaded
 from paceline_verifier import acceptance

@@ -14,10 +14,10 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline_engine.batch import Span
+from paceline_engine.cache.pages import PageAllocator, PageTable
 from paceline_engine.cost import StepCost
-from paceline_engine.pages import PageAllocator, PageTable
 from paceline_engine.runner import Runner
-from paceline_engine.step import Span
 from paceline_services.errors import RequestError, internal, unavailable, verifier_full
 from paceline_services.lifecycle import Lifecycle
 from paceline_verifier.committing import Committer, contained

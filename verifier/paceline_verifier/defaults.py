@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline_engine.checkpoint import Checkpoint
 from paceline_engine.errors import ModelError
+from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_verifier.files import read_json
 
 log = logging.getLogger(__name__)

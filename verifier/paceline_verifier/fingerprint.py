@@ -6,8 +6,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from paceline_engine.checkpoint import Checkpoint
-from paceline_engine.noise import gumbel, noise_key
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.sampling.noise import gumbel, noise_key
 from paceline_engine.settings import EngineSettings
 
 # The parts of a backend's description that change no token: threads, instruction set, a GPU's number.

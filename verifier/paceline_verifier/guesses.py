@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from paceline_engine.calibration import Calibration
+from paceline_engine.drafting.calibration import Calibration
 from paceline_engine.tree import Tree
 from paceline_verifier.budget import second_chance
 from paceline_verifier.draft import Draft, Guess, merge

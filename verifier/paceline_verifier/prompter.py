@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_engine.checkpoint import Checkpoint
+from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_services.errors import invalid_argument
 from paceline_verifier import chat
 from paceline_verifier.chat_encoder import ChatEncoder

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from paceline_engine.grammar.masks import Grammar
-from paceline_engine.sampling import Sampling
-from paceline_engine.steering import Penalties
+from paceline_engine.sampling.processors import Penalties
+from paceline_engine.sampling.sampler import Sampling
 from paceline_verifier.lookup import NgramIndex
 from paceline_verifier.opening import Opening
 

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from paceline.internal.v1 import verifier_pb2
-from paceline_engine.sampling import Sampling
+from paceline_engine.sampling.sampler import Sampling
 from paceline_services.errors import RequestError, unavailable
 from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence

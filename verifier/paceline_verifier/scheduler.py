@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable
 from itertools import chain
 
-from paceline_engine.pages import PAGE_SIZE, pages_for
+from paceline_engine.cache.pages import PAGE_SIZE, pages_for
 from paceline_verifier.fairness import Turns
 from paceline_verifier.sequence import Sequence
 

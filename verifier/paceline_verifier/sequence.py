@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline_engine.pages import PageTable
-from paceline_engine.steering import Steering
+from paceline_engine.cache.pages import PageTable
+from paceline_engine.sampling.processors import Steering
 from paceline_services.errors import RequestError
 from paceline_verifier.answer import Answer
 from paceline_verifier.logprobs import Logprob, logprob_of

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from paceline.internal.v1 import draft_pb2 as pb
-from paceline_engine.calibration import Calibration
 from paceline_engine.cost import StepCost
+from paceline_engine.drafting.calibration import Calibration
 from paceline_verifier import budget
 from paceline_verifier.draft import Draft
 from paceline_verifier.guesses import Calibrations, Guesses

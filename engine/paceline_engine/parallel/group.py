@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 
 from paceline_engine.errors import ModelError
-from paceline_engine.parallel.place import ALONE, Place
+from paceline_engine.parallel.config import ALONE, Place
 
 log = logging.getLogger(__name__)
 dist: Any = torch.distributed  # its groups are used one by one, without the process-wide default

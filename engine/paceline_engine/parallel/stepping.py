@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import torch
 
+from paceline_engine.batch import Span
+from paceline_engine.cache.pages import pages_for
+from paceline_engine.cache.pool import KVPool
 from paceline_engine.devices import make_current
-from paceline_engine.kv import KVPool
-from paceline_engine.pages import pages_for
-from paceline_engine.parallel.cutting import share_of
 from paceline_engine.parallel.group import Group
+from paceline_engine.parallel.sharding import share_of
 from paceline_engine.runner import Forward
-from paceline_engine.step import Span
 
 # Each micro-batch reads a stage's weights again, so one pays only if its rows take longer than that.
 _LEAST_ROWS = {"cpu": 16, "cuda": 128}

@@ -67,7 +67,7 @@ def dequantised_model(name):
 
 def dequantised_weights(name):
     """By module. The engine decodes them, and the digests prove that they are the tool's."""
-    from paceline_engine.prequantised import (
+    from paceline_engine.quant.formats import (
         scheme_of,
     )  # here, as the script that writes digests needs no engine
 

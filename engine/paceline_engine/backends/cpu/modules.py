@@ -1,0 +1,67 @@
+"""transformers' modules, redone on the native kernels with fp32 activations."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from paceline_engine.backends.cpu.packing import Packer
+from paceline_engine.kernels import native
+from paceline_engine.models.projections import Experts, Projection
+from paceline_engine.quant.weight import Unstackable
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, projection: Projection, packer: Packer, packed: "native.Matrix | None" = None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = projection.outputs, projection.inputs
+        self._matrix = packer.pack(projection.read(), projection.bias) if packed is None else packed
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows = x.reshape(-1, self.in_features).float().contiguous()
+        out = torch.empty(len(rows), self.out_features)
+        native.linear(self._matrix, rows.numpy(), out.numpy())
+        return out.view(*x.shape[:-1], self.out_features)
+
+
+class PackedExperts(nn.Module):
+    """Reads only the experts that some row chose, each once. A row sums its experts in their order."""
+
+    def __init__(self, experts: Experts, packer: Packer) -> None:
+        super().__init__()
+        self._experts = [_Expert(mlp, experts.shell.act_fn, packer) for mlp in experts.mlps]
+
+    def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        picks = chosen.numpy().ravel()
+        order = np.argsort(picks, kind="stable")
+        work = hidden.numpy()[order // chosen.shape[1]]
+        experts, starts = np.unique(picks[order], return_index=True)
+        for expert, rows in zip(experts.tolist(), np.split(work, starts[1:]), strict=False):
+            self._experts[expert].apply(rows)
+        work *= weights.float().numpy().ravel()[order, None]
+        by_row = np.argsort(order // chosen.shape[1], kind="stable")
+        return torch.from_numpy(work[by_row].reshape(*chosen.shape, -1).sum(axis=1))
+
+
+class _Expert:
+    """One native block if it can be; otherwise three products."""
+
+    def __init__(self, mlp: Any, activation: nn.Module, packer: Packer) -> None:
+        self._activation = activation
+        self._block: tuple[native.Block, ...] = ()
+        if type(activation).__name__ in ("SiLU", "SiLUActivation"):
+            with suppress(Unstackable):
+                up = packer.pack_gated(mlp.gate_proj.read(), mlp.up_proj.read())
+                self._block = (native.block(None, 0, up, None, packer.pack(mlp.down_proj.read()), False),)
+        self._linears = [] if self._block else [PackedLinear(part, packer) for part in mlp.values()]
+
+    def apply(self, rows: NDArray[np.float32]) -> None:
+        """In place."""
+        if self._block:
+            native.run_blocks(self._block, rows)
+        else:
+            (gate, up, down), x = self._linears, torch.from_numpy(rows)
+            x.copy_(down(self._activation(gate(x)) * up(x)))

@@ -1,0 +1,138 @@
+"""Paged tree attention in PyTorch's own kernels, for any device. It is also the oracle for the native one.
+
+All indices are made on the host before the layers run, so that a layer never waits for the device.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from paceline_engine.batch import Span
+from paceline_engine.cache.pages import PAGE_SIZE, pages_for
+from paceline_engine.tree import ROOT
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    """One layer's call. The tensors are [rows, heads, size]."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class TorchAttention:
+    """One step. Spans of about one size form a bucket, so that padding at most doubles rows and slots."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        alike: dict[tuple[int, int], list[tuple[Span, int]]] = defaultdict(list)
+        places, row = [], 0
+        for span in spans:
+            alike[(len(span.tokens) - 1).bit_length(), (pages_for(span.end) - 1).bit_length()].append(
+                (span, row)
+            )
+            places.append(_places(span)[span.start :])
+            row += len(span.tokens)
+        self._new = _pages_and_slots(np.concatenate(places), device)
+        self._buckets = [_Bucket(members, row, device) for members in alike.values()]
+
+    def attend(self, layer: LayerInput, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        caches = keys.permute(1, 3, 0, 2), values.permute(1, 2, 0, 3)  # both [page, slot, head, dimension]
+        limit = torch.finfo(keys.dtype).max
+        for cache, new in zip(caches, (layer.key, layer.value), strict=True):
+            _indexable(cache)[self._new] = _indexable(new.float().clamp(-limit, limit).to(cache.dtype))
+        rows, heads, _ = layer.query.shape
+        out = layer.query.new_empty(
+            rows + 1, heads, values.shape[-1]
+        )  # the last row takes the padding's results
+        for bucket in self._buckets:
+            key, value = (_indexable(cache)[bucket.seen].view(cache.dtype).to(out.dtype) for cache in caches)
+            out[bucket.results] = _attend(
+                layer, layer.query[bucket.queries], key, value, bucket.visible(layer.window)
+            )
+        return out[:rows]
+
+
+class _Bucket:
+    """Padding repeats a span's last row and slot, so nothing is read that the span has not written."""
+
+    def __init__(self, members: list[tuple[Span, int]], spare_row: int, device: torch.device) -> None:
+        height = max(len(span.tokens) for span, _ in members)
+        width = PAGE_SIZE * max(pages_for(span.end) for span, _ in members)
+        queries, results = np.empty((2, len(members), height), np.int64)
+        places, positions = np.empty((2, len(members), width), np.int64)
+        row_positions = np.empty((len(members), height), np.int64)
+        allowed = np.zeros((len(members), height, width), bool)
+        for index, (span, first) in enumerate(members):
+            count = len(span.tokens)
+            rows, slots = np.arange(height).clip(max=count - 1), np.arange(width).clip(max=span.end - 1)
+            queries[index] = first + rows
+            results[index] = np.where(np.arange(height) < count, first + rows, spare_row)
+            own = np.arange(span.end)
+            own[span.trunk :] = span.positions(span.trunk)
+            places[index], positions[index] = _places(span)[slots], own[slots]
+            row_positions[index] = positions[index, span.start + rows]
+            allowed[index, :, : span.end] = _allowed(span)[rows]
+        self.seen = _pages_and_slots(places, device)
+        self.queries, self.results, self._positions, self._row_positions, everything = (
+            torch.from_numpy(each).to(device)
+            for each in (queries, results, positions, row_positions, allowed)
+        )
+        self._visible: dict[int | None, torch.Tensor] = {None: everything}
+
+    def visible(self, window: int | None) -> torch.Tensor:
+        """[spans, rows, slots]"""
+        if window and window not in self._visible:
+            near = self._positions[:, None] > self._row_positions[:, :, None] - window
+            self._visible[window] = self._visible[None] & near
+        return self._visible[window or None]
+
+
+def _attend(
+    layer: LayerInput, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, visible: torch.Tensor
+) -> torch.Tensor:
+    """On [spans, rows or slots, heads, size]. Heads that share a KV head become rows, so no key repeats."""
+    spans, rows, heads, _ = query.shape
+    group = heads // key.shape[2]
+    query = query.transpose(1, 2).reshape(spans, -1, group * rows, query.shape[3])
+    key, value, mask = key.transpose(1, 2), value.transpose(1, 2), visible.repeat(1, group, 1)[:, None]
+    if layer.softcap:
+        scores = torch.tanh((query @ key.mT).float() * (layer.scale / layer.softcap)) * layer.softcap
+        out = scores.masked_fill(~mask, -torch.inf).softmax(dim=-1).to(value.dtype) @ value
+    else:
+        out = F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
+    return out.reshape(spans, heads, rows, -1).transpose(1, 2)
+
+
+def _allowed(span: Span) -> np.ndarray:
+    """[rows, slots]: a row sees the trunk up to itself, and in the tree its own branch."""
+    allowed = np.tri(len(span.tokens), span.end, span.start, dtype=bool)
+    ancestry = np.eye(len(span.parents), dtype=bool)
+    for node, parent in enumerate(span.parents):
+        if parent != ROOT:
+            ancestry[node] |= ancestry[parent]
+    if new_nodes := min(len(span.parents), len(span.tokens)):
+        allowed[-new_nodes:, span.trunk :] = ancestry[-new_nodes:]
+    return allowed
+
+
+def _places(span: Span) -> np.ndarray:
+    """Where in the pool each slot lies."""
+    pages = np.array(span.pages[: pages_for(span.end)], np.int64)
+    return (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[: span.end]
+
+
+def _pages_and_slots(places: np.ndarray, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    moved = torch.from_numpy(places).to(device)
+    return moved // PAGE_SIZE, moved % PAGE_SIZE
+
+
+def _indexable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

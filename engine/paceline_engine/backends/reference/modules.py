@@ -1,0 +1,109 @@
+"""transformers' modules for any device, with weights that stay quantised between uses."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from paceline_engine.models.projections import Experts, Projection
+from paceline_engine.quant.weight import BITS, FP4_VALUES, Coded, Kind, Unstackable, Weight, stacked
+
+_DECODED_AT_ONCE = 1 << 25  # weights; decoding takes about ten bytes for each, and a layer can have billions
+
+
+class TorchLinear(nn.Module):
+    def __init__(self, projection: Projection, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.out_features, self.in_features = projection.outputs, projection.inputs
+        self._kept = _Kept(projection.read(), device, dtype)
+        self.bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self._kept.dense()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class TorchExperts(nn.Module):
+    """Lends one layer's weights to transformers' grouped product, for the length of a call."""
+
+    def __init__(self, experts: Experts, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shell = experts.shell
+        mlps: list[Any] = list(experts.mlps)
+        self._ups = _keep(
+            [mlp[part].read() for mlp in mlps for part in ("gate_proj", "up_proj")], device, dtype
+        )
+        self._downs = _keep([mlp.down_proj.read() for mlp in mlps], device, dtype)
+        self._count = len(mlps)
+        if any(size * dtype.itemsize % 16 for size in (mlps[0].down_proj.inputs, mlps[0].down_proj.outputs)):
+            self.shell.config._experts_implementation = "eager"  # the grouped product needs aligned rows
+
+    def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        for name, parts in (("gate_up_proj", self._ups), ("down_proj", self._downs)):
+            dense = [part.dense() for part in parts]
+            setattr(
+                self.shell,
+                name,
+                (torch.cat(dense) if dense[1:] else dense[0]).unflatten(0, (self._count, -1)),
+            )
+        try:
+            result: torch.Tensor = self.shell(hidden, chosen, weights)
+            return result
+        finally:
+            del self.shell.gate_up_proj, self.shell.down_proj
+
+
+def _keep(weights: list[Weight], device: torch.device, dtype: torch.dtype) -> Any:
+    with suppress(Unstackable):  # act-order gives each expert groups of its own
+        weights = [stacked(weights)]
+    return nn.ModuleList(_Kept(weight, device, dtype) for weight in weights)
+
+
+class _Kept(nn.Module):
+    """A weight on its device, at its stored size. Its tensors are buffers, so that they are counted."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    groups: torch.Tensor
+    zeros: torch.Tensor | None
+    fp4_values: torch.Tensor
+
+    def __init__(self, weight: Weight, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+        self._kind = weight.kind if isinstance(weight, Coded) else None
+        if not isinstance(weight, Coded):
+            self.register_buffer("codes", weight.contiguous().to(device, dtype, copy=True))
+            return
+        codes, scales = weight.codes, weight.scales
+        if BITS[weight.kind] == 4:
+            codes = F.pad(codes, (0, codes.shape[1] % 2))
+            codes = codes[:, ::2] | codes[:, 1::2] << 4
+        exact = (scales.to(narrow) for narrow in (torch.float16, torch.bfloat16))
+        scales = next((narrow for narrow in exact if torch.equal(narrow.float(), scales)), scales)
+        kept = {"codes": codes, "scales": scales, "groups": weight.groups.int(), "zeros": weight.zeros}
+        for name, tensor in (kept | {"fp4_values": FP4_VALUES}).items():
+            self.register_buffer(name, None if tensor is None else tensor.to(device, copy=True))
+
+    def dense(self) -> torch.Tensor:
+        if self._kind is None:
+            return self.codes
+        outputs, inputs = len(self.codes), len(self.groups)
+        step = max(1, _DECODED_AT_ONCE // inputs)
+        if outputs <= step:
+            return self._decode(self._kind, slice(None))
+        dense = self.codes.new_empty(outputs, inputs, dtype=self._dtype)
+        for rows in (slice(first, first + step) for first in range(0, outputs, step)):
+            dense[rows] = self._decode(self._kind, rows)
+        return dense
+
+    def _decode(self, kind: Kind, rows: slice) -> torch.Tensor:
+        codes, zeros = self.codes[rows], None if self.zeros is None else self.zeros[rows]
+        if BITS[kind] == 4:
+            codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, : len(self.groups)]
+        return Coded(kind, codes, self.scales[rows], self.groups, zeros).dense(self._dtype, self.fp4_values)

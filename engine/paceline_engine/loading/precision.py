@@ -1,0 +1,58 @@
+"""What becomes of a checkpoint's numbers, given its own format and the flags."""
+
+from dataclasses import dataclass
+
+import torch
+
+from paceline_engine.errors import ModelError
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.quant.formats import Scheme, scheme_of
+from paceline_engine.quant.weight import GROUP_SIZES, Kind
+from paceline_engine.settings import EngineSettings
+
+_KV_DTYPES = {"float32": torch.float32, "float16": torch.float16, "fp8": torch.float8_e4m3fn}
+_SCALE_BITS = 0.25  # for each weight, in groups of 128
+
+
+@dataclass(frozen=True)
+class Precision:
+    scheme: Scheme | None  # if the checkpoint is quantised
+    rounding: Kind | None  # if it is to be, on load
+    stored_bits: int  # of its other weights, if the config can be believed
+    kv_cache: str
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, settings: EngineSettings, *, cheap: bool) -> "Precision":
+        """`cheap` makes int8 the default."""
+        scheme, wanted = scheme_of(checkpoint.config, checkpoint.folder), settings.quantization
+        rounding: Kind | None = None
+        if scheme:
+            stored = {scheme.name} | ({"fp8"} if scheme.kind == "fp8" else set())
+            if wanted not in ("auto", "none", *stored):
+                raise ModelError(f"--quantization {wanted} was given, but it is quantised with {scheme.name}")
+        elif wanted in GROUP_SIZES:
+            rounding = wanted
+        elif wanted == "auto":
+            rounding = "int8" if cheap else None
+        elif wanted != "none":
+            raise ModelError(
+                f"--quantization {wanted} was given, but it is not quantised; "
+                f"to round it on load, use one of {', '.join(GROUP_SIZES)}"
+            )
+        dtype = checkpoint.config.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        bits = 8 * dtype.itemsize if isinstance(dtype, torch.dtype) else 16
+        return cls(scheme, rounding, bits, settings.kv_cache_dtype)
+
+    @property
+    def coded_bits(self) -> float | None:
+        return self.scheme.bits + _SCALE_BITS if self.scheme else None
+
+    def kv_dtype(self, weights: torch.dtype, device: torch.device) -> torch.dtype:
+        # On the CPU, fp16 costs what bf16 does and errs a tenth as much in logprobs.
+        usual = torch.float16 if device.type == "cpu" and weights != torch.float32 else weights
+        return _KV_DTYPES.get(self.kv_cache, usual)
+
+    def describe(self, weights: torch.dtype) -> str:
+        if self.scheme:
+            return f"{self.scheme.bits}-bit {self.scheme.name}"
+        return self.rounding or str(weights).removeprefix("torch.")

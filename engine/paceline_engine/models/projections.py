@@ -1,0 +1,117 @@
+"""Stand-ins for a model's large weights, which are read, cut and rounded only when a runner takes them."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers.integrations import moe
+from transformers.pytorch_utils import Conv1D
+
+from paceline_engine.quant.weight import BITS, GROUP_SIZES, Coded, Kind, Weight, by_rows, columns, quantise
+
+M = TypeVar("M", bound=nn.Module)
+
+_ROUTERS = ("gate", "router", "shared_expert_gate")  # small, and a wrong choice of expert costs much
+_PLAIN_EXPERTS = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
+
+
+class Projection(nn.Module):
+    def __init__(
+        self, source: Callable[[], Weight], outputs: int, inputs: int, bias: torch.Tensor | None = None
+    ) -> None:
+        super().__init__()
+        self.source = source
+        self.outputs, self.inputs = outputs, inputs
+        self.bias = None if bias is None else bias.detach()
+        self.transposed = False  # transformers' own module has it as [inputs, outputs]
+        self.rounding: Kind | None = None
+        self.partial = False  # its outputs are one rank's terms of a sum
+        self._rows: Sequence[slice] = ()
+        self._columns: slice | None = None
+
+    def take_rows(self, *rows: slice) -> None:
+        self._rows = rows
+        self.outputs = sum(len(range(self.outputs)[part]) for part in rows)
+        self.bias = None if self.bias is None else self._pick(self.bias)
+
+    def take_columns(self, wanted: slice, *, with_bias: bool) -> None:
+        self._columns, self.inputs, self.partial = wanted, len(range(self.inputs)[wanted]), True
+        self.bias = self.bias if with_bias else None
+
+    def read(self) -> Weight:
+        weight = by_rows(self._pick, self.source())
+        # Before the columns are cut, so that the rounding is the same with any number of ranks.
+        if self.rounding and not isinstance(weight, Coded):
+            weight = quantise(weight, self.rounding)
+        return columns(weight, self._columns) if self._columns else weight
+
+    def estimated_bytes(self, kind: Kind | None, stored_bits: float) -> float:
+        bits = BITS[kind] + 32 / GROUP_SIZES[kind] if kind else stored_bits
+        return self.outputs * self.inputs * bits / 8
+
+    def _pick(self, tensor: torch.Tensor) -> torch.Tensor:
+        parts = [tensor[rows] for rows in self._rows] or [tensor]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+class Experts(nn.Module):
+    """A layer's experts, each a gated MLP. `shell` is transformers' module for them, without its weights."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.shell = copy.copy(original)
+        self.shell._parameters = {}
+        self.mlps = nn.ModuleList(
+            nn.ModuleDict(
+                {"gate_proj": _of(gate), "up_proj": _of(up), "down_proj": _of(down)},
+            )
+            for (gate, up), down in zip(
+                (pair.chunk(2) for pair in original.gate_up_proj), original.down_proj, strict=True
+            )
+        )
+
+
+def adopt(model: nn.Module) -> None:
+    """Swaps the stand-ins in, for every linear and every set of experts of the usual form."""
+    for name in [name for name, _ in model.named_modules()][::-1]:
+        module: Any = model.get_submodule(name)
+        if type(module) in (nn.Linear, Conv1D):
+            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+            model.set_submodule(name, projection := _of(weight, module.bias))
+            projection.transposed = isinstance(module, Conv1D)
+        elif has_plain_experts(module):
+            model.set_submodule(name, Experts(module))
+
+
+def has_plain_experts(module: Any) -> bool:
+    return (
+        isinstance(getattr(module, "gate_up_proj", None), nn.Parameter)
+        and all(getattr(module, flag, None) == usual for flag, usual in _PLAIN_EXPERTS.items())
+        and not getattr(module, "has_post_expert_norm", False)
+        and type(module)._apply_gate is moe._default_apply_gate
+    )
+
+
+def round_on_load(model: Any, kind: Kind) -> None:
+    head = model.get_output_embeddings()
+    for name, projection in modules_of(model, Projection):
+        projection.rounding = rounding_of(name, projection is head, kind)
+
+
+def rounding_of(name: str, is_head: bool, kind: Kind) -> Kind | None:
+    """The head takes no less than 8 bits: it is a small part of a model, and its errors go straight out."""
+    if name.rpartition(".")[2] in _ROUTERS:
+        return None
+    return "int8" if is_head and BITS[kind] == 4 else kind
+
+
+def modules_of(model: nn.Module, kind: type[M]) -> list[tuple[str, M]]:
+    return [(name, module) for name, module in model.named_modules() if isinstance(module, kind)]
+
+
+def _of(weight: torch.Tensor, bias: torch.Tensor | None = None) -> Projection:
+    outputs, inputs = weight.shape
+    return Projection(partial(torch.Tensor.detach, weight), outputs, inputs, bias)

@@ -1,0 +1,1 @@
+"""Quantized weights, and the checkpoint formats that store them."""

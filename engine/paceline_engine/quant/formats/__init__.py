@@ -1,0 +1,72 @@
+"""Reads the weights of checkpoints that a tool has quantised. Their plans for activations are ignored."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from transformers import PreTrainedConfig
+
+from paceline_engine.errors import ModelError
+from paceline_engine.quant.formats import auto_round, awq, compressed_tensors, fp8, gptq
+from paceline_engine.quant.formats.scheme import Scheme
+
+__all__ = ["Scheme", "scheme_of"]
+
+_METHODS: dict[str, Callable[[dict[str, Any]], Scheme | None]] = {
+    "gptq": gptq.parse,
+    "awq": awq.parse,
+    "fp8": fp8.parse,
+    "fbgemm_fp8": fp8.parse,
+    "compressed-tensors": compressed_tensors.parse,
+    "auto-round": auto_round.parse,
+}
+# Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
+_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Such weights are right only for inputs that are rotated as the model runs.
+_ROTATIONS = ("rotation", "rotation_config", "hadamard_config", "spinquant_config")
+
+
+def scheme_of(config: PreTrainedConfig, folder: Path) -> Scheme | None:
+    """None if the weights are not quantised. Reads no weights."""
+    found = _settings_of(config, folder)
+    if found is None:
+        return None
+    source, settings, method = found
+    if not isinstance(settings, dict):
+        raise ModelError(f"its {source} is not a JSON object")
+    method = settings.get("quant_method", method)
+    if method is None:
+        raise ModelError(f"its {source} has no quant_method")
+    parse = _METHODS.get(str(method).lower())
+    if parse is None:
+        raise ModelError(f"it is quantised with {method!r}; the supported methods are {', '.join(_METHODS)}")
+    if rotation := next((key for key in _ROTATIONS if settings.get(key)), None):
+        raise ModelError(f"its {source} sets {rotation}, and rotated weights are not supported")
+    try:
+        return parse(settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            raise ModelError(f"its {source} lacks {field}, which {method} needs") from error
+        raise ModelError(
+            f"its {source} has {field} = {first['input']!r}, which is not supported for {method}: "
+            f"{first['msg']}"
+        ) from error
+
+
+def _settings_of(config: PreTrainedConfig, folder: Path) -> tuple[str, object, str | None] | None:
+    """Where the settings are, what they are, and the method that the place implies."""
+    for part in (config, config.get_text_config()):
+        for key, method in (("quantization_config", None), ("compression_config", "compressed-tensors")):
+            if settings := getattr(part, key, None):
+                return key, settings, method
+    for name, method in _OWN_FILES.items():
+        if (folder / name).is_file():
+            try:
+                return name, json.loads((folder / name).read_bytes()), method
+            except (OSError, ValueError) as error:
+                raise ModelError(f"cannot read its {name}: {error}") from error
+    return None

@@ -1,0 +1,175 @@
+"""compressed-tensors, as llm-compressor writes it: groups of layers, each with a form of its own."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, Field, PositiveInt
+
+from paceline_engine.errors import ModelError
+from paceline_engine.quant.formats.scheme import Scheme
+from paceline_engine.quant.formats.stored import ALL, Block, Stored, from_unsigned, unpacked, words
+from paceline_engine.quant.weight import BITS, Coded, Kind
+
+_Format = Literal[
+    "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"
+]
+
+
+class _Weights(BaseModel):
+    num_bits: Literal[4, 8] = 8
+    type: Literal["int", "float"] = "int"
+    symmetric: bool = True
+    strategy: Literal["tensor", "channel", "group", "block"] | None = None
+    group_size: int | None = Field(None, ge=ALL)
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    actorder: Literal["group", "dynamic", "weight", "static"] | bool | None = None
+
+
+class _Group(BaseModel):
+    format: _Format | None = None
+    targets: list[str]
+    weights: _Weights | None = None
+
+
+class _Sparsity(BaseModel):
+    format: Literal["dense"] = "dense"
+
+
+class _TransformUse(BaseModel):
+    location: Literal["weight_input", "weight_output"]  # already in the weights; the others act at run time
+
+
+class _Transform(BaseModel):
+    apply: list[_TransformUse] = []
+
+
+class _Transforms(BaseModel):
+    config_groups: dict[str, _Transform] = {}
+
+
+class _Settings(BaseModel):
+    format: _Format = "dense"
+    config_groups: dict[str, _Group] | None = None
+    sparsity_config: _Sparsity | None = None
+    transform_config: _Transforms | None = None
+
+
+@dataclass(frozen=True)
+class _Form:
+    names: frozenset[str]  # of modules, or of their classes
+    patterns: tuple[re.Pattern[str], ...]
+    kind: Kind
+    block: Block
+    symmetric: bool
+    act_order: bool
+
+    def read(self, stored: Stored) -> Coded:
+        scales, block = stored.scales("weight_scale", [self.block])
+        # An order of all -1 was never filled in.
+        ordered = (stored.take("weight_g_idx") != -1).any() if stored.has("weight_g_idx") else self.act_order
+        groups = stored.groups(block, "weight_g_idx" if ordered else None)
+        if self.kind == "fp8":
+            return Coded("fp8", stored.fp8_codes(), scales, groups)
+        bits, shape = BITS[self.kind], (stored.outputs, stored.inputs)
+        if stored.has("weight"):
+            codes = _unsigned(stored, "weight", bits, shape)
+        else:
+            packed = stored.take(
+                "weight_packed", (stored.outputs, words(stored.inputs, bits)), dtype=torch.int32
+            )
+            codes = unpacked(packed, bits, stored.inputs)
+        return from_unsigned(
+            bits, codes, stored.by_output(self._zeros(stored, bits, block), block), scales, groups
+        )
+
+    def _zeros(self, stored: Stored, bits: int, block: Block) -> torch.Tensor:
+        leaf, (rows, columns) = "weight_zero_point", stored.grid(block)
+        if self.symmetric and not stored.has(leaf):
+            return torch.full((rows, columns), 1 << (bits - 1), dtype=torch.uint8)
+        if stored.take(leaf).dtype == torch.int32:
+            return unpacked(stored.take(leaf, (words(rows, bits), columns)).T, bits, rows).T
+        return _unsigned(stored, leaf, bits, stored.take("weight_scale").shape)
+
+
+@dataclass(frozen=True)
+class CompressedTensors(Scheme):
+    name = "compressed-tensors"
+    forms: tuple[_Form, ...]
+
+    def holds(self, tensors: Mapping[str, torch.Tensor], prefix: str) -> bool:
+        weight = tensors.get(f"{prefix}.weight")
+        narrow = weight is not None and weight.itemsize == 1
+        return narrow or f"{prefix}.weight_packed" in tensors or f"{prefix}.weight_scale" in tensors
+
+    def read(self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int) -> Coded:
+        # A name outranks a pattern, and a pattern a class. The files name no classes, and a module can have
+        # been renamed as it was saved, so the last resort is any form that its tensors fit.
+        forms = (
+            [form for form in self.forms if prefix in form.names]
+            or [form for form in self.forms if any(pattern.match(prefix) for pattern in form.patterns)]
+            or sorted(self.forms, key=lambda form: "Linear" not in form.names)
+        )
+        errors = []
+        for form in forms:
+            try:
+                return form.read(Stored(tensors, prefix, outputs, inputs))
+            except ModelError as error:
+                errors.append(error)
+        raise errors[0]
+
+
+def parse(settings: dict[str, Any]) -> CompressedTensors | None:
+    """None if only activations or the KV cache were to be quantised."""
+    parsed = _Settings.model_validate(settings)
+    forms = []
+    for name, group in (parsed.config_groups or {}).items():
+        if group.weights is not None:
+            if (group.format or parsed.format) == "dense":
+                raise ModelError(
+                    f"its {name} has the format 'dense'; save it again with save_compressed=True"
+                )
+            forms.append(_form_of(name, group.targets, group.weights))
+    if not forms:
+        return None
+    usual = next((form for form in forms if "Linear" in form.names), forms[0])
+    return CompressedTensors(usual.kind, tuple(forms))
+
+
+def _form_of(name: str, targets: list[str], weights: _Weights) -> _Form:
+    kind: Kind = "int4" if weights.num_bits == 4 else "int8"
+    if weights.type == "float":
+        if weights.num_bits != 8 or not weights.symmetric:
+            raise ModelError(f"its {name} has 4-bit or asymmetric float weights, which are not supported")
+        kind = "fp8"
+    try:
+        patterns = tuple(re.compile(each.removeprefix("re:")) for each in targets if each.startswith("re:"))
+    except re.error as error:
+        raise ModelError(
+            f"its {name} has the target {error.pattern!r}, which is not a pattern: {error}"
+        ) from error
+    act_order = weights.actorder in (True, "group", "dynamic")
+    return _Form(frozenset(targets), patterns, kind, _block_of(name, weights), weights.symmetric, act_order)
+
+
+def _block_of(name: str, weights: _Weights) -> Block:
+    match weights.strategy, weights.group_size, weights.block_structure:
+        case ("tensor", _, _) | (None, None, _):
+            return ALL, ALL
+        case "channel", _, _:
+            return 1, ALL
+        case "group" | None, int(size), _ if size:
+            return 1, size
+        case "block", _, (rows, columns):
+            return rows, columns
+    raise ModelError(f"its {name} has the strategy {weights.strategy!r}, but no size for it")
+
+
+def _unsigned(stored: Stored, leaf: str, bits: int, shape: tuple[int, ...]) -> torch.Tensor:
+    """Signed values, one to a byte, with the offset that packed ones already have."""
+    values = stored.take(leaf, shape, dtype=torch.int8).view(torch.uint8) + (1 << (bits - 1))
+    if bits == 4 and values.max() > 15:
+        raise stored.fault(leaf, "holds values that do not fit in 4 bits")
+    return values
