@@ -19,10 +19,10 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_cli.up import DEFAULT_DRAFT
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.settings import EngineSettings
-from paceline_verifier.handshake import Target
-from paceline_verifier.link import ProposerLink
 from paceline_verifier.metrics import VerifierMetrics
-from paceline_verifier.proposers import Proposers
+from paceline_verifier.speculation.remote.handshake import Target
+from paceline_verifier.speculation.remote.link import ProposerLink
+from paceline_verifier.speculation.remote.proposers import Proposers
 
 _SESSIONS = (1, 2, 4, 8, 16)
 # About what a verifier on two cores asks for, and commits, in a round.

@@ -22,7 +22,7 @@ from paceline_engine.grammar.masks import running_grammars
 from paceline_engine.grammar.protocol import GrammarError
 from paceline_services.errors import RequestError
 from paceline_services.validation import validate_generate
-from paceline_verifier.compiling import compile_grammar
+from paceline_verifier.inputs.compiling import compile_grammar
 from tests.fuzz import grammars as generate
 from tests.fuzz.mutation import CASES
 from tests.services.eventually import eventually

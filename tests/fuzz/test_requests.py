@@ -17,10 +17,10 @@ from paceline_gateway.http_api.parsing import BodyReader
 from paceline_gateway.routing import prefix_key
 from paceline_services.errors import RequestError
 from paceline_services.validation import validate_generate, validate_tokenize
-from paceline_verifier.admission import Admission
-from paceline_verifier.compiling import compile_grammar
-from paceline_verifier.prompter import Prompter
-from paceline_verifier.resuming import admitted
+from paceline_verifier.api.resuming import admitted
+from paceline_verifier.inputs.admission import Admission
+from paceline_verifier.inputs.compiling import compile_grammar
+from paceline_verifier.inputs.prompter import Prompter
 from paceline_verifier.settings import VerifierSettings
 from tests.fuzz.mutation import CASES, fuzz, mutate_message, mutated_json, mutated_text
 from tests.stack.prompts import VOCABULARY

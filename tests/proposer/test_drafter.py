@@ -18,7 +18,7 @@ from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import DraftMetrics, ProposerMetrics
 from paceline_proposer.stream import Stream
 from paceline_services.draft_protocol import EMPTY_PREFIX_HASH, extend_hash
-from paceline_verifier.replies import read_distributions, read_tree
+from paceline_verifier.speculation.remote.validation import read_distributions, read_tree
 from tests.stack.harness import TINY_PAGE_BYTES, engine
 from tests.stack.prompts import VOCABULARY, prompt_of
 

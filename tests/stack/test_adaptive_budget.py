@@ -6,8 +6,8 @@ import re
 import pytest
 
 from paceline_engine.cost import StepCost
-from paceline_verifier import policy
-from paceline_verifier.speculation import Speculation
+from paceline_verifier.speculation import policy
+from paceline_verifier.speculation.speculator import Speculation
 from tests.stack.gate import holding, in_one_batch
 from tests.stack.harness import request, serve
 from tests.stack.prompts import prompt_of
@@ -29,7 +29,7 @@ def large_target(monkeypatch):
 
 @pytest.fixture
 def shared_cores(monkeypatch):
-    monkeypatch.setattr("paceline_verifier.link.compete", lambda ours, theirs: True)
+    monkeypatch.setattr("paceline_verifier.speculation.remote.link.compete", lambda ours, theirs: True)
 
 
 def adaptive(model, proposer, **settings):

@@ -18,7 +18,7 @@ from paceline_engine.grammar import compiler, masks
 from paceline_engine.grammar.protocol import CompilerBusy
 from paceline_services.errors import read_error
 from paceline_services.transport import open_channel
-from paceline_verifier import committing
+from paceline_verifier.core import committing
 from tests.services.eventually import eventually
 from tests.stack.harness import drafting, failure, request
 from tests.stack.prompts import TOKENIZER, prompt_of, reference
@@ -213,7 +213,7 @@ async def test_a_proposer_drafts_on_without_a_grammar_that_hangs_or_crashes(stac
 
 async def test_a_draft_guesses_under_the_grammar(stack, monkeypatch):
     monkeypatch.setattr("paceline_proposer.drafter._MASK_WAIT_ALONE", 20)
-    monkeypatch.setattr("paceline_verifier.compiling._DRAFT_SECONDS", 20)
+    monkeypatch.setattr("paceline_verifier.inputs.compiling._DRAFT_SECONDS", 20)
     monkeypatch.setattr(committing, "_MASK_WAIT_ALONE", 20)
     answer = await stack.generate(PROMPT, **LETTERS)
     assert answer.speculation.accepted_tokens > 0.7 * len(answer.tokens)

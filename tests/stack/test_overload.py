@@ -8,8 +8,9 @@ from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import read_error
 from paceline_services.transport import open_channel
-from paceline_verifier import admission, answer
-from paceline_verifier.responses import Responses
+from paceline_verifier.api.response_stream import Responses
+from paceline_verifier.inputs import admission
+from paceline_verifier.outputs import processor
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, open_requests
 from tests.stack.harness import engine, failure, request, serve
@@ -76,7 +77,7 @@ async def test_a_drain_hands_back_a_request_that_is_still_being_admitted(tiny):
 
 async def test_an_answer_that_nobody_reads_does_not_pile_up(tiny, monkeypatch):
     monkeypatch.setattr(admission, "_UNREAD_ENTRIES", 30)
-    monkeypatch.setattr(answer, "_UNREAD_SECONDS", 0)
+    monkeypatch.setattr(processor, "_UNREAD_SECONDS", 0)
     reading, wait = asyncio.Event(), Responses._wait
 
     async def blocked(responses, changed):

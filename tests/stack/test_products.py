@@ -6,8 +6,8 @@ from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_services import products
 from paceline_services.transport import open_channel
-from paceline_verifier import admission
-from paceline_verifier.prompter import Prompter
+from paceline_verifier.inputs import admission
+from paceline_verifier.inputs.prompter import Prompter
 from tests.gateway.grpc_client import read_all
 from tests.stack.harness import drafting, failure, request, serve
 

@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from paceline_verifier import acceptance
+from paceline_verifier.core import acceptance
 from tests.stack.harness import drafting, serve
 from tests.stack.models import editing, endless
 from tests.stack.prompts import accepted, prompt_of

@@ -7,7 +7,8 @@ import grpc
 import pytest
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_verifier import committing, compiling
+from paceline_verifier.core import committing
+from paceline_verifier.inputs import compiling
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, open_requests
 from tests.stack.harness import (

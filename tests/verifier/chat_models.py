@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.vocabulary import Vocabulary
-from paceline_verifier.prompter import Prompter
+from paceline_verifier.inputs.prompter import Prompter
 from paceline_verifier.settings import VerifierSettings
 from tests.tiny import byte_tokenizer
 
@@ -66,7 +66,7 @@ def prompter_of(tokenizer, template=None, **settings):
         tokenizer=tokenizer,
         vocabulary=Vocabulary.of(tokenizer.get_vocab(), tokenizer.added_tokens_decoder),
     )
-    with patch("paceline_verifier.prompter.read_defaults"):  # there is no model to read them from
+    with patch("paceline_verifier.inputs.prompter.read_defaults"):  # there is no model to read them from
         return Prompter(checkpoint, VerifierSettings(model="tiny", chat_template=template, **settings))
 
 

@@ -12,10 +12,10 @@ import pytest
 from paceline_engine.drafting.calibration import Calibration
 from paceline_engine.sampling.sampler import Sampling, distribution, top_tokens
 from paceline_engine.tree import ROOT, Distribution, Tree
-from paceline_verifier import acceptance
-from paceline_verifier.draft import Draft, Guess, merge
-from paceline_verifier.guesses import Guesses
-from paceline_verifier.replies import shape_parents
+from paceline_verifier.core import acceptance
+from paceline_verifier.speculation.draft import Draft, Guess, merge
+from paceline_verifier.speculation.guesses import Guesses
+from paceline_verifier.speculation.remote.validation import shape_parents
 from tests.verifier.enumeration import outcomes
 from tests.verifier.sequences import sequence_of
 

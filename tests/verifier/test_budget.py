@@ -4,7 +4,7 @@ import random
 import pytest
 
 from paceline_engine.cost import StepCost
-from paceline_verifier.budget import MARGIN, best_yield, forecast, share_rows, typical_values
+from paceline_verifier.speculation.budget import MARGIN, best_yield, forecast, share_rows, typical_values
 
 TARGET = StepCost(floor=0.1, per_row=0.018)  # five rows cost about what one does
 DRAFT = StepCost(floor=0.005, per_row=0.0015)

@@ -5,7 +5,7 @@ import pytest
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.settings import EngineSettings
-from paceline_verifier.defaults import Defaults, read_defaults
+from paceline_verifier.inputs.defaults import Defaults, read_defaults
 from tests.stack.prompts import EOS, TOKENIZER
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from paceline_engine.tree import ROOT, Distribution, Tree
-from paceline_verifier.draft import Guess, merge
+from paceline_verifier.speculation.draft import Guess, merge
 
 
 def guess(source, tokens, parents, chances, drawn_from=()):

@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from paceline_engine.cache.pages import PAGE_SIZE, PageAllocator
-from paceline_verifier.fairness import TenantThreads, has_place
-from paceline_verifier.scheduler import Scheduler
+from paceline_verifier.core.fairness import TenantThreads, has_place
+from paceline_verifier.core.scheduler import Scheduler
 from tests.services.eventually import eventually
 from tests.verifier.sequences import sequence_of
 from tests.verifier.test_scheduler import step

@@ -7,8 +7,8 @@ import pytest
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import RequestError
-from paceline_verifier.admission import Admission
-from paceline_verifier.long_texts import run_by_size
+from paceline_verifier.inputs.admission import Admission
+from paceline_verifier.inputs.long_texts import run_by_size
 from paceline_verifier.settings import VerifierSettings
 from tests.verifier.chat_models import CHATML, byte_level, chat, ids_of, prompter_of
 
@@ -64,7 +64,7 @@ def test_deep_arguments_are_not_indented():
 
 
 def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
-    monkeypatch.setattr("paceline_verifier.chat._RENDER_SECONDS", 0.05)
+    monkeypatch.setattr("paceline_verifier.inputs.chat._RENDER_SECONDS", 0.05)
     template = (
         "{% for m in messages %}{% for other in messages if not other.role %}{{ m }}{% endfor %}{% endfor %}"
     )

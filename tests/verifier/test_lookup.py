@@ -1,7 +1,7 @@
 import itertools
 import random
 
-from paceline_verifier.lookup import Lookup
+from paceline_verifier.speculation.sources.lookup import Lookup
 
 
 def test_nothing_is_guessed_after_a_new_token():

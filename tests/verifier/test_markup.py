@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from paceline_verifier import markup as module
-from paceline_verifier.markup import MARKERS, Call, Markup
+from paceline_verifier.outputs import markup as module
+from paceline_verifier.outputs.markup import MARKERS, Call, Markup
 
 TOOLS = {"add", "now"}
 ADD = '{"name": "add", "arguments": {"a": 1e999, "b": "} \\" </tool_call>"}}'

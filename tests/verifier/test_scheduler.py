@@ -1,7 +1,7 @@
 import random
 
 from paceline_engine.cache.pages import PAGE_SIZE, PageAllocator
-from paceline_verifier.scheduler import Scheduler
+from paceline_verifier.core.scheduler import Scheduler
 from tests.verifier.sequences import sequence_of
 
 

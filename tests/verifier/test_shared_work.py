@@ -9,14 +9,14 @@ from paceline.internal.v1 import draft_pb2, verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.sampling.processors import Penalties
 from paceline_services.products import SLICE_LOGPROBS
-from paceline_verifier.link import ProposerLink
-from paceline_verifier.logprobs import Logprob
-from paceline_verifier.lookup import Lookup, NgramIndex
+from paceline_verifier.api.response_stream import Responses
 from paceline_verifier.metrics import VerifierMetrics
-from paceline_verifier.opening import Opening
-from paceline_verifier.responses import Responses
-from paceline_verifier.session import Session
-from paceline_verifier.text import start_of_partial
+from paceline_verifier.outputs.logprobs import Logprob
+from paceline_verifier.outputs.text import start_of_partial
+from paceline_verifier.speculation.remote.link import ProposerLink
+from paceline_verifier.speculation.remote.opening import Opening
+from paceline_verifier.speculation.remote.session import Session
+from paceline_verifier.speculation.sources.lookup import Lookup, NgramIndex
 from tests.gateway.joining import join_parts
 from tests.verifier.sequences import sequence_of
 

@@ -3,7 +3,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from paceline_verifier.text import Detokenizer, StopScanner
+from paceline_verifier.outputs.text import Detokenizer, StopScanner
 from tests.tiny import byte_tokenizer
 
 BAD = "\N{REPLACEMENT CHARACTER}"

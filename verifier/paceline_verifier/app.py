@@ -23,17 +23,17 @@ from paceline_services.process import run_service
 from paceline_services.server import Server
 from paceline_services.settings import ServerSettings
 from paceline_services.subset import stable_subset
-from paceline_verifier.admission import Admission
-from paceline_verifier.decoder import Decoder
+from paceline_verifier.api.loaded import Loaded
+from paceline_verifier.api.service import VerifierApi
+from paceline_verifier.core.loop import Decoder
 from paceline_verifier.fingerprint import fingerprint
-from paceline_verifier.grpc_api import VerifierApi
-from paceline_verifier.handshake import Target
-from paceline_verifier.loaded import Loaded
+from paceline_verifier.inputs.admission import Admission
+from paceline_verifier.inputs.prompter import Prompter
 from paceline_verifier.metrics import VerifierMetrics
-from paceline_verifier.prompter import Prompter
-from paceline_verifier.proposers import Proposers
 from paceline_verifier.settings import VerifierSettings
-from paceline_verifier.speculation import Speculation
+from paceline_verifier.speculation.remote.handshake import Target
+from paceline_verifier.speculation.remote.proposers import Proposers
+from paceline_verifier.speculation.speculator import Speculation
 
 _DISCOVERY_SECONDS = 2.0
 

@@ -1,0 +1,79 @@
+"""Continuing an answer that another verifier began."""
+
+import asyncio
+from dataclasses import replace
+
+from paceline.internal.v1 import verifier_pb2
+from paceline_engine.sampling.sampler import Sampling
+from paceline_services.errors import RequestError, unavailable
+from paceline_verifier.core.request import Request
+from paceline_verifier.core.sequence import Sequence
+
+
+def cannot_continue(cause: str) -> RequestError:
+    """UNAVAILABLE, because the request is not at fault and another verifier may do."""
+    return unavailable(f"this verifier cannot continue the answer: {cause}")
+
+
+def admitted(request: Request, fingerprint: str) -> verifier_pb2.Admitted:
+    how = request.sampling
+    return verifier_pb2.Admitted(
+        fingerprint=fingerprint,
+        prompt=request.prompt,
+        temperature=how.temperature,
+        top_k=how.top_k,
+        top_p=how.top_p,
+        min_p=how.min_p,
+        repetition_penalty=request.penalties.repetition_penalty,
+        max_tokens=request.max_tokens,
+        end_tokens=request.end_tokens,
+        rejection=request.rejection,
+    )
+
+
+def as_admitted(request: Request, first: verifier_pb2.Admitted) -> Request:
+    """The first verifier's defaults hold, whatever this one's are. Only a shorter context overrides them."""
+    return replace(
+        request,
+        sampling=Sampling(first.temperature, first.top_k, first.top_p, min_p=first.min_p),
+        penalties=replace(request.penalties, repetition_penalty=first.repetition_penalty),
+        max_tokens=min(first.max_tokens, request.max_tokens),
+        end_tokens=frozenset(first.end_tokens),
+        rejection=first.rejection and request.rejection,
+        prompt_logprobs=None,  # the gateway has them
+    )
+
+
+async def replay_grammars(sequences: list[Sequence], resume: verifier_pb2.Resume) -> None:
+    """Comes before `replay`. Raises RequestError if a grammar does not allow the delivered tokens."""
+    for sequence, delivered in zip(sequences, resume.choices, strict=False):
+        if (grammar := sequence.request.grammar) and delivered.token_ids:
+            if min(delivered.token_ids) < 0:
+                raise cannot_continue("it could not have written these tokens")
+            grammar.push([each for each in delivered.token_ids if each not in sequence.request.end_tokens])
+            await asyncio.wait([grammar.fetch()])
+            if grammar.error and not delivered.finished:
+                raise cannot_continue(f"its grammar fails: {grammar.error}")
+
+
+def replay(sequences: list[Sequence], resume: verifier_pb2.Resume, vocabulary_size: int) -> None:
+    """Commits the delivered tokens again, and drops their text. Raises RequestError if it is not the same."""
+    if len(resume.choices) != len(sequences) or all(each.finished for each in resume.choices):
+        raise cannot_continue("the request has other choices")
+    for sequence, delivered in zip(sequences, resume.choices, strict=True):
+        for token in delivered.token_ids:
+            if sequence.finish_reason or not 0 <= token < vocabulary_size:
+                raise cannot_continue("it could not have written these tokens")
+            sequence.commit(token)
+        if delivered.finished and not sequence.request.max_tokens:
+            sequence.finish("length")
+        if delivered.token_ids or delivered.finished:  # or else an echo of the prompt is still due
+            news = sequence.answer.read()
+            characters = len(news.reasoning) + sum(len(text) for text, _ in news.spans)
+            here = characters, len(news.calls), bool(sequence.finish_reason)
+            if here != (delivered.characters, delivered.tool_calls, delivered.finished):
+                raise cannot_continue("it reads the delivered tokens as another text")
+        stats = delivered.speculation
+        sequence.rounds = stats.rounds
+        sequence.drafted_tokens, sequence.accepted_tokens = stats.drafted_tokens, stats.accepted_tokens
+        sequence.cached_tokens = resume.cached_tokens

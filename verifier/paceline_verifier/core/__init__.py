@@ -1,0 +1,1 @@
+"""The loop that schedules, runs and commits steps."""

@@ -1,0 +1,150 @@
+"""The last part of a step: from each sequence's logits and draft to its new tokens."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline_engine.cache.pool import KVPool
+from paceline_engine.grammar.masks import Grammar
+from paceline_engine.grammar.protocol import CompilerBusy, GrammarError
+from paceline_engine.tree import ROOT
+from paceline_services.errors import RequestError, internal, invalid_argument, overloaded
+from paceline_verifier.core import acceptance
+from paceline_verifier.core.sequence import Sequence
+from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.speculation.draft import Draft
+from paceline_verifier.speculation.speculator import Speculation
+
+log = logging.getLogger(__name__)
+
+Logits: TypeAlias = NDArray[np.float32]
+
+# How long a step waits for grammars' masks: when it has one request, and so delays only arrivals; and beside
+# other requests, as a base, a share of the forward pass, and a part for each sequence with a grammar.
+_MASK_WAIT_ALONE = 0.25
+_MASK_WAIT, _MASK_WAIT_SHARE, _MASK_WAIT_EACH = 0.004, 0.25, 0.001
+
+
+@dataclass(frozen=True)
+class _Sampled:
+    token: int
+    logits: Logits
+    grammar: Grammar
+
+
+class Committer:
+    """A token under a grammar is committed once the grammar's worker has said whether it ends the text.
+
+    If that takes too long, the token is `pending`: the rest of its draft is dropped, and its sequence has
+    nothing to run until the answer comes. So a slow grammar slows only its own request.
+    """
+
+    def __init__(
+        self, pool: KVPool, speculation: Speculation, metrics: VerifierMetrics, wake: Callable[[], None]
+    ) -> None:
+        """`wake` is called when a pending token can be committed."""
+        self._pool = pool
+        self._speculation = speculation
+        self._metrics = metrics
+        self._wake = wake
+        self._dice = acceptance.RandomDice()
+        self.pending: dict[Sequence, _Sampled] = {}
+
+    async def commit(
+        self, outputs: Mapping[Sequence, tuple[Draft, Logits]], step_seconds: float, *, alone: bool
+    ) -> None:
+        """`alone`: the verifier has only one request."""
+        constrained = [each for each in outputs if each.request.grammar]
+        shared = _MASK_WAIT + _MASK_WAIT_SHARE * step_seconds + _MASK_WAIT_EACH * len(constrained)
+        for sequence, output in outputs.items():
+            if not sequence.request.grammar:
+                await self._commit(sequence, *output, deadline=0.0)
+        deadline = time.monotonic() + (_MASK_WAIT_ALONE if alone else shared)
+        if constrained:
+            await asyncio.gather(*(self._commit(each, *outputs[each], deadline) for each in constrained))
+
+    def commit_pending(self) -> None:
+        """Between steps."""
+        for sequence, sampled in list(self.pending.items()):
+            if sequence.finish_reason or not sampled.grammar.busy:
+                del self.pending[sequence]
+                if not sequence.finish_reason:
+                    with contained(sequence):
+                        sequence.commit(sampled.token, "", sampled.logits)
+                        self._report(sequence, [sampled.token])
+
+    async def _commit(self, sequence: Sequence, draft: Draft, logits: Logits, deadline: float) -> None:
+        with contained(sequence):
+            if not sequence.remaining:  # only the prompt was wanted
+                self._metrics.count_tokens(sequence, 0)
+                sequence.finish("length")
+                return
+            trunk = len(sequence.tokens)
+            path = await self._accept(sequence, draft, logits, deadline)
+            self._pool.compact(sequence.table.pages, trunk, path)
+            sequence.table.fill(sequence.tokens, trunk + len(path))
+            sequence.table.trim(len(sequence.tokens))
+            if draft.tree:
+                sequence.rounds += 1
+                sequence.drafted_tokens += len(draft.tree)
+                sequence.accepted_tokens += len(path)
+                self._metrics.count_round(draft, path)
+            if committed := sequence.tokens[trunk:]:
+                self._report(sequence, committed)
+
+    async def _accept(self, sequence: Sequence, draft: Draft, logits: Logits, deadline: float) -> list[int]:
+        """Commits the round's tokens, and returns the nodes among them."""
+        request, steer = sequence.request, sequence.steering.apply
+        if request.rejection:
+            choices = acceptance.rejection(logits, draft, request.sampling, self._dice, steer)
+        else:
+            choices = acceptance.coupled(logits, draft, request.sampling, len(sequence.tokens), steer)
+        path = [ROOT]
+        for token, node in choices:
+            row = logits[1 + path[-1]]
+            if (grammar := request.grammar) and token not in request.end_tokens:
+                grammar.push([token])
+                fetching = grammar.fetch()
+                await asyncio.wait([fetching], timeout=deadline - time.monotonic())
+                if sequence.finish_reason:  # it was cancelled meanwhile
+                    break
+                if not fetching.done():
+                    self.pending[sequence] = _Sampled(token, row.copy(), grammar)
+                    fetching.add_done_callback(lambda _: self._wake())
+                    break
+            sequence.commit(token, "" if node is None else draft.sources[node], row)
+            path += [] if node is None else [node]
+            if sequence.finish_reason:
+                break
+        return path[1:]
+
+    def _report(self, sequence: Sequence, committed: list[int]) -> None:
+        self._speculation.follow(sequence, committed)
+        self._metrics.count_tokens(sequence, len(committed))
+        if sequence.answer.neglected:
+            problem = f"the client is more than {sequence.request.max_unread:,} tokens behind; read faster"
+            sequence.fail(RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, None, problem))
+
+
+@contextmanager
+def contained(sequence: Sequence) -> Iterator[None]:
+    """An error in the block ends this sequence and no other."""
+    try:
+        yield
+    except acceptance.UnusableLogits:
+        sequence.fail(internal("the model's logits are not finite"))
+    except CompilerBusy as error:
+        sequence.fail(overloaded(str(error)))
+    except GrammarError as error:
+        sequence.fail(invalid_argument("structured_output", f"cannot be followed further: {error}"))
+    except Exception:
+        log.exception("request %s failed", sequence.request.id)
+        sequence.fail(internal("the verifier failed on this request"))

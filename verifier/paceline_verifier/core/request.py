@@ -1,0 +1,58 @@
+"""One choice of a request after admission: tokenized, checked, and with every option resolved."""
+
+from dataclasses import dataclass, field
+
+from paceline_engine.grammar.masks import Grammar
+from paceline_engine.sampling.processors import Penalties
+from paceline_engine.sampling.sampler import Sampling
+from paceline_verifier.speculation.remote.opening import Opening
+from paceline_verifier.speculation.sources.lookup import NgramIndex
+
+LOOKUP = "lookup"
+PREDICTION = "prediction"
+GRAMMAR = "grammar"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str = ""
+    traceparent: str = ""
+    prompt: tuple[int, ...]
+    cache_salt: str = ""
+    tenant: str = ""
+    counted: bool = True  # in the metrics; the warm-up is not
+    moved: bool = False  # from another verifier
+
+    sampling: Sampling = field(default_factory=Sampling)
+    penalties: Penalties = field(default_factory=Penalties)
+    grammar: Grammar | None = None  # at its start, and this choice's own
+    max_tokens: int  # no more than the context has room for
+    stop: tuple[str, ...] = ()
+    end_tokens: frozenset[int] = frozenset()
+
+    max_unread: int = 1 << 30  # tokens that may pile up for a slow reader
+    echo: str = ""
+    logprobs: int | None = None  # how many alternatives
+    prompt_logprobs: int | None = None
+    chat: bool = False
+    reasoning_is_open: bool = False  # the prompt ends inside the model's reasoning
+    tools: frozenset[str] = frozenset()
+    parallel_calls: bool = True
+
+    max_depth: int = 0  # 0 turns speculation off
+    sources: frozenset[str] = frozenset()  # empty for all
+    prediction: tuple[int, ...] = ()
+    draft_grammar: str = ""  # the grammar's source, if proposers can afford to compile it
+    rejection: bool = False  # the acceptance rule; coupled otherwise
+
+    # Admission makes these once for all choices. Without them, each choice does the work on the event loop.
+    prompt_index: NgramIndex | None = None
+    prediction_index: NgramIndex | None = None
+    opening: Opening | None = None
+
+    @property
+    def may_reason(self) -> bool:
+        return self.chat and self.grammar is None
+
+    def may_use(self, source: str) -> bool:
+        return not self.sources or source in self.sources

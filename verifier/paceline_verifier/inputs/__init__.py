@@ -1,0 +1,1 @@
+"""From a client's message to token ids and resolved options."""

@@ -1,0 +1,196 @@
+"""From a client's message to Requests: everything that needs the model's tokenizer or limits."""
+
+import secrets
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from paceline.internal.v1 import verifier_pb2
+from paceline.v1 import generation_pb2 as pb
+from paceline_engine.sampling.noise import noise_key
+from paceline_engine.sampling.processors import Penalties
+from paceline_engine.sampling.sampler import Sampling
+from paceline_services import products
+from paceline_services.errors import invalid_argument
+from paceline_services.request_records import current_traceparent
+from paceline_verifier.api.resuming import as_admitted
+from paceline_verifier.core.request import GRAMMAR, LOOKUP, PREDICTION, Request
+from paceline_verifier.inputs.chat import allows_parallel_calls, offered_tools
+from paceline_verifier.inputs.compiling import Compiled
+from paceline_verifier.inputs.prompter import Input, Prompter
+from paceline_verifier.outputs.markup import THINK
+from paceline_verifier.settings import VerifierSettings
+from paceline_verifier.speculation.remote.opening import Opening
+from paceline_verifier.speculation.sources.lookup import NgramIndex
+
+_UNREAD_ENTRIES = 250_000  # tokens and logprobs of one request
+_PREDICTION_PIECE = 1 << 15  # characters
+_TOKENIZE_CHARACTERS = 1 << 20  # at least; people tokenize to learn by how much a text is too long
+
+
+class Admission:
+    def __init__(
+        self, prompter: Prompter, vocabulary_size: int, max_model_len: int, settings: VerifierSettings
+    ) -> None:
+        self._prompter = prompter
+        self._vocabulary_size = vocabulary_size
+        self._max_model_len = max_model_len
+        self._max_characters = max_model_len * prompter.longest_token
+        self._settings = settings
+
+    def tokenize(self, message: Input) -> list[int]:
+        return self._prompter.prompt(message, max(self._max_characters, _TOKENIZE_CHARACTERS))
+
+    def admit(
+        self, call: verifier_pb2.GenerateRequest, drafts: Collection[str], compiled: Compiled | None = None
+    ) -> list[Request]:
+        """One for each choice. Raises RequestError. `drafts` are the draft models that a request may name."""
+        message, options, resuming = call.request, call.request.sampling, call.HasField("resume")
+        prompt = list(call.resume.admitted.prompt) if resuming else self.tokenize(message)
+        self._check_prompt(prompt, message.WhichOneof("input") or "input")
+        products.check_logprobs(options, len(prompt), whole=False)
+        products.check_stops(options, 1)
+        request = self._with_sampling(call, prompt)
+        request = self._with_output(request, message, constrained=compiled is not None)
+        known = {*drafts, *message.speculation.drafts} if call.moved else drafts
+        request = self._with_speculation(request, message, known)
+        if resuming:
+            request = as_admitted(request, call.resume.admitted)
+        request = self._with_shared_work(request, max(1, call.prompts_at_once))
+        seed = options.seed if options.HasField("seed") else secrets.randbits(63)
+        ids = np.array(prompt, np.uint64)  # once, for all the choices' keys
+        return [
+            replace(
+                request,
+                sampling=replace(request.sampling, key=noise_key(seed, choice, ids)),
+                grammar=compiled.grammars[choice] if compiled else None,
+                draft_grammar=compiled.for_drafts if compiled else "",
+                prompt_logprobs=None if choice else request.prompt_logprobs,
+            )
+            for choice in range(options.n or 1)
+        ]
+
+    def _with_sampling(self, call: verifier_pb2.GenerateRequest, prompt: list[int]) -> Request:
+        options, defaults = call.request.sampling, self._prompter.defaults
+        chosen = vars(defaults) | {field.name: value for field, value in options.ListFields()}
+        self._check_ids(options.logit_bias, "sampling.logit_bias")
+        self._check_ids(options.stop_token_ids, "sampling.stop_token_ids")
+        sampling = Sampling(
+            chosen["temperature"], max(0, chosen["top_k"]), chosen["top_p"], min_p=chosen["min_p"]
+        )
+        room = self._max_model_len - len(prompt)
+        return Request(
+            id=call.request_id,
+            traceparent=current_traceparent(),
+            moved=call.moved,
+            tenant=call.tenant,
+            prompt=tuple(prompt),
+            cache_salt=call.request.cache_salt,
+            sampling=sampling,
+            penalties=Penalties(
+                chosen["repetition_penalty"],
+                options.presence_penalty,
+                options.frequency_penalty,
+                dict(options.logit_bias),
+                options.min_tokens,
+            ),
+            max_tokens=min(chosen.get("max_tokens", room), room),
+            stop=tuple(options.stop),
+            end_tokens=frozenset(options.stop_token_ids).union(() if options.ignore_eos else defaults.eos),
+            rejection=(
+                self._settings.acceptance == "rejection"
+                and (call.seed_is_random or not options.HasField("seed"))
+                and not sampling.greedy
+            ),
+        )
+
+    def _with_output(
+        self, request: Request, message: pb.GenerateStreamRequest, *, constrained: bool
+    ) -> Request:
+        """`constrained`: a grammar rules the output from its first token, which leaves no place to reason."""
+        options, chat, prompt = message.sampling, message.chat, list(request.prompt)
+        echo = message.prompt
+        if options.echo and message.HasField("tokens"):
+            echo = self._prompter.decode(prompt, special_tokens=True)
+        if options.echo:
+            products.check_echo(options, [len(echo.encode())])
+        return replace(
+            request,
+            max_unread=_UNREAD_ENTRIES // ((options.n or 1) * (1 + options.logprobs)),
+            echo=echo if options.echo else "",
+            logprobs=options.logprobs if options.HasField("logprobs") else None,
+            prompt_logprobs=options.prompt_logprobs if options.HasField("prompt_logprobs") else None,
+            chat=message.HasField("chat"),
+            reasoning_is_open=message.HasField("chat")
+            and not constrained
+            and self._prompter.decode_chat(prompt[-16:]).rstrip().endswith(THINK),
+            tools=frozenset(tool.name for tool in offered_tools(chat)),
+            parallel_calls=allows_parallel_calls(chat),
+        )
+
+    def _with_speculation(
+        self, request: Request, message: pb.GenerateStreamRequest, drafts: Collection[str]
+    ) -> Request:
+        speculation, depth = message.speculation, self._settings.num_speculative_tokens
+        if speculation.HasField("enabled") and not speculation.enabled:
+            depth = 0
+        if speculation.HasField("max_depth"):
+            depth = min(depth, speculation.max_depth)
+        sources = {*drafts, PREDICTION, GRAMMAR, *([LOOKUP] if self._settings.prompt_lookup else [])}
+        if unknown := [name for name in speculation.drafts if name not in sources]:
+            raise invalid_argument(
+                "speculation.drafts",
+                f"names {unknown[0][:200]!r}; the sources are: {', '.join(sorted(sources))}",
+            )
+        return replace(
+            request,
+            max_depth=depth,
+            sources=frozenset(speculation.drafts),
+            prediction=self._predicted(message.prediction.content) if depth else (),
+        )
+
+    def _predicted(self, text: str) -> tuple[int, ...]:
+        """Tokenizes piece by piece, and stops at two contexts. A seam can only cost a wrong guess."""
+        tokens: list[int] = []
+        start, most = 0, 2 * self._max_model_len
+        while start < min(len(text), self._max_characters) and len(tokens) < most:
+            end = start + _PREDICTION_PIECE
+            if end < len(text):  # a token seldom runs on from a word into a space
+                end = max(text.rfind(" ", start, end), start + _PREDICTION_PIECE // 2)
+            piece = self._prompter.encode(text[start:end])
+            tokens += [token for token in piece if token < self._vocabulary_size]
+            start = end
+        return tuple(tokens[:most])
+
+    def _with_shared_work(self, request: Request, prompts_at_once: int) -> Request:
+        """Does once what is the same for every choice. The prompts of a list share what may go unread."""
+        looks_up = request.max_depth and self._settings.prompt_lookup and request.may_use(LOOKUP)
+        has_sessions = request.max_depth and self._settings.proposers
+        return replace(
+            request,
+            max_unread=request.max_unread // prompts_at_once,
+            prompt_index=NgramIndex(request.prompt) if looks_up else None,
+            prediction_index=NgramIndex(request.prediction) if request.prediction else None,
+            opening=Opening(request.prompt, request.penalties, request.end_tokens) if has_sessions else None,
+        )
+
+    def _check_ids(self, tokens: Iterable[int], field: str) -> None:
+        if (token := max(tokens, default=0)) >= self._vocabulary_size:
+            raise invalid_argument(
+                field, f"must have ids below the vocabulary size {self._vocabulary_size}, got {token}"
+            )
+
+    def _check_prompt(self, prompt: list[int], field: str) -> None:
+        if len(prompt) >= self._max_model_len:
+            raise invalid_argument(
+                field,
+                f"has {len(prompt)} tokens; the context is {self._max_model_len} tokens, "
+                f"so a prompt may have at most {self._max_model_len - 1}",
+            )
+        for index, token in enumerate(prompt):
+            if token >= self._vocabulary_size:
+                limit = f"must be below the vocabulary size {self._vocabulary_size}"
+                if field == "tokens":
+                    raise invalid_argument(f"tokens.ids[{index}]", f"{limit}, got {token}")
+                raise invalid_argument(field, f"holds the token {token}, which the model lacks: ids {limit}")

@@ -1,0 +1,109 @@
+"""Text to tokens and back."""
+
+from functools import partial
+from typing import Any
+
+from paceline.v1 import generation_pb2 as pb
+from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_services.errors import invalid_argument
+from paceline_verifier.inputs import chat
+from paceline_verifier.inputs.chat_encoder import ChatEncoder
+from paceline_verifier.inputs.control_tokens import ControlTokens
+from paceline_verifier.inputs.defaults import read_defaults
+from paceline_verifier.inputs.long_texts import SHORT_BYTES, TextLimit, run_by_size
+from paceline_verifier.inputs.masking import Rendered, mask_typed_tokens
+from paceline_verifier.inputs.template import Literals, read_chat_template
+from paceline_verifier.outputs.markup import MARKERS
+from paceline_verifier.settings import VerifierSettings
+
+Input = pb.GenerateStreamRequest | pb.TokenizeRequest
+
+_BYTES_PER_MESSAGE = 512  # so that a chat of many short messages counts as long work too
+
+
+def is_long(message: Input) -> bool:
+    """Whether it may have to wait for the thread that tokenizes long texts."""
+    return message.ByteSize() + _BYTES_PER_MESSAGE * len(message.chat.messages) > SHORT_BYTES
+
+
+class Prompter:
+    """It is made before the weights load, so that a bad flag fails early."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: VerifierSettings) -> None:
+        self._tokenizer: Any = checkpoint.tokenizer
+        self._template = read_chat_template(settings.chat_template) if settings.chat_template else None
+        templates = self._template or self._tokenizer.chat_template or {}  # one, or several by name
+        self.has_chat_template = bool(templates)
+        literals = Literals.of([templates] if isinstance(templates, str) else templates.values())
+        self._controls = ControlTokens(self._tokenizer, literals)
+        self._chat_encoder = ChatEncoder(self._tokenizer, self._controls)
+        self._trusts_messages = settings.trust_message_tokens
+        self.defaults = read_defaults(checkpoint, settings.generation_config)
+        self.longest_token = max(map(len, checkpoint.vocabulary.tokens))  # in characters, at most
+        self._hidden_in_chat = {
+            index
+            for index, token in self._tokenizer.added_tokens_decoder.items()
+            if token.special and token.content not in MARKERS
+        }
+
+    def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
+        encode = partial(self._tokenizer.encode, text, add_special_tokens=special_tokens, verbose=False)
+        return list(run_by_size(len(text.encode()), encode))
+
+    def decode(self, tokens: list[int], *, special_tokens: bool = False) -> str:
+        return str(
+            self._tokenizer.decode(
+                tokens, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
+            )
+        )
+
+    def decode_chat(self, tokens: list[int]) -> str:
+        """Keeps the special tokens that mark reasoning and tool calls."""
+        return self.decode([each for each in tokens if each not in self._hidden_in_chat], special_tokens=True)
+
+    def prompt(self, message: Input, max_characters: int) -> list[int]:
+        """A longer text is refused unread: tokenizing megabytes takes seconds."""
+        field = message.WhichOneof("input") or "input"
+        limit = TextLimit(field, max_characters, max_characters // self.longest_token, self._count)
+        if isinstance(message, pb.GenerateStreamRequest) and field == "tokens":
+            tokens = list(message.tokens.ids)
+        elif field == "chat":
+            tokens = self._encode_chat(message.chat, limit)
+        else:
+            limit.check(text := message.prompt)
+            tokens = self.encode(text, special_tokens=True)
+        if tokens:
+            return tokens
+        if self.defaults.bos is None:
+            raise invalid_argument(field, "must not be empty: this model has no BOS token")
+        return [self.defaults.bos]
+
+    def _count(self, text: str) -> int:
+        return len(self.encode(text))
+
+    def _encode_chat(self, message: pb.Chat, limit: TextLimit) -> list[int]:
+        if not self.has_chat_template:
+            raise invalid_argument(
+                "chat",
+                "needs a chat template, and this model has none: use prompt, or serve with --chat-template",
+            )
+        limit.check_unrendered(size := message.ByteSize())
+        size += _BYTES_PER_MESSAGE * len(message.messages)
+        rendered = run_by_size(size, partial(self._render, message, limit))
+        if self._trusts_messages:
+            return self.encode(rendered.text)
+        return run_by_size(len(rendered.text.encode()), partial(self._chat_encoder.encode, rendered))
+
+    def _render(self, message: pb.Chat, limit: TextLimit) -> Rendered:
+        def render(conversation: chat.Conversation) -> str:
+            limit.check_characters(text := chat.render(self._tokenizer, self._template, conversation))
+            return text
+
+        conversation = chat.read(message)
+        limit.check(text := render(conversation))
+        if self._trusts_messages:
+            return Rendered(text, masked=text)
+        rendered = mask_typed_tokens(conversation, text, render, self._controls)
+        if rendered.text != text:
+            limit.check(rendered.text)
+        return rendered

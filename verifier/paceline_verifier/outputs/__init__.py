@@ -1,0 +1,1 @@
+"""From committed tokens to text, reasoning and tool calls."""

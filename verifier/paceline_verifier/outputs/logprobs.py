@@ -1,0 +1,33 @@
+"""How likely the model found a token, before any temperature, penalty or mask."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline_engine.sampling.sampler import Sampling, top_tokens
+from paceline_verifier.core.acceptance import UnusableLogits
+
+_LEAST = -9999.0  # stands for minus infinity, which JSON lacks
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token: int
+    value: float | None  # None for a prompt's first token
+    alternatives: tuple["Logprob", ...] = ()
+
+
+def logprob_of(token: int, logits: NDArray[np.float32], alternatives: int) -> Logprob:
+    """Raises UnusableLogits."""
+    most = float(logits.max())
+    if not math.isfinite(most):
+        raise UnusableLogits
+    total = most + float(np.log(np.exp(logits - np.float32(most)).sum(dtype=np.float64)))
+
+    def value(token: int) -> float:
+        return max(_LEAST, float(logits[token]) - total)
+
+    best = top_tokens(logits, Sampling(), 0, alternatives) if alternatives else []
+    return Logprob(token, value(token), tuple(Logprob(other, value(other)) for other, _ in best))

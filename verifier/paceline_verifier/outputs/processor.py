@@ -1,0 +1,98 @@
+"""What a client reads of one sequence: its tokens as text, reasoning and tool calls."""
+
+import hashlib
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from paceline_services.products import tokens_in_slice
+from paceline_verifier.core.request import Request
+from paceline_verifier.outputs.logprobs import Logprob
+from paceline_verifier.outputs.markup import Call, Markup
+from paceline_verifier.outputs.text import Detokenizer, StopScanner
+
+_UNREAD_SECONDS = 10.0
+
+
+@dataclass
+class News:
+    """Some tokens, and all that they add to the answer."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    spans: list[tuple[str, str]] = field(default_factory=list)  # text, and the source of its token
+    reasoning: str = ""
+    calls: dict[str, Call] = field(default_factory=dict)  # by id
+    since: float = field(default_factory=time.monotonic)
+
+
+class Answer:
+    def __init__(self, request: Request, decode: Callable[[list[int]], str]) -> None:
+        self._request = request
+        self._detokenizer = Detokenizer(decode, request.prompt)
+        self._stops = StopScanner(request.stop)
+        self._markup = Markup(
+            request.tools, may_reason=request.may_reason, reasoning=request.reasoning_is_open
+        )
+        self._echo = [(request.echo, "")] if request.echo else []
+        # Oldest first. Each is small enough to become a message without holding the event loop.
+        self._unread: deque[News] = deque()
+        self._slice_tokens = tokens_in_slice(request.logprobs or 0)
+        self._tokens = self._read_tokens = 0
+        self.calls = 0
+        self.stopped = False  # by a stop string, or by the only call that is allowed
+
+    def push(self, token: int, source: str, logprob: Logprob | None, *, last: bool) -> None:
+        if not self._unread or len(self._unread[-1].tokens) >= self._slice_tokens:
+            self._unread.append(News())
+        request, news = self._request, self._unread[-1]
+        self._tokens += 1
+        text = "" if token in request.end_tokens else self._detokenizer.push(token)
+        if last:
+            text += self._detokenizer.rest()
+        if self._tokens >= request.penalties.min_tokens:
+            text = self._stops.push(text)
+            self.stopped = self._stops.stopped
+        parts = self._markup.push(text + self._stops.held if last else text, last=last or self.stopped)
+        news.tokens.append(token)
+        news.logprobs += [logprob] if logprob else []
+        news.spans += [(parts.text, source)] if parts.text else []
+        news.reasoning += parts.reasoning
+        for call in parts.calls if request.parallel_calls else parts.calls[:1]:
+            news.calls[self._call_id()] = call
+            self.calls += 1
+            self.stopped |= not request.parallel_calls
+
+    @property
+    def unread(self) -> bool:
+        return bool(self._unread)
+
+    @property
+    def neglected(self) -> bool:
+        """Whether more has piled up than a reader may leave, and not just for a moment."""
+        too_much = self._tokens - self._read_tokens > self._request.max_unread
+        return too_much and time.monotonic() - self._unread[0].since > _UNREAD_SECONDS
+
+    def read_slice(self) -> News:
+        """The oldest of what is unread. A slow reader gets more at a time, up to a slice."""
+        news = self._unread.popleft() if self._unread else News()
+        news.spans[:0], self._echo = self._echo, []
+        self._read_tokens += len(news.tokens)
+        return news
+
+    def read(self) -> News:
+        """All that is unread."""
+        news = self.read_slice()
+        while self._unread:
+            more = self.read_slice()
+            news.tokens += more.tokens
+            news.logprobs += more.logprobs
+            news.spans += more.spans
+            news.reasoning += more.reasoning
+            news.calls |= more.calls
+        return news
+
+    def _call_id(self) -> str:
+        """The same on every verifier. Mistral's templates insist on nine letters or digits."""
+        return hashlib.sha256(f"{self._request.sampling.key} {self.calls}".encode()).hexdigest()[:9]

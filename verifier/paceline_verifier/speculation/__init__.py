@@ -1,0 +1,1 @@
+"""Which drafts to get, and how many of their tokens to verify."""

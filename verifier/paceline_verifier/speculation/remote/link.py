@@ -1,0 +1,248 @@
+"""The stream to one proposer: connecting, reading, writing, and how well it answers."""
+
+import asyncio
+import itertools
+import logging
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import grpc
+
+from paceline.internal.v1 import draft_pb2 as pb
+from paceline.internal.v1 import draft_pb2_grpc
+from paceline.v1 import generation_pb2 as public
+from paceline_engine.cost import StepCost
+from paceline_services.placement import compete
+from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.speculation.remote.handshake import Call, Refused, Target, shake_hands
+from paceline_verifier.speculation.remote.opening import Opening
+from paceline_verifier.speculation.remote.validation import plausible_seconds, read_cost
+
+log = logging.getLogger(__name__)
+
+_HANDSHAKE_SECONDS = 30.0
+_RETRY_SECONDS, _RETRY_REFUSED_SECONDS = 0.25, 5.0
+_MISSES_ALLOWED = 2
+_PROBE_SECONDS, _LONGEST_PROBE_PAUSE = 0.25, 8.0
+_STALE_SECONDS = 3.0
+_LARGE_MESSAGE_BYTES = 4 << 20
+_OPENINGS_BYTES = 256 << 10  # a message takes no further session's opening once it has this much of them
+_SILENT_ATTEMPTS = 240  # about a minute: a proposer that starts with us may take that long to load
+
+# Called with each of a session's replies, and with None when the stream ends.
+Listener = Callable[[pb.TreeReply | None], None]
+
+
+class ProposerLink:
+    def __init__(self, address: str, target: Target, max_wait: float, metrics: VerifierMetrics) -> None:
+        self.address = address
+        self._target = target
+        self._max_wait = max_wait
+        self._metrics = metrics
+        self.status = public.ProposerStatus(address=address, state=public.PROPOSER_STATE_CONNECTING)
+        self.costs: dict[str, StepCost] = {}  # of the drafts that can be used now
+        self.competes = False  # for this verifier's cores
+        self.heard = False  # whether a handshake has ever ended, either way
+        self.full_until = 0.0
+        self.wanted_at = 0.0
+        self._misses = 0
+        self._overheads: deque[float] = deque([0.0], maxlen=5)
+        self._measured_at = 0.0
+        self._foreign_sessions = 0
+        self._numbers = itertools.count(1)
+        self._listeners: dict[int, Listener] = {}
+        self._work = pb.Work()
+        # The sessions that the proposer has yet to hear of, with their requests so far.
+        self._unopened: dict[int, tuple[Opening, list[pb.TreeRequest]]] = {}
+        self._has_work = asyncio.Event()
+
+    @property
+    def responsive(self) -> bool:
+        return self._misses < _MISSES_ALLOWED
+
+    def report(self) -> public.ProposerStatus:
+        status = public.ProposerStatus()
+        status.CopyFrom(self.status)
+        if self.costs and not self.responsive:
+            status.detail = "set aside for now: its drafts come late or are malformed"
+        return status
+
+    @property
+    def load(self) -> int:
+        return self._foreign_sessions + len(self._listeners)
+
+    @property
+    def overhead(self) -> float:
+        """Seconds that a reply takes beyond its draft steps: network and queueing."""
+        return statistics.median_low(self._overheads)
+
+    def open(self, listener: Listener) -> int:
+        number = next(self._numbers)
+        self._listeners[number] = listener
+        return number
+
+    def send(self, request: pb.TreeRequest, opening: Opening | None = None) -> None:
+        """`opening` is the rest of a session's first request."""
+        if opening:
+            self._unopened[request.session] = opening, [request]
+        elif request.session in self._unopened:
+            self._unopened[request.session][1].append(request)
+        else:
+            self._work.requests.append(request)
+        self._has_work.set()
+
+    def close(self, number: int) -> None:
+        if self._listeners.pop(number, None) and not self._unopened.pop(number, None):
+            self._work.closed_sessions.append(number)
+            self._has_work.set()
+
+    def own_seconds(self, draft: str, steps: int, backlog: int) -> float:
+        """The most that such work takes at the proposer's reported costs, beside our other sessions."""
+        cost, sessions = self.costs[draft], len(self._listeners)
+        return steps * cost.seconds(max(2 * sessions, cost.free_rows)) + 2 * backlog * sessions * cost.per_row
+
+    def answered(self, reply: pb.TreeReply, seconds: float, own_seconds: float, on_time: bool) -> None:
+        """Compute time past `own_seconds` went to other verifiers, and will again: it is overhead."""
+        self._overheads.append(max(0.0, seconds - min(plausible_seconds(reply.compute_seconds), own_seconds)))
+        self._measured_at = time.monotonic()
+        if on_time:
+            self._misses = 0
+
+    def missed(self) -> None:
+        self._misses += 1
+        if self._misses == _MISSES_ALLOWED:
+            log.warning("proposer %s is late or sends bad drafts; decoding goes on without it", self.address)
+
+    async def run(self, channel: grpc.aio.Channel) -> None:
+        stub = draft_pb2_grpc.ProposerServiceStub(channel)
+        for attempt in itertools.count(1):
+            state, detail = await self._attempt(stub.Draft())
+            refused = state == public.PROPOSER_STATE_REFUSED
+            if refused:
+                self._metrics.handshakes.labels("refused").inc()
+            if refused and detail != self.status.detail:
+                log.error("serving without proposer %s (FAILED_PRECONDITION): %s", self.address, detail)
+            elif self.status.state == public.PROPOSER_STATE_READY:
+                log.warning("lost proposer %s: %s", self.address, detail)
+            elif attempt == _SILENT_ATTEMPTS and not self.heard:
+                log.warning("proposer %s has not answered yet: %s", self.address, detail)
+            self.heard |= refused
+            self.status = public.ProposerStatus(address=self.address, state=state, detail=detail)
+            await asyncio.sleep(_RETRY_REFUSED_SECONDS if refused else _RETRY_SECONDS)
+
+    async def _attempt(self, call: Call) -> tuple["public.ProposerState.ValueType", str]:
+        try:
+            await self._converse(call)
+            return public.PROPOSER_STATE_UNREACHABLE, "it ended the stream"
+        except Refused as error:
+            return public.PROPOSER_STATE_REFUSED, str(error)
+        except TimeoutError:
+            return public.PROPOSER_STATE_UNREACHABLE, f"no handshake within {_HANDSHAKE_SECONDS:g} s"
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the latter: a write to an ended call
+            code, detail = await call.code(), await call.details()
+            if code == grpc.StatusCode.UNIMPLEMENTED:
+                return public.PROPOSER_STATE_REFUSED, "the server at this address is not a Paceline proposer"
+            refused = code == grpc.StatusCode.FAILED_PRECONDITION
+            return public.PROPOSER_STATE_REFUSED if refused else public.PROPOSER_STATE_UNREACHABLE, detail
+        finally:
+            call.cancel()
+            self.costs = {}
+            listeners, self._listeners, self._work = self._listeners, {}, pb.Work()
+            self._unopened.clear()
+            for listener in listeners.values():
+                listener(None)
+
+    async def _converse(self, call: Call) -> None:
+        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            offer, agreement = await shake_hands(call, self._target)
+        wanted = self._target.wanted_drafts
+        drafts = [name for name in agreement.drafts if not wanted or name in wanted]
+        if not drafts:
+            raise Refused("the proposer agreed to none of the wanted drafts")
+        self._metrics.handshakes.labels("accepted").inc()
+        self.competes = compete(self._target.placement, offer.placement)
+        self.heard, self._misses = True, 0
+        self._note_load(agreement.load, drafts)
+        self.status = public.ProposerStatus(
+            address=self.address,
+            state=public.PROPOSER_STATE_READY,
+            drafts=drafts,
+            detail="\n".join(agreement.warnings),
+        )
+        log.info("proposer %s drafts with %s", self.address, ", ".join(drafts))
+        for warning in agreement.warnings:
+            log.warning("proposer %s: %s", self.address, warning)
+
+        helpers = [asyncio.create_task(self._write(call)), asyncio.create_task(self._probe_forever())]
+        try:
+            while isinstance(message := await call.read(), pb.DraftResponse):
+                self._note_load(message.results.load, drafts)
+                for reply in message.results.replies:
+                    if listener := self._listeners.get(reply.session):
+                        listener(reply)
+        finally:
+            for helper in helpers:
+                helper.cancel()
+            await asyncio.gather(*helpers, return_exceptions=True)
+
+    def _note_load(self, load: pb.Load, drafts: list[str]) -> None:
+        self._foreign_sessions = max(0, load.sessions - len(self._listeners))
+        self.costs = {name: read_cost(load.costs[name]) for name in drafts}
+
+    async def _write(self, call: Call) -> None:
+        while True:
+            await self._has_work.wait()
+            self._has_work.clear()
+            work = self._take_work()
+            while work.ByteSize() > _LARGE_MESSAGE_BYTES and len(work.requests) > 1:
+                await call.write(pb.DraftRequest(work=pb.Work(requests=[work.requests.pop(0)])))
+            await call.write(pb.DraftRequest(work=work))
+
+    def _take_work(self) -> pb.Work:
+        """Long prompts go out a few at a time, so that the open sessions do not wait behind all of them."""
+        work, self._work, size = self._work, pb.Work(), 0
+        while self._unopened and size < _OPENINGS_BYTES:
+            opening, (first, *later) = self._unopened.pop(next(iter(self._unopened)))
+            request = work.requests.add()
+            request.MergeFromString(opening.message)
+            request.MergeFrom(first)
+            work.requests.extend(later)
+            size += len(opening.message) + first.ByteSize()
+        if self._unopened:
+            self._has_work.set()
+        return work
+
+    async def _probe_forever(self) -> None:
+        """Finds out, at no request's expense, when a proposer that nobody waits for is quick again."""
+        pause = _PROBE_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            if not self.responsive:
+                await self._probe()
+                pause = min(2 * pause, _LONGEST_PROBE_PAUSE)
+            elif self.wanted_at > self._measured_at + _STALE_SECONDS:
+                await self._probe()
+            elif self._misses == 0:
+                pause = _PROBE_SECONDS
+
+    async def _probe(self) -> None:
+        replies: asyncio.Queue[pb.TreeReply | None] = asyncio.Queue()
+        number, start = self.open(replies.put_nowait), time.monotonic()
+        options = pb.SessionOptions(draft=next(iter(self.costs)), top_p=1)
+        limits = pb.TreeLimits(max_depth=1, max_nodes=1, max_children=1)
+        self.send(pb.TreeRequest(session=number, open=options, tokens=[0], limits=limits))
+        self._measured_at = start
+        try:
+            with suppress(TimeoutError):
+                reply = await asyncio.wait_for(replies.get(), self._max_wait)
+                if reply and reply.outcome == pb.TREE_OUTCOME_OK:
+                    self._overheads.clear()
+                    own = self.own_seconds(options.draft, 1, 0)
+                    self.answered(reply, time.monotonic() - start, own, on_time=False)
+                    # On probation: one more miss, and it is set aside again for longer.
+                    self._misses = min(self._misses, _MISSES_ALLOWED - 1)
+        finally:
+            self.close(number)
