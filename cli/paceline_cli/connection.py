@@ -12,7 +12,7 @@ from paceline import Client, Model, PacelineError
 from paceline_cli import options
 from paceline_cli.failures import Failure, startup_errors
 from paceline_cli.flags import DEFAULT_PORTS
-from paceline_gateway.keys import read_key_file, secret
+from paceline_gateway.access.keys import read_key_file, secret
 from paceline_services.tls import read_authorities
 
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORTS['gateway']['grpc_port']}"

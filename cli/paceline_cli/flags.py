@@ -10,7 +10,7 @@ import click
 from paceline_cli.options import F, address, duration, one_of, option, seconds, share, size
 from paceline_cli.vllm import DTYPE_ALIASES, QUANTIZATION_ALIASES
 from paceline_engine.settings import EngineSettings
-from paceline_gateway.keys import secret
+from paceline_gateway.access.keys import secret
 from paceline_gateway.settings import GatewaySettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.settings import ServerSettings

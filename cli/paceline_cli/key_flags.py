@@ -10,7 +10,7 @@ from paceline_cli.failures import Failure
 from paceline_cli.flags import GATEWAY
 from paceline_cli.options import F, option
 from paceline_cli.vllm import api_keys
-from paceline_gateway.keys import secret
+from paceline_gateway.access.keys import secret
 from paceline_gateway.settings import GatewaySettings
 
 # Each holds one key. As in vLLM, a flag overrides it.

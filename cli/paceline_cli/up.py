@@ -16,7 +16,7 @@ from paceline_cli.options import option
 from paceline_cli.services import server_settings
 from paceline_cli.supervisor import supervise
 from paceline_engine.settings import EngineSettings
-from paceline_gateway.keys import read_keys
+from paceline_gateway.access.keys import read_keys
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.tls import public_identity
 

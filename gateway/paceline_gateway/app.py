@@ -6,15 +6,15 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from paceline.v1 import generation_pb2
-from paceline_gateway.core import Core
-from paceline_gateway.door import Door
-from paceline_gateway.failover import Failover
-from paceline_gateway.fleet import Fleet
+from paceline_gateway.access.admission import Door
+from paceline_gateway.access.keys import read_keys
+from paceline_gateway.failover.retry import Failover
+from paceline_gateway.fleet.registry import Fleet
 from paceline_gateway.grpc_api import GenerationApi
 from paceline_gateway.http_api.edge import HttpApi
 from paceline_gateway.http_api.listener import serve_http
-from paceline_gateway.keys import read_keys
 from paceline_gateway.metrics import GatewayMetrics
+from paceline_gateway.service import Core
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.addresses import join_address, local_address
 from paceline_services.decoding import add_undecoded

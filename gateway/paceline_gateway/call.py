@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from paceline_gateway.byte_budget import Charge
-from paceline_gateway.keys import Key
+from paceline_gateway.access.byte_budget import Charge
+from paceline_gateway.access.keys import Key
 from paceline_services.errors import invalid_argument
 
 REQUEST_ID_KEY = "x-request-id"

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.byte_budget import Charge
+from paceline_gateway.access.byte_budget import Charge
 from paceline_gateway.generation import Joiner
 from paceline_services import products
 

@@ -10,10 +10,10 @@ import grpc
 from google.protobuf.message import Message
 
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.access.admission import Door
 from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
-from paceline_gateway.core import FAULT, Core
-from paceline_gateway.door import Door
 from paceline_gateway.metrics import GatewayMetrics
+from paceline_gateway.service import FAULT, Core
 from paceline_services.decoding import read_request
 from paceline_services.errors import RequestError, abort, internal
 from paceline_services.tracing import TRACEPARENT_KEY

@@ -27,7 +27,7 @@ async def test_one_teams_burst_does_not_stand_before_anothers_request(tmp_path):
 
 
 async def test_a_tenants_lists_share_a_bound_on_running_prompts_and_each_has_one(monkeypatch):
-    monkeypatch.setattr("paceline_gateway.http_api.answers._EXTRA_PROMPTS", 5)
+    monkeypatch.setattr("paceline_gateway.http_api.openai.answers._EXTRA_PROMPTS", 5)
     fake = paused()
     async with http_over(fake) as stack:
         for _ in range(2):  # the first round gives its places back

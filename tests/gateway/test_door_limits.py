@@ -6,7 +6,7 @@ import json
 import grpc
 
 from paceline.v1 import generation_pb2_grpc
-from paceline_gateway.http_api import parsing
+from paceline_gateway.http_api.body import parsing
 from paceline_services.errors import read_error
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over, paused
 from tests.gateway.grpc_client import HELLO, STREAM_HELLO, failure, read_all

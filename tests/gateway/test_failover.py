@@ -8,7 +8,8 @@ import pytest
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway import failover, fleet, suspects
+from paceline_gateway.failover import retry, suspects
+from paceline_gateway.fleet import registry
 from paceline_services.errors import RequestError, overloaded, read_error, unavailable
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 from tests.gateway.grpc_client import HELLO, STREAM_HELLO, failure, read_all
@@ -193,7 +194,7 @@ async def test_a_begun_stream_waits_for_a_place():
 
 
 async def test_a_waiting_stream_outlasts_a_moment_of_doubt_about_its_verifier(monkeypatch):
-    monkeypatch.setattr(fleet, "_SETTLE_SECONDS", 600)
+    monkeypatch.setattr(registry, "_SETTLE_SECONDS", 600)
     full = FakeVerifier(error=overloaded("full"), fail_after=1, fingerprint="same", running_requests=9)
     async with gateway_over(Mortal(0, 1), full, resume_wait=600) as stack:
 
@@ -202,7 +203,7 @@ async def test_a_waiting_stream_outlasts_a_moment_of_doubt_about_its_verifier(mo
             stack.gateway.service.fleet.link(stack.addresses[1]).doubt("another call broke off")
             return 0
 
-        monkeypatch.setattr(failover, "random", SimpleNamespace(uniform=pause))
+        monkeypatch.setattr(retry, "random", SimpleNamespace(uniform=pause))
         assert await words(stack.stub.GenerateStream(STREAM_HELLO)) == ["one", " two", " three"]
     assert len(full.requests) == 2
 

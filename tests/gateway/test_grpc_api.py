@@ -36,7 +36,7 @@ async def test_a_tokenization_and_a_failure_give_back_the_id_that_the_log_has(ca
 
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_a_fault_of_the_gateway_is_logged_and_not_shown(streamed, monkeypatch, caplog):
-    monkeypatch.setattr("paceline_gateway.core.prefix_key", lambda request: {}["secret"])
+    monkeypatch.setattr("paceline_gateway.service.prefix_key", lambda request: {}["secret"])
     async with gateway_over(FakeVerifier()) as stack:
         stub = stack.stub
         error = await failure(

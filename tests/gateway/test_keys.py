@@ -1,6 +1,6 @@
 import pytest
 
-from paceline_gateway.keys import read_key_file, read_keys
+from paceline_gateway.access.keys import read_key_file, read_keys
 from paceline_services.errors import SetupError
 
 FILE = """\

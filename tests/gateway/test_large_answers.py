@@ -9,11 +9,11 @@ import pytest
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway import byte_budget
+from paceline_gateway.access import byte_budget
 from paceline_gateway.generation import Joiner
 from paceline_gateway.http_api.encoded import PIECE_BYTES, Document, EncodedList, EncodedString
 from paceline_gateway.http_api.errors import ApiError
-from paceline_gateway.http_api.receivers import WholeChoices
+from paceline_gateway.http_api.openai.receivers import WholeChoices
 from paceline_gateway.http_api.responses import Events
 from paceline_services import products
 from paceline_services.errors import unavailable

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from paceline_gateway.keys import read_key_file
+from paceline_gateway.access.keys import read_key_file
 from paceline_services.errors import SetupError
 
 TITLES = (

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline_gateway import pacing
+from paceline_gateway.access import pacing
 
 
 async def test_a_small_request_passes_a_queue_of_large_ones():

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from paceline_gateway import polling
+from paceline_gateway.fleet import polling
 
 
 def test_a_small_fleet_is_polled_at_the_interval_and_a_large_one_at_a_bounded_rate(monkeypatch):

@@ -2,7 +2,7 @@ import grpc
 import pytest
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.routing import Replica, choose_replica, prefix_key, resolve_model
+from paceline_gateway.fleet.routing import Replica, choose_replica, prefix_key, resolve_model
 from paceline_services.errors import RequestError
 
 

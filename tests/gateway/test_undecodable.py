@@ -9,7 +9,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway import byte_budget
+from paceline_gateway.access import byte_budget
 from paceline_services import decoding
 from paceline_services.errors import RequestError, read_error
 from paceline_services.transport import MAX_MESSAGE_BYTES, open_channel

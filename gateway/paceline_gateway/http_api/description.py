@@ -8,7 +8,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
 from paceline_gateway.http_api import shapes
-from paceline_gateway.http_api.bodies import Body, ChatBody, CompletionBody, TokenizeBody
+from paceline_gateway.http_api.openai.bodies import Body, ChatBody, CompletionBody, TokenizeBody
 
 _SCHEMAS = "#/components/schemas/{model}"
 _BODIES: list[type[Body]] = [CompletionBody, ChatBody, TokenizeBody]

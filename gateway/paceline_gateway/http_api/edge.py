@@ -7,14 +7,14 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
+from paceline_gateway.access.admission import ANYONE, Attend, Door, SlowReader
 from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
-from paceline_gateway.core import Core
-from paceline_gateway.door import ANYONE, Attend, Door, SlowReader
 from paceline_gateway.http_api import routes
+from paceline_gateway.http_api.body.parsing import BodyReader
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.exchange import Exchange
-from paceline_gateway.http_api.parsing import BodyReader
 from paceline_gateway.metrics import GatewayMetrics
+from paceline_gateway.service import Core
 from paceline_services.tracing import TRACEPARENT_KEY
 
 _POLICY = (

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import grpc
 
-from paceline_gateway.core import FAULT
 from paceline_gateway.http_api.shapes import ErrorResponse, JsonResponse
+from paceline_gateway.service import FAULT
 from paceline_services.errors import RequestError
 from paceline_services.transport import MAX_MESSAGE_BYTES
 

@@ -10,17 +10,17 @@ from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.byte_budget import Charge
+from paceline_gateway.access.byte_budget import Charge
 from paceline_gateway.call import Call
-from paceline_gateway.core import FAULT, Core
 from paceline_gateway.http_api import shapes
-from paceline_gateway.http_api.answers import Answering
-from paceline_gateway.http_api.bodies import ChatBody, CompletionBody, TokenizeBody
+from paceline_gateway.http_api.body.parsing import BodyReader
 from paceline_gateway.http_api.description import ANSWER_OR_STREAM, FAILURE, DescribedApp, takes
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
-from paceline_gateway.http_api.parsing import BodyReader
+from paceline_gateway.http_api.openai.answers import Answering
+from paceline_gateway.http_api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
+from paceline_gateway.http_api.openai.translation import for_answering, from_tokenize
 from paceline_gateway.http_api.responses import Events, Whole
-from paceline_gateway.http_api.translation import for_answering, from_tokenize
+from paceline_gateway.service import FAULT, Core
 
 _STATIC = Path(__file__).with_name("static")
 

@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway import byte_budget
-from paceline_gateway.http_api import parsing, routes
-from paceline_gateway.http_api.census import JsonCensus
+from paceline_gateway.access import byte_budget
+from paceline_gateway.http_api import routes
+from paceline_gateway.http_api.body import parsing
+from paceline_gateway.http_api.body.census import JsonCensus
 from tests.gateway.fake_verifier import FakeVerifier, paused
 from tests.gateway.http_client import CHAT, COMPLETIONS, body_for, error_of, events, http_over
 from tests.services.eventually import eventually

@@ -37,7 +37,7 @@ async def test_a_loss_mid_answer_restarts_a_whole_answer_and_is_an_event_in_a_st
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_fault_of_the_gateway_is_logged_and_not_shown(stream, monkeypatch, caplog):
-    monkeypatch.setattr("paceline_gateway.core.prefix_key", lambda request: {}["secret"])
+    monkeypatch.setattr("paceline_gateway.service.prefix_key", lambda request: {}["secret"])
     async with http_over(FakeVerifier()) as stack:
         error = error_of(await stack.http.post(CHAT, json=body_for(CHAT, stream=stream)), 500)
     assert "secret" in caplog.text

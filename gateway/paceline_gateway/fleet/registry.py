@@ -5,11 +5,11 @@ import asyncio
 import grpc
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.keys import Key
-from paceline_gateway.link import VerifierLink
+from paceline_gateway.access.keys import Key
+from paceline_gateway.fleet.link import VerifierLink
+from paceline_gateway.fleet.polling import poll_pause
+from paceline_gateway.fleet.routing import Replica, resolve_model
 from paceline_gateway.metrics import GatewayMetrics
-from paceline_gateway.polling import poll_pause
-from paceline_gateway.routing import Replica, resolve_model
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.lifecycle import Lifecycle
 from paceline_services.transport import open_channel

@@ -12,12 +12,12 @@ from typing import TypeVar
 import grpc
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.fleet import Fleet
-from paceline_gateway.link import VerifierLink
+from paceline_gateway.failover.progress import Progress
+from paceline_gateway.failover.suspects import REMEMBERED_SECONDS, Content, Record, Suspects
+from paceline_gateway.fleet.link import VerifierLink
+from paceline_gateway.fleet.registry import Fleet
+from paceline_gateway.fleet.routing import Replica, choose_replica
 from paceline_gateway.metrics import GatewayMetrics
-from paceline_gateway.progress import Progress
-from paceline_gateway.routing import Replica, choose_replica
-from paceline_gateway.suspects import REMEMBERED_SECONDS, Content, Record, Suspects
 from paceline_services.errors import RequestError, internal, read_error, unavailable, verifier_full
 
 logger = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.call import Call
-from paceline_gateway.core import Core
 from paceline_gateway.http_api import shapes
-from paceline_gateway.http_api.bodies import GenerationBody
 from paceline_gateway.http_api.encoded import Document
 from paceline_gateway.http_api.errors import in_openai_terms
-from paceline_gateway.http_api.receivers import Held, StreamedChoices, WholeChoices
-from paceline_gateway.http_api.translation import Generation
+from paceline_gateway.http_api.openai.bodies import GenerationBody
+from paceline_gateway.http_api.openai.receivers import Held, StreamedChoices, WholeChoices
+from paceline_gateway.http_api.openai.translation import Generation
+from paceline_gateway.service import Core
 from paceline_services import products
 from paceline_services.validation import validate_generate
 

@@ -11,18 +11,18 @@ import grpc
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.access.keys import Key
+from paceline_gateway.access.pacing import Pacer
 from paceline_gateway.call import Call
-from paceline_gateway.failover import Failover, Journey
-from paceline_gateway.fleet import Fleet
+from paceline_gateway.failover.progress import Progress
+from paceline_gateway.failover.retry import Failover, Journey
+from paceline_gateway.fleet.link import VerifierLink
+from paceline_gateway.fleet.registry import Fleet
+from paceline_gateway.fleet.routing import prefix_key
 from paceline_gateway.generation import prepare
 from paceline_gateway.grpc_answers import Deliver, StreamedMessages, WholeMessage
-from paceline_gateway.keys import Key
-from paceline_gateway.link import VerifierLink
 from paceline_gateway.metrics import GatewayMetrics
-from paceline_gateway.pacing import Pacer
-from paceline_gateway.progress import Progress
 from paceline_gateway.receiver import Receiver
-from paceline_gateway.routing import prefix_key
 from paceline_services.errors import RequestError, unavailable
 from paceline_services.lifecycle import Lifecycle
 from paceline_services.products import check_stops

@@ -11,13 +11,13 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import Request
 
-from paceline_gateway.byte_budget import Charge
-from paceline_gateway.http_api.bodies import Body
-from paceline_gateway.http_api.census import JsonCensus
+from paceline_gateway.access.byte_budget import Charge
+from paceline_gateway.access.pacing import Pacer, SizeFairLock
+from paceline_gateway.http_api.body.census import JsonCensus
+from paceline_gateway.http_api.body.receiving import receive_body
 from paceline_gateway.http_api.errors import ApiError, bad_request, missing, unsupported
-from paceline_gateway.http_api.receiving import receive_body
+from paceline_gateway.http_api.openai.bodies import Body
 from paceline_gateway.http_api.shapes import to_json
-from paceline_gateway.pacing import Pacer, SizeFairLock
 
 logger = logging.getLogger(__name__)
 

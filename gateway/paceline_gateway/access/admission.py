@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 import grpc
 
-from paceline_gateway import byte_budget
-from paceline_gateway.keys import Key
+from paceline_gateway.access import byte_budget
+from paceline_gateway.access.keys import Key
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.errors import RequestError, overloaded

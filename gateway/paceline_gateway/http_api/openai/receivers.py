@@ -5,10 +5,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.byte_budget import Charge
+from paceline_gateway.access.byte_budget import Charge
 from paceline_gateway.http_api import shapes
-from paceline_gateway.http_api.choices import ChoiceWriter, PromptLogprobs, WholeChoice, with_prompt_logprobs
 from paceline_gateway.http_api.encoded import Document
+from paceline_gateway.http_api.openai.choices import (
+    ChoiceWriter,
+    PromptLogprobs,
+    WholeChoice,
+    with_prompt_logprobs,
+)
 from paceline_services import products
 
 # Gets a part, one of its choices, and that choice as OpenAI's.

@@ -4,8 +4,8 @@ import asyncio
 
 from starlette.requests import Request
 
-from paceline_gateway.byte_budget import Charge
-from paceline_gateway.http_api.census import JsonCensus
+from paceline_gateway.access.byte_budget import Charge
+from paceline_gateway.http_api.body.census import JsonCensus
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms, too_large
 from paceline_services.transport import MAX_MESSAGE_BYTES
 

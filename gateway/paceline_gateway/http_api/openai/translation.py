@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.http_api import bodies
 from paceline_gateway.http_api.errors import bad_request, missing, too_large, unsupported
+from paceline_gateway.http_api.openai import bodies
 from paceline_services.transport import MAX_MESSAGE_BYTES
 
 # For a list of prompts: its length times n.

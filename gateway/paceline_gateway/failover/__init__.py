@@ -1,0 +1,1 @@
+"""Continuing a request on another verifier."""

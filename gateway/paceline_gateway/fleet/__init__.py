@@ -1,0 +1,1 @@
+"""The verifiers behind the gateway, and routing among them."""

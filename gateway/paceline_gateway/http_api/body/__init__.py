@@ -1,0 +1,1 @@
+"""Receiving and parsing request bodies, within limits."""
