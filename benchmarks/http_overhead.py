@@ -19,8 +19,8 @@ from benchmarks.processes import services
 from benchmarks.tables import header, row
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.addresses import available_port
-from paceline_services.server import Server, serving
+from paceline_services.network.addresses import available_port
+from paceline_services.serving.server import Server, serving
 from paceline_services.settings import ServerSettings
 
 _ROUNDS = 5

@@ -13,7 +13,7 @@ from benchmarks.tables import header, row
 from paceline_cli.bench.prompts import PROMPTS
 from paceline_cli.timing import Timing, summarize, time_request
 from paceline_cli.up import DEFAULT_DRAFT, DEFAULT_TARGET
-from paceline_services.addresses import split_address
+from paceline_services.network.addresses import split_address
 
 _DELAYS_MS = (0, 5, 20, 50)
 _MODES = {"waiting": "--speculate-ahead=off", "ahead": "--speculate-ahead=auto"}

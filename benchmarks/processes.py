@@ -13,8 +13,8 @@ import psutil
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1.generation_pb2_grpc import GenerationServiceStub
 from paceline_cli.local_stack import CHILD_COMMAND
-from paceline_services.addresses import available_port
-from paceline_services.transport import open_channel
+from paceline_services.network.addresses import available_port
+from paceline_services.network.transport import open_channel
 
 _START_SECONDS = 900
 

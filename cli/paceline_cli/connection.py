@@ -13,7 +13,7 @@ from paceline_cli import options
 from paceline_cli.failures import Failure, startup_errors
 from paceline_cli.flags import DEFAULT_PORTS
 from paceline_gateway.access.keys import read_key_file, secret
-from paceline_services.tls import read_authorities
+from paceline_services.network.tls import read_authorities
 
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORTS['gateway']['grpc_port']}"
 # For the calls that generate nothing. Above the time that a gateway waits for a silent verifier.

@@ -9,7 +9,7 @@ import click
 
 from paceline import Response, TextSpan
 from paceline_cli.timing import Stopwatch, Timing, summarize
-from paceline_services.logs import printable
+from paceline_services.telemetry.logs import printable
 
 _PALETTE = ("green", "cyan", "magenta", "yellow", "blue", "red")
 

@@ -7,7 +7,7 @@ import click
 
 from paceline_engine.errors import ModelError
 from paceline_services.errors import SetupError
-from paceline_services.logs import printable
+from paceline_services.telemetry.logs import printable
 
 
 class Failure(click.ClickException):

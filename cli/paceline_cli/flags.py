@@ -14,7 +14,7 @@ from paceline_gateway.access.keys import secret
 from paceline_gateway.settings import GatewaySettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.settings import ServerSettings
-from paceline_services.tracing import collector_url
+from paceline_services.telemetry.tracing import collector_url
 from paceline_verifier.settings import VerifierSettings
 
 DEFAULT_PORTS = {

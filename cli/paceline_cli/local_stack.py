@@ -22,11 +22,11 @@ from paceline_cli.flags import GATEWAY, SERVER
 from paceline_cli.options import VARIABLE_PREFIX
 from paceline_cli.supervisor import Child, ChildError, Supervisor, while_alive
 from paceline_gateway.settings import GatewaySettings
-from paceline_services.addresses import join_address, listen, local_address
-from paceline_services.logs import printable
+from paceline_services.network.addresses import join_address, listen, local_address
+from paceline_services.network.tls import mutual_identity
+from paceline_services.network.transport import open_channel
 from paceline_services.settings import ServerSettings
-from paceline_services.tls import mutual_identity
-from paceline_services.transport import open_channel
+from paceline_services.telemetry.logs import printable
 
 # -P keeps the current folder off the children's import path.
 CHILD_COMMAND = (sys.executable, "-P", "-m", "paceline_cli.child")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from paceline_services.addresses import split_address
+from paceline_services.network.addresses import split_address
 
 VARIABLE_PREFIX = "PACELINE_"
 

@@ -24,11 +24,11 @@ from paceline_cli.ranks import leave_signals_to_rank_0, local_ranks
 from paceline_engine.parallel.config import given_place
 from paceline_engine.settings import EngineSettings
 from paceline_proposer.settings import ProposerSettings
-from paceline_services.addresses import available_port
-from paceline_services.logs import configure_logging, printable
+from paceline_services.network.addresses import available_port
+from paceline_services.network.tls import mutual_identity
 from paceline_services.settings import ServerSettings
-from paceline_services.tls import mutual_identity
-from paceline_services.tracing import exporting_spans
+from paceline_services.telemetry.logs import configure_logging, printable
+from paceline_services.telemetry.tracing import exporting_spans
 from paceline_verifier.settings import VerifierSettings
 
 

@@ -18,7 +18,7 @@ from paceline_cli.supervisor import supervise
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.access.keys import read_keys
 from paceline_gateway.settings import GatewaySettings
-from paceline_services.tls import public_identity
+from paceline_services.network.tls import public_identity
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

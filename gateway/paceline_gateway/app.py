@@ -16,13 +16,13 @@ from paceline_gateway.http_api.listener import serve_http
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.service import Core
 from paceline_gateway.settings import GatewaySettings
-from paceline_services.addresses import join_address, local_address
-from paceline_services.decoding import add_undecoded
-from paceline_services.discovery import follow_addresses
-from paceline_services.process import run_service
-from paceline_services.server import Server
+from paceline_services.network.addresses import join_address, local_address
+from paceline_services.network.discovery import follow_addresses
+from paceline_services.network.tls import public_identity
+from paceline_services.serving.decoding import add_undecoded
+from paceline_services.serving.process import run_service
+from paceline_services.serving.server import Server
 from paceline_services.settings import ServerSettings
-from paceline_services.tls import public_identity
 
 logger = logging.getLogger(__name__)
 

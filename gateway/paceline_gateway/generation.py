@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
-from paceline_services.request_records import current_traceparent
+from paceline_services.telemetry.request_records import current_traceparent
 
 # Starts the salt of a team, and so no salt that a client gives: none can look into another team's cache.
 _TEAM_SALT = "\0"

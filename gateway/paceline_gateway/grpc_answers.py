@@ -6,7 +6,7 @@ from typing import TypeAlias
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.access.byte_budget import Charge
 from paceline_gateway.generation import Joiner
-from paceline_services import products
+from paceline_services.protocol import limits
 
 _COPIES = 3  # of a message that is being sent: its pieces, the whole, and gRPC's own
 
@@ -23,7 +23,7 @@ class _Messages:
         self.start_over()
 
     def check(self, prompt_tokens: int) -> None:
-        products.check_grpc_logprobs(self._sampling, prompt_tokens, whole=self.whole)
+        limits.check_grpc_logprobs(self._sampling, prompt_tokens, whole=self.whole)
 
     async def take_prompt_logprobs(self, tokens: Sequence[pb.TokenLogprob]) -> None:
         self._prompt_slices.append(pb.Choice(prompt_logprobs=tokens).SerializeToString())
@@ -35,7 +35,7 @@ class _Messages:
         self._prompt_bytes = 0
 
     def _hold(self, size: int) -> None:
-        products.check_growth(size, products.MAX_GRPC_ANSWER_BYTES)
+        limits.check_growth(size, limits.MAX_GRPC_ANSWER_BYTES)
         self._charge(_COPIES * size)
 
 

@@ -14,9 +14,9 @@ from paceline_gateway.access.admission import Door
 from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.service import FAULT, Core
-from paceline_services.decoding import read_request
 from paceline_services.errors import RequestError, abort, internal
-from paceline_services.tracing import TRACEPARENT_KEY
+from paceline_services.serving.decoding import read_request
+from paceline_services.telemetry.tracing import TRACEPARENT_KEY
 
 logger = logging.getLogger(__name__)
 

@@ -24,10 +24,10 @@ from paceline_gateway.grpc_answers import Deliver, StreamedMessages, WholeMessag
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.receiver import Receiver
 from paceline_services.errors import RequestError, unavailable
-from paceline_services.lifecycle import Lifecycle
-from paceline_services.products import check_stops
-from paceline_services.request_records import recording
-from paceline_services.validation import validate_generate, validate_tokenize
+from paceline_services.protocol.limits import check_stops
+from paceline_services.protocol.validation import validate_generate, validate_tokenize
+from paceline_services.serving.lifecycle import Lifecycle
+from paceline_services.telemetry.request_records import recording
 
 # All that a client learns of an unexpected exception, on either API.
 FAULT = "the gateway failed; its log has the cause"

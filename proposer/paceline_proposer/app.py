@@ -16,8 +16,8 @@ from paceline_proposer.grpc_api import ProposerApi
 from paceline_proposer.metrics import DraftMetrics, ProposerMetrics
 from paceline_proposer.settings import ProposerSettings
 from paceline_proposer.worker import Worker
-from paceline_services.process import run_service, volunteer_for_oom_kill
-from paceline_services.server import Server
+from paceline_services.serving.process import run_service, volunteer_for_oom_kill
+from paceline_services.serving.server import Server
 from paceline_services.settings import ServerSettings
 
 

@@ -12,7 +12,7 @@ from paceline_proposer.metrics import ProposerMetrics
 from paceline_proposer.stream import Stream
 from paceline_proposer.worker import Worker
 from paceline_services.errors import RequestError, abort, unavailable
-from paceline_services.lifecycle import Lifecycle
+from paceline_services.serving.lifecycle import Lifecycle
 
 log = logging.getLogger(__name__)
 

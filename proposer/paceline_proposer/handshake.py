@@ -12,9 +12,9 @@ from paceline_engine.errors import ModelError
 from paceline_engine.host_limits import usable_cores
 from paceline_engine.vocabulary import Vocabulary, compare
 from paceline_proposer.drafter import Drafter
-from paceline_services.draft_protocol import PROTOCOL_VERSION
 from paceline_services.errors import RequestError, invalid_argument
-from paceline_services.placement import own_placement
+from paceline_services.network.placement import own_placement
+from paceline_services.protocol.drafts import PROTOCOL_VERSION
 
 Call: TypeAlias = grpc.aio.ServicerContext[pb.DraftRequest, pb.DraftResponse]
 

@@ -19,7 +19,7 @@ from paceline_engine.sampling.processors import Steering
 from paceline_engine.sampling.sampler import Sampling, sparse_distribution, top_tokens
 from paceline_engine.tree import Distribution, Tree
 from paceline_proposer.echo import Echo
-from paceline_services.draft_protocol import (
+from paceline_services.protocol.drafts import (
     EMPTY_PREFIX_HASH,
     MAX_DISTRIBUTION_TOKENS,
     MAX_TREE_NODES,

@@ -15,8 +15,8 @@ from paceline_proposer.drafter import Drafter, Seat
 from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import ProposerMetrics
 from paceline_proposer.session import Goal, Options
-from paceline_services.draft_protocol import MAX_TREE_NODES
-from paceline_services.request_records import RequestRecord
+from paceline_services.protocol.drafts import MAX_TREE_NODES
+from paceline_services.telemetry.request_records import RequestRecord
 
 _MAX_CHILDREN = 16
 

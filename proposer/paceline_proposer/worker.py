@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from paceline_proposer.drafter import Drafter
-from paceline_services.lifecycle import Lifecycle
+from paceline_services.serving.lifecycle import Lifecycle
 
 log = logging.getLogger(__name__)
 

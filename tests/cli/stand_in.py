@@ -13,7 +13,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_cli import local_stack, up
 from paceline_cli.child import exit_with_parent
 from paceline_cli.main import main
-from paceline_services.process import run_service
+from paceline_services.serving.process import run_service
 from paceline_services.settings import ServerSettings
 from tests.gateway.fake_verifier import FakeVerifier
 

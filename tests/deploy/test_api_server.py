@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from paceline_services.addresses import listen
+from paceline_services.network.addresses import listen
 from tests.deploy.manifests import VARIANTS, variant
 from tests.deploy.programs import attempt, background, run, wait_for
 

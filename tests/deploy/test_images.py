@@ -6,7 +6,7 @@ import re
 import httpx2
 import pytest
 
-from paceline_services.server import serving
+from paceline_services.serving.server import serving
 from paceline_services.settings import ServerSettings
 from tests.deploy import dockerfile
 from tests.deploy.programs import ROOT, background, run, wait_for

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from paceline_services.addresses import split_address
+from paceline_services.network.addresses import split_address
 from tests.deploy.manifests import VARIANTS, render, variant
 from tests.deploy.programs import ROOT
 

@@ -21,7 +21,7 @@ from paceline_engine.grammar import compiler
 from paceline_engine.grammar.masks import running_grammars
 from paceline_engine.grammar.protocol import GrammarError
 from paceline_services.errors import RequestError
-from paceline_services.validation import validate_generate
+from paceline_services.protocol.validation import validate_generate
 from paceline_verifier.inputs.compiling import compile_grammar
 from tests.fuzz import grammars as generate
 from tests.fuzz.mutation import CASES

@@ -4,7 +4,7 @@ import math
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.drafting.calibration import Calibration
-from paceline_services.draft_protocol import EMPTY_PREFIX_HASH, extend_hash
+from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, extend_hash
 from paceline_verifier.speculation.draft import Guess, merge
 from tests.fuzz.mutation import CASES, fuzz, mutate_message
 from tests.verifier.test_session import PROMPT, Conversation

@@ -16,7 +16,7 @@ from paceline_gateway.http_api.body.parsing import BodyReader
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.openai import bodies, translation
 from paceline_services.errors import RequestError
-from paceline_services.validation import validate_generate, validate_tokenize
+from paceline_services.protocol.validation import validate_generate, validate_tokenize
 from paceline_verifier.api.resuming import admitted
 from paceline_verifier.inputs.admission import Admission
 from paceline_verifier.inputs.compiling import compile_grammar

@@ -12,9 +12,9 @@ from paceline.v1 import generation_pb2_grpc
 from paceline_gateway.app import Gateway
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.errors import abort
-from paceline_services.server import serving
+from paceline_services.network.transport import open_channel
+from paceline_services.serving.server import serving
 from paceline_services.settings import ServerSettings
-from paceline_services.transport import open_channel
 from tests.services.eventually import eventually
 
 # What a FakeVerifier reports of its speculation.

@@ -13,9 +13,9 @@ from paceline_gateway.app import Gateway
 from paceline_gateway.http_api import routes
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.errors import read_error
-from paceline_services.server import Server
+from paceline_services.network.transport import open_channel
+from paceline_services.serving.server import Server
 from paceline_services.settings import ServerSettings
-from paceline_services.transport import open_channel
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over, paused
 from tests.gateway.grpc_client import HELLO, STREAM_HELLO, failure, read_all
 from tests.gateway.http_client import COMPLETIONS, error_of, http_over

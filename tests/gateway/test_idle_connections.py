@@ -14,8 +14,8 @@ import httpx2
 import pytest
 
 from paceline_gateway.http_api import exchange, listener
-from paceline_services import connections
-from paceline_services.server import serving
+from paceline_services.network import connections
+from paceline_services.serving.server import serving
 from paceline_services.settings import ServerSettings
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over, paused
 from tests.gateway.http_client import COMPLETIONS, client_for, error_of, http_over

@@ -15,8 +15,8 @@ from paceline_gateway.http_api.encoded import PIECE_BYTES, Document, EncodedList
 from paceline_gateway.http_api.errors import ApiError
 from paceline_gateway.http_api.openai.receivers import WholeChoices
 from paceline_gateway.http_api.responses import Events
-from paceline_services import products
 from paceline_services.errors import unavailable
+from paceline_services.protocol import limits
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 from tests.gateway.grpc_client import HELLO, failure, read_all
 from tests.gateway.http_client import CHAT, COMPLETIONS, body_for, error_of, events, http_over
@@ -94,8 +94,8 @@ async def test_a_chat_is_not_refused_for_what_it_might_write(options):
 
 
 async def test_a_whole_answer_ends_with_an_error_once_it_outgrows_the_limit_and_a_stream_goes_on(monkeypatch):
-    monkeypatch.setattr(products, "MAX_HTTP_ANSWER_BYTES", 20)
-    monkeypatch.setattr(products, "MAX_GRPC_ANSWER_BYTES", 10)
+    monkeypatch.setattr(limits, "MAX_HTTP_ANSWER_BYTES", 20)
+    monkeypatch.setattr(limits, "MAX_GRPC_ANSWER_BYTES", 10)
     async with http_over(FakeVerifier()) as stack:
         one = await stack.http.post(COMPLETIONS, json={"prompt": "a"})
         two = await stack.http.post(COMPLETIONS, json={"prompt": ["a", "b"]})

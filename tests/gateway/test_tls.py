@@ -13,10 +13,10 @@ from paceline import AsyncClient, PacelineError
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline_gateway.app import Gateway
 from paceline_gateway.settings import GatewaySettings
-from paceline_services.server import serving
+from paceline_services.network.tls import mutual_identity
+from paceline_services.network.transport import open_channel
+from paceline_services.serving.server import serving
 from paceline_services.settings import ServerSettings
-from paceline_services.tls import mutual_identity
-from paceline_services.transport import open_channel
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 from tests.gateway.grpc_client import failure
 from tests.services.certificates import Authority

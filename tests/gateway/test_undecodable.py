@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.access import byte_budget
-from paceline_services import decoding
 from paceline_services.errors import RequestError, read_error
-from paceline_services.transport import MAX_MESSAGE_BYTES, open_channel
+from paceline_services.network.transport import MAX_MESSAGE_BYTES, open_channel
+from paceline_services.serving import decoding
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over, paused
 from tests.gateway.grpc_client import HELLO, failure, read_all
 from tests.services.eventually import eventually

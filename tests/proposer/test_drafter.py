@@ -17,7 +17,7 @@ from paceline_proposer.drafter import Drafter
 from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import DraftMetrics, ProposerMetrics
 from paceline_proposer.stream import Stream
-from paceline_services.draft_protocol import EMPTY_PREFIX_HASH, extend_hash
+from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, extend_hash
 from paceline_verifier.speculation.remote.validation import read_distributions, read_tree
 from tests.stack.harness import TINY_PAGE_BYTES, engine
 from tests.stack.prompts import VOCABULARY, prompt_of

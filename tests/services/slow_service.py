@@ -8,11 +8,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1 import generation_pb2_grpc
-from paceline_services import process
 from paceline_services.errors import RequestError, abort
-from paceline_services.logs import configure_logging
-from paceline_services.process import run_service
+from paceline_services.serving import process
+from paceline_services.serving.process import run_service
 from paceline_services.settings import ServerSettings
+from paceline_services.telemetry.logs import configure_logging
 
 
 class SlowService(generation_pb2_grpc.GenerationServiceServicer):

@@ -1,6 +1,6 @@
 import pytest
 
-from paceline_services.addresses import join_address, local_address, split_address
+from paceline_services.network.addresses import join_address, local_address, split_address
 
 
 @pytest.mark.parametrize(("address", "parts"), [("pool:1", ("pool", 1)), ("[::1]:65535", ("::1", 65535))])

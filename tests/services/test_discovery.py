@@ -2,7 +2,7 @@ import asyncio
 import socket
 from contextlib import asynccontextmanager
 
-from paceline_services.discovery import follow_addresses
+from paceline_services.network.discovery import follow_addresses
 from tests.services.eventually import eventually
 
 

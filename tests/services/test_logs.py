@@ -1,7 +1,7 @@
 import logging
 import sys
 
-from paceline_services.logs import EscapingFormatter, printable
+from paceline_services.telemetry.logs import EscapingFormatter, printable
 
 
 def test_control_characters_are_spelled_out_and_text_is_kept():

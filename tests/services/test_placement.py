@@ -1,7 +1,7 @@
 import pytest
 
 from paceline.internal.v1 import draft_pb2 as pb
-from paceline_services.placement import compete
+from paceline_services.network.placement import compete
 
 SMT = {"host": "a", "cpus": range(16), "cores": 8, "threads": 8}
 QUOTA = {"host": "a", "cpus": range(64), "cores": 2, "threads": 2}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from paceline_services.transport import open_channel
+from paceline_services.network.transport import open_channel
 from tests.services.slow_service import is_serving
 
 

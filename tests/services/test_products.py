@@ -3,8 +3,8 @@
 import pytest
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_services import products
 from paceline_services.errors import RequestError
+from paceline_services.protocol import limits
 
 SCORING = {"logprobs": 1, "prompt_logprobs": 1, "max_tokens": 1}
 
@@ -28,7 +28,7 @@ def test_logprobs_are_counted_over_choices_prompts_and_alternatives(
 ):
     field = None
     try:
-        products.check_logprobs(pb.SamplingOptions(**options), prompt_tokens, prompts, whole=whole)
+        limits.check_logprobs(pb.SamplingOptions(**options), prompt_tokens, prompts, whole=whole)
     except RequestError as error:
         field = error.field
     assert field == refused
@@ -36,8 +36,8 @@ def test_logprobs_are_counted_over_choices_prompts_and_alternatives(
 
 def test_a_grpc_stream_may_hold_more_than_one_message_can():
     sampling = pb.SamplingOptions(prompt_logprobs=20, n=2)
-    products.check_grpc_logprobs(sampling, 131_071, whole=False)
+    limits.check_grpc_logprobs(sampling, 131_071, whole=False)
     with pytest.raises(RequestError, match=r"in one gRPC message.*stream the answer"):
-        products.check_grpc_logprobs(sampling, 131_071, whole=True)
+        limits.check_grpc_logprobs(sampling, 131_071, whole=True)
     with pytest.raises(RequestError, match="in one gRPC message"):
-        products.check_grpc_logprobs(sampling, 150_000, whole=False)
+        limits.check_grpc_logprobs(sampling, 150_000, whole=False)

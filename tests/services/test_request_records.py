@@ -7,10 +7,10 @@ from datetime import datetime
 
 import pytest
 
-from paceline_services import tracing
 from paceline_services.errors import RequestError, invalid_argument, unavailable
-from paceline_services.json_logs import JsonFormatter
-from paceline_services.request_records import current_traceparent, recording
+from paceline_services.telemetry import tracing
+from paceline_services.telemetry.json_logs import JsonFormatter
+from paceline_services.telemetry.request_records import current_traceparent, recording
 from tests.services.collector import collecting
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"

@@ -13,9 +13,9 @@ from prometheus_client import Counter
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1.generation_pb2_grpc import GenerationServiceStub
 from paceline_services.errors import ListenError
-from paceline_services.server import serving
+from paceline_services.network.transport import open_channel
+from paceline_services.serving.server import serving
 from paceline_services.settings import ServerSettings
-from paceline_services.transport import open_channel
 from tests.services.eventually import eventually
 from tests.services.slow_service import SlowService, is_serving
 

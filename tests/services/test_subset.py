@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from paceline_services.subset import stable_subset
+from paceline_services.network.subset import stable_subset
 
 # Nothing connects to these.
 POOL = [f"127.0.2.{number}" for number in range(1, 51)]

@@ -1,8 +1,8 @@
 import pytest
 
 from paceline_services.errors import SetupError
+from paceline_services.network.tls import mutual_identity, public_identity
 from paceline_services.settings import ServerSettings
-from paceline_services.tls import mutual_identity, public_identity
 from tests.services.certificates import Authority
 
 

@@ -2,7 +2,7 @@ from importlib.metadata import PackageNotFoundError
 
 import pytest
 
-from paceline_services import tracing
+from paceline_services.telemetry import tracing
 
 
 @pytest.mark.parametrize("text", ["collector:4317", "http://collector", "http://collector:4318/v1/traces"])

@@ -7,7 +7,7 @@ import pytest
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import RequestError
-from paceline_services.validation import validate_generate, validate_tokenize
+from paceline_services.protocol.validation import validate_generate, validate_tokenize
 
 
 def sampled(**sampling):

@@ -10,8 +10,8 @@ from functools import partial
 import grpc
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.addresses import available_port
-from paceline_services.transport import CHANNEL_OPTIONS
+from paceline_services.network.addresses import available_port
+from paceline_services.network.transport import CHANNEL_OPTIONS
 from tests.services.certificates import Authority
 from tests.stack.harness import TINY_PAGE_BYTES, Client
 from tests.stack.processes import COMMAND, started

@@ -15,9 +15,9 @@ from paceline_gateway.app import Gateway
 from paceline_gateway.settings import GatewaySettings
 from paceline_proposer.app import Proposer
 from paceline_proposer.settings import ProposerSettings
-from paceline_services.server import serving
+from paceline_services.network.transport import open_channel
+from paceline_services.serving.server import serving
 from paceline_services.settings import ServerSettings
-from paceline_services.transport import open_channel
 from paceline_verifier.app import Verifier
 from paceline_verifier.settings import VerifierSettings
 from tests.services.eventually import eventually

@@ -13,8 +13,8 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from paceline_services.addresses import available_port
-from paceline_services.transport import open_channel
+from paceline_services.network.addresses import available_port
+from paceline_services.network.transport import open_channel
 from tests.stack.harness import Client
 
 COMMAND = (sys.executable, "-m", "paceline_cli")

@@ -8,8 +8,8 @@ import grpc
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline.internal.v1 import draft_pb2_grpc
-from paceline_services.draft_protocol import EMPTY_PREFIX_HASH, PROTOCOL_VERSION, extend_hash
-from paceline_services.transport import SERVER_OPTIONS
+from paceline_services.network.transport import SERVER_OPTIONS
+from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, PROTOCOL_VERSION, extend_hash
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from paceline_services.transport import open_channel
+from paceline_services.network.transport import open_channel
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, in_one_batch
 from tests.stack.harness import drafting, failure

@@ -17,7 +17,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_engine.grammar import compiler, masks
 from paceline_engine.grammar.protocol import CompilerBusy
 from paceline_services.errors import read_error
-from paceline_services.transport import open_channel
+from paceline_services.network.transport import open_channel
 from paceline_verifier.core import committing
 from tests.services.eventually import eventually
 from tests.stack.harness import drafting, failure, request

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import grpc
 import pytest
 
-from paceline_services.transport import open_channel
+from paceline_services.network.transport import open_channel
 from tests.gateway.http_client import COMPLETIONS, client_for
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, open_requests

@@ -7,7 +7,7 @@ import grpc
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import read_error
-from paceline_services.transport import open_channel
+from paceline_services.network.transport import open_channel
 from paceline_verifier.api.response_stream import Responses
 from paceline_verifier.inputs import admission
 from paceline_verifier.outputs import processor

@@ -6,8 +6,8 @@ import torch
 
 from paceline.internal.v1 import draft_pb2, draft_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.draft_protocol import PROTOCOL_VERSION
-from paceline_services.transport import open_channel
+from paceline_services.network.transport import open_channel
+from paceline_services.protocol.drafts import PROTOCOL_VERSION
 from tests.stack.gate import in_one_batch
 from tests.stack.harness import drafting, engine, failure, metric, proposer
 from tests.stack.models import endless, save_padded, swapped

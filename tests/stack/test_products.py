@@ -4,8 +4,8 @@ import grpc
 
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
-from paceline_services import products
-from paceline_services.transport import open_channel
+from paceline_services.network.transport import open_channel
+from paceline_services.protocol import limits
 from paceline_verifier.inputs import admission
 from paceline_verifier.inputs.prompter import Prompter
 from tests.gateway.grpc_client import read_all
@@ -13,7 +13,7 @@ from tests.stack.harness import drafting, failure, request, serve
 
 
 async def test_a_verifier_refuses_a_product_that_its_gateway_let_through(tiny, monkeypatch):
-    monkeypatch.setattr(products, "_MAX_ECHOES_BYTES", 10_000)
+    monkeypatch.setattr(limits, "_MAX_ECHOES_BYTES", 10_000)
     async with (
         serve(tiny(max_position_embeddings=8192)) as stack,
         open_channel(stack.verifier.address) as channel,

@@ -3,7 +3,7 @@
 import asyncio
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.addresses import available_port
+from paceline_services.network.addresses import available_port
 from tests.services.eventually import eventually
 from tests.stack.gate import in_one_batch
 from tests.stack.harness import ALWAYS_DRAFT, drafting, gateway, metric, proposer, proposer_states, verifier

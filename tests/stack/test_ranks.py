@@ -12,7 +12,7 @@ import grpc
 import psutil
 import pytest
 
-from paceline_services.addresses import available_port
+from paceline_services.network.addresses import available_port
 from tests.stack.harness import failure
 from tests.stack.models import endless
 from tests.stack.processes import COMMAND, client_of, started

@@ -13,7 +13,7 @@ from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_gateway.fleet.link import VerifierLink
-from paceline_services.transport import open_channel
+from paceline_services.network.transport import open_channel
 from paceline_verifier.fingerprint import fingerprint
 from tests.gateway.joining import join_parts
 from tests.stack.harness import (

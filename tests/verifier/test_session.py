@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.cost import StepCost
-from paceline_services.draft_protocol import EMPTY_PREFIX_HASH, extend_hash
+from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, extend_hash
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.speculation.remote.link import ProposerLink
 from paceline_verifier.speculation.remote.session import Session

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 from paceline.internal.v1 import draft_pb2, verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.sampling.processors import Penalties
-from paceline_services.products import SLICE_LOGPROBS
+from paceline_services.protocol.limits import SLICE_LOGPROBS
 from paceline_verifier.api.response_stream import Responses
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.outputs.logprobs import Logprob

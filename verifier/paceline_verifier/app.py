@@ -16,13 +16,13 @@ from paceline_engine.loading.loader import follow_steps, load_runner
 from paceline_engine.parallel.config import ALONE, Place
 from paceline_engine.parallel.group import Group
 from paceline_engine.runner import Runner
-from paceline_services.discovery import follow_addresses, resolve_host
 from paceline_services.errors import RequestError
-from paceline_services.placement import own_placement
-from paceline_services.process import run_service
-from paceline_services.server import Server
+from paceline_services.network.discovery import follow_addresses, resolve_host
+from paceline_services.network.placement import own_placement
+from paceline_services.network.subset import stable_subset
+from paceline_services.serving.process import run_service
+from paceline_services.serving.server import Server
 from paceline_services.settings import ServerSettings
-from paceline_services.subset import stable_subset
 from paceline_verifier.api.loaded import Loaded
 from paceline_verifier.api.service import VerifierApi
 from paceline_verifier.core.loop import Decoder

@@ -4,7 +4,7 @@ import time
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from paceline_services.metrics import LATENCY_BUCKETS
+from paceline_services.serving.metrics_endpoint import LATENCY_BUCKETS
 from paceline_verifier.core.sequence import Sequence
 from paceline_verifier.speculation.draft import Draft
 

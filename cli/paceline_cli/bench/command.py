@@ -27,7 +27,7 @@ from paceline_cli.connection import (
 from paceline_cli.failures import Failure
 from paceline_cli.options import option
 from paceline_cli.timing import summarize
-from paceline_services.logs import printable
+from paceline_services.telemetry.logs import printable
 
 _COUNT = click.IntRange(1, 1_000_000)
 _FILE = click.Path(dir_okay=False, path_type=Path)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from paceline_cli.bench.comparison import Category, Comparison
-from paceline_services.logs import printable
+from paceline_services.telemetry.logs import printable
 
 SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -9,7 +9,7 @@ from rich.text import Text
 from paceline_cli.bench.comparison import Category, Comparison
 from paceline_cli.bench.memory import RUNTIME_BYTES, WEIGHT_MARGIN
 from paceline_cli.timing import ratio
-from paceline_services.logs import printable
+from paceline_services.telemetry.logs import printable
 
 
 def number(value: float | None, form: str) -> str:

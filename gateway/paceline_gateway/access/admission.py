@@ -15,7 +15,7 @@ from paceline_gateway.access.keys import Key
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.errors import RequestError, overloaded
-from paceline_services.lifecycle import Lifecycle
+from paceline_services.serving.lifecycle import Lifecycle
 
 # The key of every caller of a gateway that has none.
 ANYONE = Key("")

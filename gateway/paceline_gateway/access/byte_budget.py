@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from paceline_services.errors import overloaded
-from paceline_services.products import MAX_HTTP_ANSWER_BYTES
-from paceline_services.transport import MAX_MESSAGE_BYTES
+from paceline_services.network.transport import MAX_MESSAGE_BYTES
+from paceline_services.protocol.limits import MAX_HTTP_ANSWER_BYTES
 
 # docs/api.md lists these limits.
 TENANT_REQUEST_BYTES = 4 * MAX_MESSAGE_BYTES

@@ -13,7 +13,7 @@ import grpc
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.fleet.routing import Replica
-from paceline_services.tally import Tally
+from paceline_services.serving.tally import Tally
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from paceline_gateway.fleet.polling import poll_pause
 from paceline_gateway.fleet.routing import Replica, resolve_model
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.settings import GatewaySettings
-from paceline_services.lifecycle import Lifecycle
-from paceline_services.transport import open_channel
+from paceline_services.network.transport import open_channel
+from paceline_services.serving.lifecycle import Lifecycle
 
 _SETTLE_SECONDS = 1.0
 

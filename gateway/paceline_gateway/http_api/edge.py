@@ -15,7 +15,7 @@ from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.exchange import Exchange
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.service import Core
-from paceline_services.tracing import TRACEPARENT_KEY
+from paceline_services.telemetry.tracing import TRACEPARENT_KEY
 
 _POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "

@@ -11,7 +11,7 @@ import grpc
 from paceline_gateway.http_api.shapes import ErrorResponse, JsonResponse
 from paceline_gateway.service import FAULT
 from paceline_services.errors import RequestError
-from paceline_services.transport import MAX_MESSAGE_BYTES
+from paceline_services.network.transport import MAX_MESSAGE_BYTES
 
 logger = logging.getLogger(__name__)
 

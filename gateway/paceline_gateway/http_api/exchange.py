@@ -8,8 +8,8 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
-from paceline_services.connections import HEADER_SECONDS, Connection
 from paceline_services.errors import overloaded
+from paceline_services.network.connections import HEADER_SECONDS, Connection
 
 # Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
 KEEP_ALIVE_SECONDS = 75

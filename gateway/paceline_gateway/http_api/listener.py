@@ -16,10 +16,10 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from paceline_gateway.http_api.exchange import BUSY_SHARE, KEEP_ALIVE_SECONDS
-from paceline_services.addresses import listen
-from paceline_services.connections import Connection, ConnectionPool
-from paceline_services.descriptors import HTTP_SHARE, descriptors_for
-from paceline_services.logs import OnceAMinute
+from paceline_services.network.addresses import listen
+from paceline_services.network.connections import Connection, ConnectionPool
+from paceline_services.network.descriptors import HTTP_SHARE, descriptors_for
+from paceline_services.telemetry.logs import OnceAMinute
 
 # After the drain, the time that finished answers get to leave. Other connections are then cut.
 _FLUSH_SECONDS = 0.25

@@ -10,7 +10,7 @@ import pytest
 from paceline_gateway.app import Gateway
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.errors import ListenError
-from paceline_services.server import serving
+from paceline_services.serving.server import serving
 from paceline_services.settings import ServerSettings
 from tests.gateway.fake_verifier import STATS, paused
 from tests.gateway.http_client import COMPLETIONS, error_of, events, http_over

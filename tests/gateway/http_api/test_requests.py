@@ -6,7 +6,7 @@ import pytest
 import pytest_asyncio
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.transport import MAX_MESSAGE_BYTES
+from paceline_services.network.transport import MAX_MESSAGE_BYTES
 from tests.gateway.fake_verifier import FakeVerifier
 from tests.gateway.http_client import CHAT, COMPLETIONS, body_for, error_of, http_over
 

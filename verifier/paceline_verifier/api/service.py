@@ -12,9 +12,9 @@ import psutil
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import RequestError, abort, unavailable
-from paceline_services.lifecycle import Lifecycle
-from paceline_services.request_records import recording
-from paceline_services.validation import validate_generate, validate_tokenize
+from paceline_services.protocol.validation import validate_generate, validate_tokenize
+from paceline_services.serving.lifecycle import Lifecycle
+from paceline_services.telemetry.request_records import recording
 from paceline_verifier.api.heartbeats import heartbeat_seconds, with_heartbeats
 from paceline_verifier.api.loaded import Loaded
 from paceline_verifier.api.response_stream import Responses

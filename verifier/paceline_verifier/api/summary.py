@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from paceline_services.request_records import RequestRecord
+from paceline_services.telemetry.request_records import RequestRecord
 from paceline_verifier.core.sequence import Sequence
 
 

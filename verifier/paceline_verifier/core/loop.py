@@ -19,7 +19,7 @@ from paceline_engine.cache.pages import PageAllocator, PageTable
 from paceline_engine.cost import StepCost
 from paceline_engine.runner import Runner
 from paceline_services.errors import RequestError, internal, unavailable, verifier_full
-from paceline_services.lifecycle import Lifecycle
+from paceline_services.serving.lifecycle import Lifecycle
 from paceline_verifier.core.committing import Committer, contained
 from paceline_verifier.core.fairness import has_place
 from paceline_verifier.core.request import Request

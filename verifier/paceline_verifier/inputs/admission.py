@@ -11,9 +11,9 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_engine.sampling.noise import noise_key
 from paceline_engine.sampling.processors import Penalties
 from paceline_engine.sampling.sampler import Sampling
-from paceline_services import products
 from paceline_services.errors import invalid_argument
-from paceline_services.request_records import current_traceparent
+from paceline_services.protocol import limits
+from paceline_services.telemetry.request_records import current_traceparent
 from paceline_verifier.api.resuming import as_admitted
 from paceline_verifier.core.request import GRAMMAR, LOOKUP, PREDICTION, Request
 from paceline_verifier.inputs.chat import allows_parallel_calls, offered_tools
@@ -49,8 +49,8 @@ class Admission:
         message, options, resuming = call.request, call.request.sampling, call.HasField("resume")
         prompt = list(call.resume.admitted.prompt) if resuming else self.tokenize(message)
         self._check_prompt(prompt, message.WhichOneof("input") or "input")
-        products.check_logprobs(options, len(prompt), whole=False)
-        products.check_stops(options, 1)
+        limits.check_logprobs(options, len(prompt), whole=False)
+        limits.check_stops(options, 1)
         request = self._with_sampling(call, prompt)
         request = self._with_output(request, message, constrained=compiled is not None)
         known = {*drafts, *message.speculation.drafts} if call.moved else drafts
@@ -114,7 +114,7 @@ class Admission:
         if options.echo and message.HasField("tokens"):
             echo = self._prompter.decode(prompt, special_tokens=True)
         if options.echo:
-            products.check_echo(options, [len(echo.encode())])
+            limits.check_echo(options, [len(echo.encode())])
         return replace(
             request,
             max_unread=_UNREAD_ENTRIES // ((options.n or 1) * (1 + options.logprobs)),

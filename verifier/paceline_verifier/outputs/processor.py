@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from paceline_services.products import tokens_in_slice
+from paceline_services.protocol.limits import tokens_in_slice
 from paceline_verifier.core.request import Request
 from paceline_verifier.outputs.logprobs import Logprob
 from paceline_verifier.outputs.markup import Call, Markup

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.cost import StepCost
-from paceline_services.draft_protocol import MAX_TREE_NODES
+from paceline_services.protocol.drafts import MAX_TREE_NODES
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation import budget
 from paceline_verifier.speculation.budget import Forecast

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from paceline_gateway.access.byte_budget import Charge
 from paceline_gateway.http_api.body.census import JsonCensus
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms, too_large
-from paceline_services.transport import MAX_MESSAGE_BYTES
+from paceline_services.network.transport import MAX_MESSAGE_BYTES
 
 # docs/api.md lists these limits.
 MAX_CONTAINERS = 1 << 18  # 16 for each message of the longest chat

@@ -15,8 +15,8 @@ from paceline_gateway.http_api.openai.bodies import GenerationBody
 from paceline_gateway.http_api.openai.receivers import Held, StreamedChoices, WholeChoices
 from paceline_gateway.http_api.openai.translation import Generation
 from paceline_gateway.service import Core
-from paceline_services import products
-from paceline_services.validation import validate_generate
+from paceline_services.protocol import limits
+from paceline_services.protocol.validation import validate_generate
 
 T = TypeVar("T")
 
@@ -116,24 +116,21 @@ class Answering:
         with in_openai_terms(first.parameters):
             # So that an option out of range is named, and not its product.
             validate_generate(replace(first, request=pb.GenerateStreamRequest(prompt="")).in_full())
-            products.check_predictions(shared.prediction, count)
+            limits.check_predictions(shared.prediction, count)
             ids = sum(len(each.request.tokens.ids) for each in self._prompts)
-            products.check_logprobs(sampling, ids, count, whole=whole)
+            limits.check_logprobs(sampling, ids, count, whole=whole)
             if not (sampling.echo and first.request.HasField("prompt")):
                 return
             sizes = [len(each.request.prompt.encode()) for each in self._prompts]
-            products.check_echo(sampling, sizes)
+            limits.check_echo(sampling, sizes)
         # A token has at least one byte, so most lists of texts pass without being tokenized.
         tokens, unread = 0, sum(sizes) + _ADDED_TOKENS * count
         for prompt, size in zip(self._prompts, sizes, strict=True):
-            if (
-                products.count_logprobs(sampling, tokens + unread, count, whole=whole)
-                <= products.MAX_LOGPROBS
-            ):
+            if limits.count_logprobs(sampling, tokens + unread, count, whole=whole) <= limits.MAX_LOGPROBS:
                 return
             with in_openai_terms(prompt.parameters):
                 tokens += await self._prompt_length(prompt.in_full())
-                products.check_logprobs(sampling, tokens, count, whole=whole)
+                limits.check_logprobs(sampling, tokens, count, whole=whole)
             unread -= size + _ADDED_TOKENS
 
     async def _for_each_prompt(

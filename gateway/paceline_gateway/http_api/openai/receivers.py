@@ -14,7 +14,7 @@ from paceline_gateway.http_api.openai.choices import (
     WholeChoice,
     with_prompt_logprobs,
 )
-from paceline_services import products
+from paceline_services.protocol import limits
 
 # Gets a part, one of its choices, and that choice as OpenAI's.
 SendChoice: TypeAlias = Callable[
@@ -31,7 +31,7 @@ class Held:
 
     def add(self, size: int) -> None:
         self._size += size
-        products.check_growth(self._size, products.MAX_HTTP_ANSWER_BYTES)
+        limits.check_growth(self._size, limits.MAX_HTTP_ANSWER_BYTES)
         self._charge(self._size)
 
 
@@ -51,7 +51,7 @@ class _Choices:
         self.last = pb.GenerateStreamResponse()
 
     def check(self, prompt_tokens: int) -> None:
-        products.check_logprobs(self._request.sampling, prompt_tokens, whole=self.whole)
+        limits.check_logprobs(self._request.sampling, prompt_tokens, whole=self.whole)
 
     async def take_prompt_logprobs(self, tokens: Sequence[pb.TokenLogprob]) -> None:
         self._prompt = prompt = self._prompt or PromptLogprobs()

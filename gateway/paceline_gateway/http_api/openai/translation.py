@@ -9,7 +9,7 @@ from typing import Any
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.http_api.errors import bad_request, missing, too_large, unsupported
 from paceline_gateway.http_api.openai import bodies
-from paceline_services.transport import MAX_MESSAGE_BYTES
+from paceline_services.network.transport import MAX_MESSAGE_BYTES
 
 # For a list of prompts: its length times n.
 MAX_CHOICES = 2048

@@ -7,7 +7,7 @@ import grpc
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.vocabulary import Vocabulary
-from paceline_services.draft_protocol import PROTOCOL_VERSION
+from paceline_services.protocol.drafts import PROTOCOL_VERSION
 
 Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.DraftRequest, pb.DraftResponse]"
 

@@ -15,7 +15,7 @@ from paceline.internal.v1 import draft_pb2 as pb
 from paceline.internal.v1 import draft_pb2_grpc
 from paceline.v1 import generation_pb2 as public
 from paceline_engine.cost import StepCost
-from paceline_services.placement import compete
+from paceline_services.network.placement import compete
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.speculation.remote.handshake import Call, Refused, Target, shake_hands
 from paceline_verifier.speculation.remote.opening import Opening

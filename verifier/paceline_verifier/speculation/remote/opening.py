@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.sampling.processors import Penalties
-from paceline_services.draft_protocol import EMPTY_PREFIX_HASH, extend_hash
+from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, extend_hash
 
 
 class Opening:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import grpc
 
 from paceline.v1 import generation_pb2 as public
-from paceline_services.transport import open_channel
+from paceline_services.network.transport import open_channel
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.speculation.remote.handshake import Target
 from paceline_verifier.speculation.remote.link import ProposerLink

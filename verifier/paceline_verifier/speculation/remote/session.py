@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.tree import Distribution, Tree, depths
-from paceline_services.draft_protocol import EMPTY_PREFIX_HASH, MAX_TREE_NODES, extend_hash
+from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, MAX_TREE_NODES, extend_hash
 from paceline_verifier.core.request import Request
 from paceline_verifier.core.sequence import Sequence
 from paceline_verifier.metrics import VerifierMetrics

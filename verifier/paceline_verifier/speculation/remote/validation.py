@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.cost import StepCost
 from paceline_engine.tree import ROOT, Distribution, Tree
-from paceline_services.draft_protocol import MAX_DISTRIBUTION_TOKENS
+from paceline_services.protocol.drafts import MAX_DISTRIBUTION_TOKENS
 
 
 class BadReply(Exception):

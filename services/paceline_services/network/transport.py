@@ -2,7 +2,7 @@
 
 import grpc
 
-from paceline_services.addresses import join_address
+from paceline_services.network.addresses import join_address
 
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 

@@ -12,11 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from paceline_services.addresses import join_address
-from paceline_services.descriptors import raise_descriptor_limit
-from paceline_services.json_logs import adopt_library_loggers
-from paceline_services.server import Server, Service, serving
+from paceline_services.network.addresses import join_address
+from paceline_services.network.descriptors import raise_descriptor_limit
+from paceline_services.serving.server import Server, Service, serving
 from paceline_services.settings import ServerSettings
+from paceline_services.telemetry.json_logs import adopt_library_loggers
 
 logger = logging.getLogger(__name__)
 

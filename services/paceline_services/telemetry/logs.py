@@ -5,8 +5,8 @@ import os
 import re
 import time
 
-from paceline_services import request_records
-from paceline_services.json_logs import JsonFormatter
+from paceline_services.telemetry import request_records
+from paceline_services.telemetry.json_logs import JsonFormatter
 
 # C0 and C1 controls except tab and newline, and the Unicode line separators.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")

@@ -13,15 +13,15 @@ from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
-from paceline_services.addresses import available_port, is_loopback, join_address, local_address
-from paceline_services.descriptors import GRPC_SHARE, HEALTH_SHARE, HTTP_SHARE, descriptors_for
 from paceline_services.errors import ListenError
-from paceline_services.lifecycle import Lifecycle
-from paceline_services.metrics import new_registry, serve_metrics
+from paceline_services.network.addresses import available_port, is_loopback, join_address, local_address
+from paceline_services.network.descriptors import GRPC_SHARE, HEALTH_SHARE, HTTP_SHARE, descriptors_for
+from paceline_services.network.tls import Identity, mutual_identity
+from paceline_services.network.transport import SERVER_OPTIONS
+from paceline_services.serving.lifecycle import Lifecycle
+from paceline_services.serving.metrics_endpoint import new_registry, serve_metrics
+from paceline_services.serving.standard_rpcs import add_health, add_reflection
 from paceline_services.settings import ServerSettings
-from paceline_services.standard_rpcs import add_health, add_reflection
-from paceline_services.tls import Identity, mutual_identity
-from paceline_services.transport import SERVER_OPTIONS
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 
-from paceline_services.logs import OnceAMinute
+from paceline_services.telemetry.logs import OnceAMinute
 
 logger = logging.getLogger(__name__)
 

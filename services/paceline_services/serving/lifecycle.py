@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 from grpc_health.v1 import health, health_pb2
 
 from paceline_services.errors import unavailable
-from paceline_services.tally import Tally
+from paceline_services.serving.tally import Tally
 
 # The health service that says whether the process should be kept. The empty name says whether it is ready.
 LIVENESS = "liveness"

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 
 from prometheus_client import CollectorRegistry, MetricsHandler, PlatformCollector, ProcessCollector
 
-from paceline_services.addresses import listen
-from paceline_services.connections import HEADER_SECONDS, Connection, ConnectionPool
-from paceline_services.descriptors import METRICS_SHARE, descriptors_for
-from paceline_services.logs import OnceAMinute
+from paceline_services.network.addresses import listen
+from paceline_services.network.connections import HEADER_SECONDS, Connection, ConnectionPool
+from paceline_services.network.descriptors import METRICS_SHARE, descriptors_for
+from paceline_services.telemetry.logs import OnceAMinute
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, NoReturn
 
-from paceline_services.addresses import join_address, split_address
+from paceline_services.network.addresses import join_address, split_address
 
 logger = logging.getLogger(__name__)
 

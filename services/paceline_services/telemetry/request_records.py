@@ -10,7 +10,7 @@ from contextvars import ContextVar
 import grpc
 
 from paceline_services.errors import RequestError
-from paceline_services.tracing import Span
+from paceline_services.telemetry.tracing import Span
 
 # Its level decides whether requests are logged.
 logger = logging.getLogger("paceline.requests")

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 
-from paceline_services.discovery import Resolver
+from paceline_services.network.discovery import Resolver
 
 
 def stable_subset(resolve: Resolver, size: int, key: bytes) -> Resolver:

@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from paceline_services.request_records import current_record
+from paceline_services.telemetry.request_records import current_record
 
 
 class JsonFormatter(logging.Formatter):

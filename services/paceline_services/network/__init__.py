@@ -1,0 +1,1 @@
+"""Addresses, connections, discovery and TLS."""

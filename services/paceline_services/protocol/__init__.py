@@ -1,0 +1,1 @@
+"""The rules on messages that several services share."""

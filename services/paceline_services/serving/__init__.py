@@ -1,0 +1,1 @@
+"""Running a service: gRPC, health, metrics and the drain."""
