@@ -16,7 +16,7 @@ from benchmarks.processes import services
 from benchmarks.tables import header, row
 from paceline.internal.v1 import draft_pb2, verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
-from paceline_cli.up import DEFAULT_DRAFT
+from paceline_cli.commands.up import DEFAULT_DRAFT
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.settings import EngineSettings
 from paceline_verifier.metrics import VerifierMetrics

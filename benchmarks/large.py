@@ -10,8 +10,8 @@ from benchmarks.processes import services
 from benchmarks.tables import header, row
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.bench.prompts import PROMPTS
-from paceline_cli.timing import Timing, summarize, time_request
-from paceline_cli.up import DEFAULT_DRAFT, DEFAULT_TARGET
+from paceline_cli.client.timing import Timing, summarize, time_request
+from paceline_cli.commands.up import DEFAULT_DRAFT, DEFAULT_TARGET
 
 _TARGETS = {
     "plain": (),

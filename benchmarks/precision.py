@@ -11,7 +11,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.steps import interleave, spread, step
 from benchmarks.tables import header, row
-from paceline_cli.up import DEFAULT_TARGET
+from paceline_cli.commands.up import DEFAULT_TARGET
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
 from paceline_engine.loading.checkpoint import Checkpoint

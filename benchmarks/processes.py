@@ -12,7 +12,7 @@ import psutil
 
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1.generation_pb2_grpc import GenerationServiceStub
-from paceline_cli.local_stack import CHILD_COMMAND
+from paceline_cli.launch.local_stack import CHILD_COMMAND
 from paceline_services.network.addresses import available_port
 from paceline_services.network.transport import open_channel
 

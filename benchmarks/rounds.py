@@ -15,8 +15,8 @@ from benchmarks import workloads
 from benchmarks.processes import services
 from benchmarks.tables import header, row
 from benchmarks.traced import read_calls
-from paceline_cli.timing import time_request
-from paceline_cli.up import DEFAULT_DRAFT, DEFAULT_TARGET
+from paceline_cli.client.timing import time_request
+from paceline_cli.commands.up import DEFAULT_DRAFT, DEFAULT_TARGET
 
 _PREFILL_ROWS = 12  # a draft's pass of more rows is reading the prompt
 _COLUMNS = ("Tokens", "Rows", "Draft steps", "Round, ms", "Target", "Drafting", "Draft's prefill", "Outside")

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.machine import Machine
 from benchmarks.tables import header, row, spread
-from paceline_cli.up import DEFAULT_DRAFT, DEFAULT_TARGET
+from paceline_cli.commands.up import DEFAULT_DRAFT, DEFAULT_TARGET
 from paceline_engine import kernels
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for

@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks.processes import services
 from benchmarks.tables import header, row, spread
 from paceline.v1 import generation_pb2 as pb
-from paceline_cli.local_stack import CHILD_COMMAND
-from paceline_cli.up import DEFAULT_DRAFT
+from paceline_cli.commands.up import DEFAULT_DRAFT
+from paceline_cli.launch.local_stack import CHILD_COMMAND
 
 _PACKAGE_FOLDERS = ("client", "gateway", "verifier", "proposer", "engine", "services", "cli")
 _PROMPT = "Bob is 33 and lives in Paris. He likes chess and sailing. Describe him as JSON:\n"

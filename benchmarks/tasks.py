@@ -11,8 +11,8 @@ import click
 from benchmarks import workloads
 from benchmarks.processes import services
 from benchmarks.tables import header, row
-from paceline_cli.timing import Timing, summarize, time_request
-from paceline_cli.up import DEFAULT_DRAFT, DEFAULT_TARGET
+from paceline_cli.client.timing import Timing, summarize, time_request
+from paceline_cli.commands.up import DEFAULT_DRAFT, DEFAULT_TARGET
 
 _SECOND_DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -21,7 +21,7 @@ from benchmarks.processes import services
 from benchmarks.soak import until
 from benchmarks.tables import header, row
 from paceline import AsyncClient, PacelineError
-from paceline_cli.local_stack import CHILD_COMMAND
+from paceline_cli.launch.local_stack import CHILD_COMMAND
 from tests.tiny import save_tiny
 
 _CAPPED = ("prlimit", f"--data={3 << 30}")

@@ -13,7 +13,7 @@ from benchmarks.peers import field, memory, report
 from benchmarks.peers.entrant import CONTEXT, PLAIN, Answer, Entrant, Setting, peer
 from benchmarks.peers.ours import SPECULATION, paceline
 from benchmarks.peers.tuning import Tuned, tuned
-from paceline_cli.up import DEFAULT_DRAFT, DEFAULT_TARGET
+from paceline_cli.commands.up import DEFAULT_DRAFT, DEFAULT_TARGET
 from paceline_engine.host_limits import usable_cores
 
 _OUR_FORMS = {"bf16": (PLAIN, SPECULATION), "int8": (SPECULATION,), "int4": (SPECULATION,)}

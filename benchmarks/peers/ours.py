@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.peers.entrant import CONTEXT, PLAIN, Answer, Setting
 from benchmarks.processes import services
 from paceline.v1 import generation_pb2 as pb
-from paceline_cli.timing import time_request
+from paceline_cli.client.timing import time_request
 
 SPECULATION = Setting("speculation")
 

@@ -5,11 +5,11 @@ import copy
 import click
 
 from paceline_cli.bench.command import bench
-from paceline_cli.chat import chat
-from paceline_cli.generate import generate
-from paceline_cli.services import check, gateway, proposer, verifier
-from paceline_cli.status import health, status
-from paceline_cli.up import up
+from paceline_cli.commands.chat import chat
+from paceline_cli.commands.generate import generate
+from paceline_cli.commands.services import check, gateway, proposer, verifier
+from paceline_cli.commands.status import health, status
+from paceline_cli.commands.up import up
 
 
 @click.group(

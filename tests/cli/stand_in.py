@@ -10,8 +10,9 @@ import time
 from functools import partial
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_cli import local_stack, up
 from paceline_cli.child import exit_with_parent
+from paceline_cli.commands import up
+from paceline_cli.launch import local_stack
 from paceline_cli.main import main
 from paceline_services.serving.process import run_service
 from paceline_services.settings import ServerSettings

@@ -2,7 +2,7 @@ from paceline import AsyncClient, Model
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.bench.comparison import Batch, build_requests, compare, compare_batches
 from paceline_cli.bench.prompts import Prompt
-from paceline_cli.timing import Timing, summarize, time_request
+from paceline_cli.client.timing import Timing, summarize, time_request
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
 
 

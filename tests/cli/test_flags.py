@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from paceline_cli import flags, up
+from paceline_cli.commands import up
+from paceline_cli.flags import services
 from paceline_cli.main import main
 from paceline_engine.errors import ModelError
 from paceline_engine.settings import EngineSettings
@@ -46,9 +47,9 @@ def started(monkeypatch):
     monkeypatch.setitem(
         sys.modules, "paceline_engine.loading.pairing", SimpleNamespace(check_pair=check_pair)
     )
-    monkeypatch.setattr("paceline_cli.services.configure_logging", lambda service, **options: None)
+    monkeypatch.setattr("paceline_cli.commands.services.configure_logging", lambda service, **options: None)
     monkeypatch.setattr(up, "run_stack", run_stack)
-    monkeypatch.setattr("paceline_cli.services.local_ranks", lambda shards, stages: nullcontext())
+    monkeypatch.setattr("paceline_cli.commands.services.local_ranks", lambda shards, stages: nullcontext())
     return calls
 
 
@@ -67,11 +68,11 @@ def settings_under_up(started, *arguments, **variables):
 @pytest.mark.parametrize(
     ("groups", "others"),
     [
-        ([flags.SERVER], set()),
-        ([flags.ENGINE], set()),
-        ([flags.PROPOSER], {"models", "engine"}),
-        ([flags.GATEWAY, flags.GATEWAY_PEERS], {"poll_interval"}),
-        ([flags.VERIFIER, flags.VERIFIER_PEERS], {"model", "engine"}),
+        ([services.SERVER], set()),
+        ([services.ENGINE], set()),
+        ([services.PROPOSER], {"models", "engine"}),
+        ([services.GATEWAY, services.GATEWAY_PEERS], {"poll_interval"}),
+        ([services.VERIFIER, services.VERIFIER_PEERS], {"model", "engine"}),
     ],
 )
 def test_every_setting_has_a_flag_and_every_flag_a_setting(groups, others):
@@ -132,7 +133,7 @@ def test_an_argument_overrides_the_model_variable(started):
 
 
 def test_the_port_variables_that_kubernetes_injects_are_ignored(started, monkeypatch):
-    monkeypatch.setattr("paceline_cli.services.available_port", lambda *_: 0)
+    monkeypatch.setattr("paceline_cli.commands.services.available_port", lambda *_: 0)
     paceline(
         "proposer", "m", PACELINE_GRPC_PORT="tcp://127.0.0.1:1", PACELINE_METRICS_PORT="tcp://127.0.0.1:2"
     )

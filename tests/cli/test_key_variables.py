@@ -6,8 +6,8 @@ from urllib.request import Request, urlopen
 
 import pytest
 
-from paceline_cli import up
-from paceline_cli.key_flags import KEY_VARIABLES
+from paceline_cli.commands import up
+from paceline_cli.flags.keys import KEY_VARIABLES
 from tests.cli.test_flags import paceline
 from tests.cli.test_up import running_up
 
@@ -22,7 +22,7 @@ def start(request, monkeypatch):
 
     monkeypatch.setattr(up, "run_stack", run_stack)
     monkeypatch.setattr("paceline_gateway.app.run", lambda settings, server: started.append(settings))
-    monkeypatch.setattr("paceline_cli.services.configure_logging", lambda service, **options: None)
+    monkeypatch.setattr("paceline_cli.commands.services.configure_logging", lambda service, **options: None)
 
     def run(*flags, **variables):
         output = paceline(*request.param, *flags, **dict.fromkeys(KEY_VARIABLES) | variables).output

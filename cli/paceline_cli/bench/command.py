@@ -16,7 +16,7 @@ from paceline_cli.bench import plot, report
 from paceline_cli.bench.comparison import Batch, Comparison, Request, build_requests, compare
 from paceline_cli.bench.prompt_files import read_prompts
 from paceline_cli.bench.prompts import PROMPTS, Prompt, select
-from paceline_cli.connection import (
+from paceline_cli.client.connection import (
     QUERY_TIMEOUT,
     Endpoint,
     connect,
@@ -24,9 +24,9 @@ from paceline_cli.connection import (
     find_model,
     model_option,
 )
+from paceline_cli.client.timing import summarize
 from paceline_cli.failures import Failure
-from paceline_cli.options import option
-from paceline_cli.timing import summarize
+from paceline_cli.flags.options import option
 from paceline_services.telemetry.logs import printable
 
 _COUNT = click.IntRange(1, 1_000_000)

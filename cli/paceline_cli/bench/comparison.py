@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from paceline import AsyncClient, Model, Options
 from paceline_cli.bench.memory import MemoryUse, PeakMemory
 from paceline_cli.bench.prompts import Messages, Prompt
-from paceline_cli.timing import Stopwatch, Summary, Timing, ratio, summarize
+from paceline_cli.client.timing import Stopwatch, Summary, Timing, ratio, summarize
 
 _WARM_UP_TOKENS = 16
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from paceline import AsyncClient
 from paceline.v1 import generation_pb2 as pb
-from paceline_cli.connection import QUERY_TIMEOUT
+from paceline_cli.client.connection import QUERY_TIMEOUT
 
 # A verifier should need no more than its weights with this margin, its KV pages in use, and the runtime.
 WEIGHT_MARGIN = 1.2

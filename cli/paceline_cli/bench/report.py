@@ -8,7 +8,7 @@ from rich.text import Text
 
 from paceline_cli.bench.comparison import Category, Comparison
 from paceline_cli.bench.memory import RUNTIME_BYTES, WEIGHT_MARGIN
-from paceline_cli.timing import ratio
+from paceline_cli.client.timing import ratio
 from paceline_services.telemetry.logs import printable
 
 

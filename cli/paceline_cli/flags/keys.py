@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from paceline_cli.failures import Failure
-from paceline_cli.flags import GATEWAY
-from paceline_cli.options import F, option
-from paceline_cli.vllm import api_keys
+from paceline_cli.flags.options import F, option
+from paceline_cli.flags.services import GATEWAY
+from paceline_cli.flags.vllm import api_keys
 from paceline_gateway.access.keys import secret
 from paceline_gateway.settings import GatewaySettings
 

@@ -12,8 +12,8 @@ from rich.filesize import decimal
 
 from paceline import PacelineError
 from paceline.v1 import generation_pb2 as pb
-from paceline_cli.connection import QUERY_TIMEOUT, Endpoint, connect, endpoint_options, explain
-from paceline_cli.options import option, seconds
+from paceline_cli.client.connection import QUERY_TIMEOUT, Endpoint, connect, endpoint_options, explain
+from paceline_cli.flags.options import option, seconds
 from paceline_services.network.transport import open_channel
 from paceline_services.serving.lifecycle import LIVENESS
 from paceline_services.telemetry.logs import printable

@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
-from paceline_cli.connection import Endpoint, connect, endpoint_options, find_model, model_option
-from paceline_cli.display import Display
-from paceline_cli.options import option
-from paceline_cli.request_flags import request_flags, request_options
+from paceline_cli.client.connection import Endpoint, connect, endpoint_options, find_model, model_option
+from paceline_cli.client.display import Display
+from paceline_cli.flags.options import option
+from paceline_cli.flags.requests import request_flags, request_options
 
 
 @click.command()

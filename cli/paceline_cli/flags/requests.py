@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from paceline import Options
-from paceline_cli.options import F, option
+from paceline_cli.flags.options import F, option
 from paceline_services.files import decode_text
 
 

@@ -9,7 +9,7 @@ import click
 import grpc
 
 from paceline import Client, Model, Options, PacelineError
-from paceline_cli.connection import (
+from paceline_cli.client.connection import (
     QUERY_TIMEOUT,
     Endpoint,
     connect,
@@ -18,9 +18,9 @@ from paceline_cli.connection import (
     find_model,
     model_option,
 )
-from paceline_cli.display import Display
+from paceline_cli.client.display import Display
 from paceline_cli.failures import Failure
-from paceline_cli.request_flags import request_flags, request_options
+from paceline_cli.flags.requests import request_flags, request_options
 
 _PROMPT = ">>> "
 

@@ -7,8 +7,8 @@ from typing import Any, get_args, get_type_hints
 
 import click
 
-from paceline_cli.options import F, address, duration, one_of, option, seconds, share, size
-from paceline_cli.vllm import DTYPE_ALIASES, QUANTIZATION_ALIASES
+from paceline_cli.flags.options import F, address, duration, one_of, option, seconds, share, size
+from paceline_cli.flags.vllm import DTYPE_ALIASES, QUANTIZATION_ALIASES
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.access.keys import secret
 from paceline_gateway.settings import GatewaySettings

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from paceline_cli.failures import Failure
-from paceline_cli.key_flags import KEY_VARIABLES
-from paceline_cli.options import VARIABLE_PREFIX
+from paceline_cli.flags.keys import KEY_VARIABLES
+from paceline_cli.flags.options import VARIABLE_PREFIX
 
 T = TypeVar("T")
 

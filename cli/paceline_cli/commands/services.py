@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from paceline_cli import vllm
 from paceline_cli.failures import startup_errors
-from paceline_cli.flags import (
+from paceline_cli.flags import vllm
+from paceline_cli.flags.keys import gateway_settings, listed_keys_option
+from paceline_cli.flags.services import (
     DEFAULT_PORTS,
     ENGINE,
     ENGINE_FILES,
@@ -19,8 +20,7 @@ from paceline_cli.flags import (
     VERIFIER,
     VERIFIER_PEERS,
 )
-from paceline_cli.key_flags import gateway_settings, listed_keys_option
-from paceline_cli.ranks import leave_signals_to_rank_0, local_ranks
+from paceline_cli.launch.ranks import leave_signals_to_rank_0, local_ranks
 from paceline_engine.parallel.config import given_place
 from paceline_engine.settings import EngineSettings
 from paceline_proposer.settings import ProposerSettings

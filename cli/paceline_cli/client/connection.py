@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 
 from paceline import Client, Model, PacelineError
-from paceline_cli import options
 from paceline_cli.failures import Failure, startup_errors
-from paceline_cli.flags import DEFAULT_PORTS
+from paceline_cli.flags import options
+from paceline_cli.flags.services import DEFAULT_PORTS
 from paceline_gateway.access.keys import read_key_file, secret
 from paceline_services.network.tls import read_authorities
 

@@ -8,7 +8,7 @@ from typing import TextIO
 import click
 
 from paceline import Response, TextSpan
-from paceline_cli.timing import Stopwatch, Timing, summarize
+from paceline_cli.client.timing import Stopwatch, Timing, summarize
 from paceline_services.telemetry.logs import printable
 
 _PALETTE = ("green", "cyan", "magenta", "yellow", "blue", "red")

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from paceline_cli.options import F, option
+from paceline_cli.flags.options import F, option
 from paceline_gateway.access.keys import secret
 
 # Tuning flags that mean nothing here, and whether each takes a value.

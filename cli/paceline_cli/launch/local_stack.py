@@ -17,10 +17,10 @@ import grpc
 
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
-from paceline_cli.connection import DEFAULT_ADDRESS
-from paceline_cli.flags import GATEWAY, SERVER
-from paceline_cli.options import VARIABLE_PREFIX
-from paceline_cli.supervisor import Child, ChildError, Supervisor, while_alive
+from paceline_cli.client.connection import DEFAULT_ADDRESS
+from paceline_cli.flags.options import VARIABLE_PREFIX
+from paceline_cli.flags.services import GATEWAY, SERVER
+from paceline_cli.launch.supervisor import Child, ChildError, Supervisor, while_alive
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.network.addresses import join_address, listen, local_address
 from paceline_services.network.tls import mutual_identity

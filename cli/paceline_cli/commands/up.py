@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
-from paceline_cli import vllm
+from paceline_cli.commands.services import server_settings
 from paceline_cli.failures import startup_errors
-from paceline_cli.flags import DEFAULT_PORTS, ENGINE, ENGINE_FILES, GATEWAY, SERVER, VERIFIER
-from paceline_cli.key_flags import gateway_settings, listed_keys_option
-from paceline_cli.local_stack import StackPlan, run_stack
-from paceline_cli.options import option
-from paceline_cli.services import server_settings
-from paceline_cli.supervisor import supervise
+from paceline_cli.flags import vllm
+from paceline_cli.flags.keys import gateway_settings, listed_keys_option
+from paceline_cli.flags.options import option
+from paceline_cli.flags.services import DEFAULT_PORTS, ENGINE, ENGINE_FILES, GATEWAY, SERVER, VERIFIER
+from paceline_cli.launch.local_stack import StackPlan, run_stack
+from paceline_cli.launch.supervisor import supervise
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.access.keys import read_keys
 from paceline_gateway.settings import GatewaySettings

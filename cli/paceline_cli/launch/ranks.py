@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from paceline_cli.local_stack import CHILD_COMMAND
+from paceline_cli.launch.local_stack import CHILD_COMMAND
 from paceline_engine.parallel.config import RENDEZVOUS_VARIABLE, Place
 
 log = logging.getLogger(__name__)
