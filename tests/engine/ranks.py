@@ -48,7 +48,7 @@ def parallel(name, shards, stages, path=None, **options):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch, on_path(path):
         lock = threading.Lock()
         for function in ("skeleton_of", "read_model"):
-            patch.setattr(loader, function, _one_at_a_time(getattr(loading, function), lock))
+            patch.setattr(loader, function, _one_at_a_time(getattr(loader, function), lock))
         patch.setattr(loader, "_load", record)
         patch.setattr(group_module, "_BEAT_SECONDS", 0.05)
         leader, *others = (

@@ -7,7 +7,7 @@ from paceline_engine.drafting.calibration import Calibration
 from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, extend_hash
 from paceline_verifier.speculation.draft import Guess, merge
 from tests.fuzz.mutation import CASES, fuzz, mutate_message
-from tests.verifier.test_session import PROMPT, Conversation
+from tests.verifier.speculation.test_session import PROMPT, Conversation
 
 TREE = {"tokens": [4, 5, 6, 7], "parents": [-1, -1, 0, 1], "probabilities": [0.5, 0.25, 1, 1]}
 ROW = {"tokens": [4, 5, 6, 7], "weights": [0.25] * 4}

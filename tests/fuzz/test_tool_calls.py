@@ -4,7 +4,7 @@ import json
 
 from paceline_verifier.outputs.markup import MARKERS
 from tests.fuzz.mutation import CASES, fuzz, mutated_text
-from tests.verifier.test_markup import ADD, TOOLS, parsed
+from tests.verifier.outputs.test_markup import ADD, TOOLS, parsed
 
 CALLS = [ADD, '{"name":"now"}', '{"parameters" : {"name": [{}]}, "name": "now", "name": "add"}']
 

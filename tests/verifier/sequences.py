@@ -1,8 +1,8 @@
 """Sequences without a model."""
 
 from paceline_engine.cache.pages import PageAllocator, PageTable
-from paceline_verifier.core.request import Request
-from paceline_verifier.core.sequence import Sequence
+from paceline_verifier.request import Request
+from paceline_verifier.sequence import Sequence
 
 
 def sequence_of(prompt, allocator=None, max_tokens=100, **options):

@@ -11,7 +11,7 @@ async def test_a_warm_up_that_is_refused_is_reported_as_the_models_fault(tiny):
 
 
 async def test_a_warm_up_that_fails_is_reported_as_the_models_fault(tiny, monkeypatch):
-    monkeypatch.setattr("paceline_verifier.core.sequence.Sequence.commit", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("paceline_verifier.sequence.Sequence.commit", lambda *arguments: 1 / 0)
     with pytest.raises(ModelError, match="in the warm-up, the verifier failed on this request"):
         async with verifier(tiny()):
             pass

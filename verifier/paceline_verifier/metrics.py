@@ -5,7 +5,7 @@ import time
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from paceline_services.serving.metrics_endpoint import LATENCY_BUCKETS
-from paceline_verifier.core.sequence import Sequence
+from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.draft import Draft
 
 _REPLY_OUTCOMES = ("on_time", "ahead", "late", "stale", "invalid", "unknown_session", "declined")

@@ -14,10 +14,10 @@ from paceline_services.errors import RequestError, internal
 from paceline_verifier.api.resuming import cannot_continue, replay, replay_grammars
 from paceline_verifier.core.fairness import TenantThreads
 from paceline_verifier.core.loop import Decoder
-from paceline_verifier.core.sequence import Sequence
 from paceline_verifier.inputs.admission import Admission
 from paceline_verifier.inputs.compiling import Compiled, compile_grammar
 from paceline_verifier.inputs.prompter import Prompter, is_long
+from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.remote.proposers import Proposers
 
 log = logging.getLogger(__name__)

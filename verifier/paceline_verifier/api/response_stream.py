@@ -7,8 +7,8 @@ from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.protocol.limits import tokens_in_slice
 from paceline_verifier.api.heartbeats import Write, heartbeat_seconds
-from paceline_verifier.core.sequence import Sequence
 from paceline_verifier.outputs.logprobs import Logprob
+from paceline_verifier.sequence import Sequence
 
 _FINISH_REASONS = {
     "stop": pb.FINISH_REASON_STOP,

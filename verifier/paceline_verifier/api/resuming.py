@@ -6,8 +6,8 @@ from dataclasses import replace
 from paceline.internal.v1 import verifier_pb2
 from paceline_engine.sampling.sampler import Sampling
 from paceline_services.errors import RequestError, unavailable
-from paceline_verifier.core.request import Request
-from paceline_verifier.core.sequence import Sequence
+from paceline_verifier.request import Request
+from paceline_verifier.sequence import Sequence
 
 
 def cannot_continue(cause: str) -> RequestError:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from paceline_services.telemetry.request_records import RequestRecord
-from paceline_verifier.core.sequence import Sequence
+from paceline_verifier.sequence import Sequence
 
 
 @contextmanager

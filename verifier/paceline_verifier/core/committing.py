@@ -18,8 +18,8 @@ from paceline_engine.grammar.protocol import CompilerBusy, GrammarError
 from paceline_engine.tree import ROOT
 from paceline_services.errors import RequestError, internal, invalid_argument, overloaded
 from paceline_verifier.core import acceptance
-from paceline_verifier.core.sequence import Sequence
 from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.draft import Draft
 from paceline_verifier.speculation.speculator import Speculation
 

@@ -22,11 +22,11 @@ from paceline_services.errors import RequestError, internal, unavailable, verifi
 from paceline_services.serving.lifecycle import Lifecycle
 from paceline_verifier.core.committing import Committer, contained
 from paceline_verifier.core.fairness import has_place
-from paceline_verifier.core.request import Request
 from paceline_verifier.core.scheduler import Scheduler
-from paceline_verifier.core.sequence import Sequence
 from paceline_verifier.inputs.prompter import Prompter
 from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.request import Request
+from paceline_verifier.sequence import Sequence
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation.draft import Draft
 from paceline_verifier.speculation.speculator import Speculation

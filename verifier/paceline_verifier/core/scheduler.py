@@ -6,7 +6,7 @@ from itertools import chain
 
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
 from paceline_verifier.core.fairness import Turns
-from paceline_verifier.core.sequence import Sequence
+from paceline_verifier.sequence import Sequence
 
 _SCORED_ROWS = 4 * PAGE_SIZE  # of a prompt whose logprobs are wanted; each has a whole row of logits
 _SHORTER = 4  # times; so little is computed twice if the two prompts start alike

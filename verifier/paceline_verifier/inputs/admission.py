@@ -15,11 +15,11 @@ from paceline_services.errors import invalid_argument
 from paceline_services.protocol import limits
 from paceline_services.telemetry.request_records import current_traceparent
 from paceline_verifier.api.resuming import as_admitted
-from paceline_verifier.core.request import GRAMMAR, LOOKUP, PREDICTION, Request
 from paceline_verifier.inputs.chat import allows_parallel_calls, offered_tools
 from paceline_verifier.inputs.compiling import Compiled
 from paceline_verifier.inputs.prompter import Input, Prompter
 from paceline_verifier.outputs.markup import THINK
+from paceline_verifier.request import GRAMMAR, LOOKUP, PREDICTION, Request
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation.remote.opening import Opening
 from paceline_verifier.speculation.sources.lookup import NgramIndex

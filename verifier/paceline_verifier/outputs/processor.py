@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from paceline_services.protocol.limits import tokens_in_slice
-from paceline_verifier.core.request import Request
 from paceline_verifier.outputs.logprobs import Logprob
 from paceline_verifier.outputs.markup import Call, Markup
 from paceline_verifier.outputs.text import Detokenizer, StopScanner
+from paceline_verifier.request import Request
 
 _UNREAD_SECONDS = 10.0
 

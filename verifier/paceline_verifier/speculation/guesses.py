@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from paceline_engine.drafting.calibration import Calibration
 from paceline_engine.tree import Tree
-from paceline_verifier.core.request import GRAMMAR, LOOKUP, PREDICTION
-from paceline_verifier.core.sequence import Sequence
+from paceline_verifier.request import GRAMMAR, LOOKUP, PREDICTION
+from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.budget import second_chance
 from paceline_verifier.speculation.draft import Draft, Guess, merge
 from paceline_verifier.speculation.remote.link import ProposerLink

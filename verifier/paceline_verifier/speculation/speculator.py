@@ -9,8 +9,8 @@ from functools import partial
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.cost import StepCost
 from paceline_engine.drafting.calibration import Calibration
-from paceline_verifier.core.sequence import Sequence
 from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.sequence import Sequence
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation import budget
 from paceline_verifier.speculation.draft import Draft

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.tree import Distribution, Tree, depths
 from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, MAX_TREE_NODES, extend_hash
-from paceline_verifier.core.request import Request
-from paceline_verifier.core.sequence import Sequence
 from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.request import Request
+from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.remote.link import ProposerLink
 from paceline_verifier.speculation.remote.opening import Opening
 from paceline_verifier.speculation.remote.validation import BadReply, read_distributions, read_tree

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from paceline_engine.cache.pages import PageTable
 from paceline_engine.sampling.processors import Steering
 from paceline_services.errors import RequestError
-from paceline_verifier.core.request import Request
 from paceline_verifier.outputs.logprobs import Logprob, logprob_of
 from paceline_verifier.outputs.processor import Answer
+from paceline_verifier.request import Request
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort", "error"]
 

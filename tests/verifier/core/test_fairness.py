@@ -11,8 +11,8 @@ from paceline_engine.cache.pages import PAGE_SIZE, PageAllocator
 from paceline_verifier.core.fairness import TenantThreads, has_place
 from paceline_verifier.core.scheduler import Scheduler
 from tests.services.eventually import eventually
+from tests.verifier.core.test_scheduler import step
 from tests.verifier.sequences import sequence_of
-from tests.verifier.test_scheduler import step
 
 
 def add(scheduler, allocator, tenant, count=1, length=4, max_tokens=1000):
