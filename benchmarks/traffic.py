@@ -39,10 +39,10 @@ class Job:
         """Returns each choice's tokens, text, logprobs and finish reason, and the token counts."""
         choices: dict[int, list[Any]] = {}
 
-        def note(index: int, *news: Any) -> None:
+        def note(index: int, *delta: Any) -> None:
             on_part()
             so_far = choices.get(index, [[], "", [], ""])
-            choices[index] = [old + new for old, new in zip(so_far, news, strict=True)]
+            choices[index] = [old + new for old, new in zip(so_far, delta, strict=True)]
 
         over = self._over_http if self.way == "HTTP stream" else self._over_grpc
         return choices, await over(gateway, note, speculation)

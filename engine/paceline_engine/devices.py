@@ -7,7 +7,7 @@ import torch
 
 from paceline_engine import host_limits, kernels
 from paceline_engine.errors import ModelError
-from paceline_engine.parallel.config import Place
+from paceline_engine.parallel.config import ParallelConfig
 from paceline_engine.settings import EngineSettings
 
 # Of the memory that is free after loading. The rest is for activations, logits and the host's other programs.
@@ -24,7 +24,7 @@ class Room:
     flag: str = ""  # the one that raises `free_bytes`, if any does
 
 
-def choose_device(name: str, place: Place) -> torch.device:
+def choose_device(name: str, parallel: ParallelConfig) -> torch.device:
     """A host's ranks take consecutive GPUs, from the one that is named."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,11 +33,11 @@ def choose_device(name: str, place: Place) -> torch.device:
     if name == "cpu":
         return torch.device(name)
     first, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
-    if (needed := first + max(place.local_ranks, place.local_rank + 1)) > count:
+    if (needed := first + max(parallel.local_ranks, parallel.local_rank + 1)) > count:
         raise ModelError(
             f"--device {name}: torch sees {count} GPUs, and this needs {needed}; use --device cpu"
         )
-    return torch.device("cuda", first + place.local_rank)
+    return torch.device("cuda", first + parallel.local_rank)
 
 
 def make_current(device: torch.device) -> None:
@@ -54,11 +54,11 @@ def activations_on(device: torch.device, weights: torch.dtype) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else weights
 
 
-def room_on(device: torch.device, settings: EngineSettings, place: Place) -> Room:
+def room_on(device: torch.device, settings: EngineSettings, parallel: ParallelConfig) -> Room:
     """This rank's part of the host's free memory, or what is left of its share of a GPU."""
     if device.type == "cpu":
         kv_part = _KV_PART_ON_HOST * settings.kv_cache_share
-        return Room(host_limits.free_memory() // place.local_ranks, kv_part, "hosts")
+        return Room(host_limits.free_memory() // parallel.local_ranks, kv_part, "hosts")
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * settings.gpu_memory_utilization) - torch.cuda.memory_reserved(device)

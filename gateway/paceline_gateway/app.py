@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from paceline.v1 import generation_pb2
-from paceline_gateway.access.admission import Door
+from paceline_gateway.access.admission import Admission
 from paceline_gateway.access.keys import read_keys
 from paceline_gateway.failover.retry import Failover
 from paceline_gateway.fleet.registry import Fleet
@@ -14,7 +14,7 @@ from paceline_gateway.grpc_api import GenerationApi
 from paceline_gateway.http_api.edge import HttpApi
 from paceline_gateway.http_api.listener import serve_http
 from paceline_gateway.metrics import GatewayMetrics
-from paceline_gateway.service import Core
+from paceline_gateway.service import GatewayService
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.network.addresses import join_address, local_address
 from paceline_services.network.discovery import follow_addresses
@@ -39,15 +39,15 @@ class Gateway:
         server.guard(self._identity, "" if keys else "--api-key or --api-key-file")
         metrics = GatewayMetrics(server.registry)
         self.fleet = Fleet(server.lifecycle, metrics, settings, server.peer_credentials)
-        core = Core(
+        service = GatewayService(
             self.fleet, Failover(self.fleet, metrics, settings.resume_wait), server.lifecycle, metrics
         )
-        door = Door(keys, settings, server.lifecycle, metrics)
-        service = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]
+        admission = Admission(keys, settings, server.lifecycle, metrics)
+        descriptor = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]
         server.add_servicer(
-            GenerationApi(core, door, metrics), partial(add_undecoded, service=service), service
+            GenerationApi(service, admission, metrics), partial(add_undecoded, service=descriptor), descriptor
         )
-        server.add_listener(partial(self._listen, HttpApi(core, door, metrics)))
+        server.add_listener(partial(self._listen, HttpApi(service, admission, metrics)))
 
     @asynccontextmanager
     async def _listen(self, api: HttpApi, host: str) -> AsyncIterator[None]:

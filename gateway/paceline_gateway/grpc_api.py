@@ -10,10 +10,10 @@ import grpc
 from google.protobuf.message import Message
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.access.admission import Door
+from paceline_gateway.access.admission import Admission
 from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
 from paceline_gateway.metrics import GatewayMetrics
-from paceline_gateway.service import FAULT, Core
+from paceline_gateway.service import FAULT, GatewayService
 from paceline_services.errors import RequestError, abort, internal
 from paceline_services.serving.decoding import read_request
 from paceline_services.telemetry.tracing import TRACEPARENT_KEY
@@ -27,25 +27,25 @@ M = TypeVar("M", bound=Message)
 class GenerationApi:
     """For `add_undecoded`: a request is read only once its key has been checked."""
 
-    def __init__(self, core: Core, door: Door, metrics: GatewayMetrics) -> None:
-        self._core = core
-        self._door = door
+    def __init__(self, service: GatewayService, admission: Admission, metrics: GatewayMetrics) -> None:
+        self._service = service
+        self._admission = admission
         self._metrics = metrics
 
     async def Generate(self, _: object, context: Context) -> bytes:
         async with (
             self._serve("Generate", context) as call,
-            self._door.admit(call.method, call.key),
+            self._admission.admit(call.method, call.key),
             self._read(call, context, pb.GenerateStreamRequest) as request,  # it has the same fields
         ):
-            response = await self._core.generate(call, request)
+            response = await self._service.generate(call, request)
             await _send_headers(context, call)
             return response
 
     async def GenerateStream(self, _: object, context: Context) -> None:
         async with (
             self._serve("GenerateStream", context) as call,
-            self._door.admit(call.method, call.key) as attend,
+            self._admission.admit(call.method, call.key) as attend,
             self._read(call, context, pb.GenerateStreamRequest) as request,
         ):
             begun = False
@@ -58,15 +58,15 @@ class GenerationApi:
                 with _client_present():
                     await attend(context.write(part))
 
-            await self._core.stream(call, request, deliver)
+            await self._service.stream(call, request, deliver)
 
     async def Tokenize(self, _: object, context: Context) -> pb.TokenizeResponse:
         async with (
             self._serve("Tokenize", context) as call,
-            self._door.admit(call.method, call.key),
+            self._admission.admit(call.method, call.key),
             self._read(call, context, pb.TokenizeRequest) as request,
         ):
-            response = await self._core.tokenize(call, request)
+            response = await self._service.tokenize(call, request)
             await _send_headers(context, call)
             return response
 
@@ -75,16 +75,16 @@ class GenerationApi:
             self._serve("ListModels", context) as call,
             self._read(call, context, pb.ListModelsRequest),
         ):
-            return pb.ListModelsResponse(models=self._core.models(call.key))
+            return pb.ListModelsResponse(models=self._service.models(call.key))
 
     async def GetStatus(self, _: object, context: Context) -> pb.GetStatusResponse:
         async with self._serve("GetStatus", context) as call, self._read(call, context, pb.GetStatusRequest):
-            return pb.GetStatusResponse(verifiers=await self._core.statuses(call.key))
+            return pb.GetStatusResponse(verifiers=await self._service.statuses(call.key))
 
     @asynccontextmanager
     async def _read(self, call: Call, context: Context, kind: type[M]) -> AsyncIterator[M]:
         """The request counts against its tenant's budget until the block ends."""
-        with self._door.bodies.account(call.key.tenant) as charge:
+        with self._admission.bodies.account(call.key.tenant) as charge:
             try:
                 request = await read_request(context, kind, charge)
             except RequestError as error:
@@ -100,14 +100,14 @@ class GenerationApi:
         until_sent = ExitStack()  # gRPC sends a whole answer only after the method has returned it
         context.add_done_callback(lambda _: until_sent.close())  # type: ignore[arg-type]
         try:
-            key = self._door.identify(method, str(metadata.get("authorization", "")))
+            key = self._admission.identify(method, str(metadata.get("authorization", "")))
             call = Call(
                 method=method,
                 key=key,
                 request_id=request_id(metadata.get(REQUEST_ID_KEY)),
                 traceparent=str(metadata.get(TRACEPARENT_KEY, "")),
                 seconds_left=context.time_remaining,
-                charge_answer=until_sent.enter_context(self._door.answers.account(key.tenant)),
+                charge_answer=until_sent.enter_context(self._admission.answers.account(key.tenant)),
             )
             trailers.append((REQUEST_ID_KEY, call.request_id))  # a call may fail before its headers
             yield call

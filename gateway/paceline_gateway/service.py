@@ -15,7 +15,7 @@ from paceline_gateway.access.keys import Key
 from paceline_gateway.access.pacing import Pacer
 from paceline_gateway.call import Call
 from paceline_gateway.failover.progress import Progress
-from paceline_gateway.failover.retry import Failover, Journey
+from paceline_gateway.failover.retry import Failover, RetryState
 from paceline_gateway.fleet.link import VerifierLink
 from paceline_gateway.fleet.registry import Fleet
 from paceline_gateway.fleet.routing import prefix_key
@@ -33,7 +33,7 @@ from paceline_services.telemetry.request_records import recording
 FAULT = "the gateway failed; its log has the cause"
 
 
-class Core:
+class GatewayService:
     """A request fails with RequestError. Cancelling it frees it."""
 
     def __init__(
@@ -65,10 +65,8 @@ class Core:
             await self._pacer.run(request.ByteSize(), partial(validate_tokenize, request))
             prepared = verifier_pb2.TokenizeRequest(request=request, tenant=call.key.tenant)
             prepared.request.model = model
-            journey = Journey(request_id=call.request_id, model=model)
-            return await self._failover.run(
-                journey, lambda link: link.tokenize(prepared, call.seconds_left())
-            )
+            state = RetryState(request_id=call.request_id, model=model)
+            return await self._failover.run(state, lambda link: link.tokenize(prepared, call.seconds_left()))
 
     def models(self, key: Key) -> list[pb.Model]:
         ready = [status for status in self._fleet.statuses() if status.ready and key.allows(status.model)]
@@ -105,14 +103,14 @@ class Core:
             prepared.tenant = call.key.tenant
             prepared.prompts_at_once = prompts_at_once
             progress = Progress(prepared, receiver)
-            journey = Journey(
+            state = RetryState(
                 request_id=call.request_id,
                 model=model,
                 prefix=prefix_key(prepared.request),
                 request=request,
                 progress=progress,
             )
-            await self._failover.run(journey, partial(self._attempt, call, progress, arrival))
+            await self._failover.run(state, partial(self._attempt, call, progress, arrival))
 
     async def _attempt(
         self, call: Call, progress: Progress, arrival: float | None, link: VerifierLink

@@ -26,7 +26,7 @@ _MASK_WAIT_ALONE, _MASK_WAIT_SHARED = 0.05, 0.003
 
 
 @dataclass(eq=False)
-class Seat:
+class ScheduledSession:
     """A session, and the verifier's stream that it belongs to."""
 
     session: Session
@@ -56,123 +56,131 @@ class Drafter:
         self.vocabulary = vocabulary
         self.cost = cost
         self.allocator = PageAllocator(runner.pool.pages, share_prefixes=settings.enable_prefix_caching)
-        self.seats: dict[Seat, None] = {}
+        self.sessions: dict[ScheduledSession, None] = {}
         self._settings = settings
         self._metrics = metrics
         self._steps = 0
-        metrics.watch(self.allocator, self.seats)
+        metrics.watch(self.allocator, self.sessions)
 
     def new_session(self, options: Options, target_vocabulary: int) -> Session:
         return Session(self.runner, self.allocator, options, target_vocabulary)
 
-    def close(self, seat: Seat) -> None:
-        seat.session.close()
-        del self.seats[seat]
+    def close(self, scheduled: ScheduledSession) -> None:
+        scheduled.session.close()
+        del self.sessions[scheduled]
 
-    def plan(self) -> dict[Seat, Span]:
+    def plan(self) -> dict[ScheduledSession, Span]:
         """The next step. Sessions that have reached their goal are delivered instead."""
         active = self._in_fair_order()
-        awaited = [seat for seat in active if seat.session.goal and seat.session.goal.verifying is None]
-        if streams := {seat.stream for seat in awaited}:
+        awaited = [
+            scheduled
+            for scheduled in active
+            if scheduled.session.goal and scheduled.session.goal.verifying is None
+        ]
+        if streams := {scheduled.stream for scheduled in awaited}:
             # Nobody waits for drafting ahead, so it yields to those who do wait. Another verifier's
             # catching up does not: that verifier asks for no tree until it is done.
             active = awaited + [
-                seat for seat in active if seat.stream not in streams and seat.session.backlog
+                scheduled
+                for scheduled in active
+                if scheduled.stream not in streams and scheduled.session.backlog
             ]
         rows = self._settings.max_num_batched_tokens
         # Of all sessions: one that is idle now may ask at any moment, and a step cannot be interrupted.
-        catching_up = all(seat.session.backlog > self.cost.free_rows for seat in self.seats)
+        catching_up = all(scheduled.session.backlog > self.cost.free_rows for scheduled in self.sessions)
         prefill_rows = self.cost.free_rows * (
             _PREFILL_FLOORS_ALONE if catching_up else _PREFILL_FLOORS_SHARED
         )
         width = max(1, round(self.cost.floor / self.cost.per_row / max(1, len(active))))
-        planned: dict[Seat, Span] = {}
-        for seat in active:
-            session = seat.session
+        planned: dict[ScheduledSession, Span] = {}
+        for scheduled in active:
+            session = scheduled.session
             if not rows or len(planned) == self._settings.max_num_seqs:
                 break
-            if seat not in self.seats or not self._make_room(seat, planned):
+            if scheduled not in self.sessions or not self._make_room(scheduled, planned):
                 continue
             prefilling = session.backlog > 2
             if prefilling and prefill_rows <= 0:
                 continue
             if span := session.plan(min(rows, prefill_rows) if prefilling else rows, width):
-                planned[seat] = span
+                planned[scheduled] = span
                 rows -= len(span.tokens)
                 prefill_rows -= len(span.tokens) if prefilling else 0
             else:
                 if session.goal and session.goal.verifying is None:
-                    seat.deliver()
+                    scheduled.deliver()
                 session.goal = None
         return planned
 
     @property
     def busy(self) -> bool:
-        return any(seat.session.goal for seat in self.seats)
+        return any(scheduled.session.goal for scheduled in self.sessions)
 
-    async def step(self, planned: dict[Seat, Span]) -> None:
+    async def step(self, planned: dict[ScheduledSession, Span]) -> None:
         spans = list(planned.values())
-        masks = [task for seat, span in planned.items() if (task := seat.session.fetch_masks(span))]
+        masks = [task for scheduled, span in planned.items() if (task := scheduled.session.fetch_masks(span))]
         start = time.perf_counter()
         try:
             outputs = await asyncio.to_thread(self.runner.run, spans)
         except Exception:
             log.exception("a step of %s failed; dropping its %d sessions", self.name, len(planned))
-            for seat in planned:
-                self._decline(seat)
+            for scheduled in planned:
+                self._decline(scheduled)
             return
-        waited = await _wait_for_masks(masks, alone=len(self.seats) == 1)
+        waited = await _wait_for_masks(masks, alone=len(self.sessions) == 1)
         self._steps += 1
-        for (seat, span), logits in zip(planned.items(), outputs, strict=True):
-            seat.session.absorb(span, logits)
-            seat.last_served = self._steps
+        for (scheduled, span), logits in zip(planned.items(), outputs, strict=True):
+            scheduled.session.absorb(span, logits)
+            scheduled.last_served = self._steps
         seconds, rows = time.perf_counter() - start - waited, sum(len(span.tokens) for span in spans)
         self.cost.observe(rows, seconds)
         self._metrics.stepped(rows, seconds)
-        for seat in planned:
-            goal = seat.session.goal
+        for scheduled in planned:
+            goal = scheduled.session.goal
             assert goal
             goal.compute_seconds += seconds
-            if goal.verifying is not None and not seat.session.backlog:
-                seat.deliver()
+            if goal.verifying is not None and not scheduled.session.backlog:
+                scheduled.deliver()
 
-    def _in_fair_order(self) -> list[Seat]:
+    def _in_fair_order(self) -> list[ScheduledSession]:
         """Verifiers take turns, however many sessions each has. The longest unserved goes first."""
-        queues: dict[Hashable, list[Seat]] = {}
+        queues: dict[Hashable, list[ScheduledSession]] = {}
         served: dict[Hashable, int] = {}
-        for seat in sorted(self.seats, key=lambda seat: seat.last_served):
-            served[seat.stream] = seat.last_served
-            if seat.session.goal:
-                queues.setdefault(seat.stream, []).append(seat)
+        for scheduled in sorted(self.sessions, key=lambda scheduled: scheduled.last_served):
+            served[scheduled.stream] = scheduled.last_served
+            if scheduled.session.goal:
+                queues.setdefault(scheduled.stream, []).append(scheduled)
         turns = zip_longest(*(queues[stream] for stream in sorted(queues, key=served.__getitem__)))
-        return [seat for turn in turns for seat in turn if seat]
+        return [scheduled for turn in turns for scheduled in turn if scheduled]
 
-    def _make_room(self, seat: Seat, planned: dict[Seat, Span]) -> bool:
+    def _make_room(self, scheduled: ScheduledSession, planned: dict[ScheduledSession, Span]) -> bool:
         """Reserves the session's pages, at the expense of a verifier that holds more than this one would."""
-        session = seat.session
+        session = scheduled.session
         session.reuse_prefix()
         while not session.table.reserve(session.slots_needed):
             held: dict[Hashable, int] = {}
-            for other in self.seats:
-                slots = other.session.slots_needed if other is seat or other.session.table.pages else 0
+            for other in self.sessions:
+                slots = other.session.slots_needed if other is scheduled or other.session.table.pages else 0
                 held[other.stream] = held.get(other.stream, 0) + slots
             victims = [
                 other
-                for other in self.seats
-                if held[other.stream] > held[seat.stream]
+                for other in self.sessions
+                if held[other.stream] > held[scheduled.stream]
                 and other.session.table.pages
                 and other not in planned
             ]
-            victim = max(victims, key=lambda other: (held[other.stream], -other.last_served), default=seat)
+            victim = max(
+                victims, key=lambda other: (held[other.stream], -other.last_served), default=scheduled
+            )
             self._decline(victim)
-            if victim is seat:
+            if victim is scheduled:
                 return False
         return True
 
-    def _decline(self, seat: Seat) -> None:
+    def _decline(self, scheduled: ScheduledSession) -> None:
         self._metrics.declined.inc()
-        self.close(seat)
-        seat.declined()
+        self.close(scheduled)
+        scheduled.declined()
 
 
 async def _wait_for_masks(masks: list[asyncio.Task[None]], *, alone: bool) -> float:

@@ -66,7 +66,7 @@ class ProposerApi:
     def _load(self) -> pb.Load:
         drafters = self._worker.drafters.values()
         return pb.Load(
-            sessions=sum(len(drafter.seats) for drafter in drafters),
+            sessions=sum(len(drafter.sessions) for drafter in drafters),
             costs={
                 drafter.name: pb.StepCost(floor_seconds=drafter.cost.floor, row_seconds=drafter.cost.per_row)
                 for drafter in drafters

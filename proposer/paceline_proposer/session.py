@@ -15,7 +15,7 @@ from paceline_engine.drafting import growth
 from paceline_engine.drafting.growth import Limits, Node
 from paceline_engine.grammar.protocol import GrammarError
 from paceline_engine.runner import Runner
-from paceline_engine.sampling.processors import Steering
+from paceline_engine.sampling.processors import LogitsProcessors
 from paceline_engine.sampling.sampler import Sampling, sparse_distribution, top_tokens
 from paceline_engine.tree import Distribution, Tree
 from paceline_proposer.echo import Echo
@@ -33,7 +33,7 @@ _CHILDREN_KEPT = 4
 @dataclass(frozen=True)
 class Options:
     sampling: Sampling
-    steering: Steering
+    processors: LogitsProcessors
     prompt_length: int
     salt: str
 
@@ -57,7 +57,7 @@ class Session:
         self._runner = runner
         self._options = options
         self._sampling = options.sampling
-        self._grammar = options.steering.grammar
+        self._grammar = options.processors.grammar
         self._vocabulary = min(target_vocabulary, runner.vocabulary_size)
         self._random = np.random.default_rng()
         self.table = PageTable(allocator, options.salt)
@@ -75,7 +75,7 @@ class Session:
         self.goal = goal
         output = tokens[max(0, self._options.prompt_length - self.length) :]
         for token in output:
-            self._options.steering.push(token)
+            self._options.processors.push(token)
         if self._grammar:
             self._grammar.push(output)
         self.length += len(tokens)
@@ -158,7 +158,7 @@ class Session:
         tip = leaves[0] if leaves else self._root
         # The last of the free rows is not quite free, and a hunch is mostly wrong.
         spare = min(min(room, width - 1 - len(trunk)) - len(leaves), deepest - tip.depth)
-        self._growing = leaves + self._hunches(tip, spare)
+        self._growing = leaves + self._ngram_lookahead(tip, spare)
         self.table.reserve(self.slots_needed + len(self._growing))
         return Span(
             trunk + [node.token for node in self._growing],
@@ -209,7 +209,7 @@ class Session:
             return []
         return growth.leaves_to_grow_ahead(self._root, self.goal.verifying, limits, width)
 
-    def _hunches(self, tip: Node, most: int) -> list[Node]:
+    def _ngram_lookahead(self, tip: Node, most: int) -> list[Node]:
         """A chain under `tip`, run before the draft has guessed it. What it does not guess is ignored."""
         assert self.goal
         most = min(most, self.goal.limits.max_depth - 1 - tip.depth)
@@ -225,7 +225,7 @@ class Session:
         logits, limits = logits[: self._vocabulary], self.goal.limits
         # Where the draft cannot follow the grammar, or the mask is late, it guesses freely.
         with suppress(GrammarError):
-            logits = self._options.steering.apply(logits, node.path)
+            logits = self._options.processors.apply(logits, node.path)
         if not limits.branching:
             count = max(limits.max_children, _CHILDREN_KEPT)
             guesses = top_tokens(logits, self._sampling, self.length + node.depth, count)

@@ -8,10 +8,10 @@ from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.drafting.calibration import CLASSES
 from paceline_engine.drafting.growth import Limits
 from paceline_engine.grammar.masks import Grammars
-from paceline_engine.sampling.processors import Penalties, Steering
+from paceline_engine.sampling.processors import LogitsProcessors, Penalties
 from paceline_engine.sampling.sampler import Sampling
 from paceline_engine.tree import Tree
-from paceline_proposer.drafter import Drafter, Seat
+from paceline_proposer.drafter import Drafter, ScheduledSession
 from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import ProposerMetrics
 from paceline_proposer.session import Goal, Options
@@ -27,7 +27,7 @@ class Stream:
     def __init__(self, terms: Terms, metrics: ProposerMetrics) -> None:
         self._terms = terms
         self._metrics = metrics
-        self._sessions: dict[int, tuple[Drafter, Seat]] = {}
+        self._sessions: dict[int, tuple[Drafter, ScheduledSession]] = {}
         self._records: dict[int, RequestRecord] = {}  # of the sessions that serve a request
         self.outbox: dict[int, pb.TreeReply] = {}
         self.has_replies = asyncio.Event()
@@ -53,13 +53,13 @@ class Stream:
         if request.HasField("open"):
             self._close(number)
             self._open(number, request)
-        _, seat = self._sessions.get(number, (None, None))
+        _, scheduled = self._sessions.get(number, (None, None))
         if (
-            seat
-            and seat.session.length == request.known_length
+            scheduled
+            and scheduled.session.length == request.known_length
             and request.known_length + len(request.tokens)
         ):
-            seat.session.advance(list(request.tokens), goal)
+            scheduled.session.advance(list(request.tokens), goal)
         else:
             self._close(number)
             self._reply(pb.TreeReply(session=number, outcome=pb.TREE_OUTCOME_UNKNOWN_SESSION))
@@ -69,9 +69,11 @@ class Stream:
         if not drafter:
             raise ValueError("the draft is not on offer")
         session = drafter.new_session(_options(request, drafter.grammars), self._terms.vocabulary_size)
-        seat = Seat(session, self, partial(self._deliver, number), partial(self._declined, number))
-        drafter.seats[seat] = None
-        self._sessions[number] = drafter, seat
+        scheduled = ScheduledSession(
+            session, self, partial(self._deliver, number), partial(self._declined, number)
+        )
+        drafter.sessions[scheduled] = None
+        self._sessions[number] = drafter, scheduled
         if request.open.request_id:
             record = self._records[number] = RequestRecord(
                 "draft", request.open.request_id, request.open.traceparent
@@ -80,8 +82,8 @@ class Stream:
 
     def _close(self, number: int) -> None:
         if number in self._sessions:
-            drafter, seat = self._sessions.pop(number)
-            drafter.close(seat)
+            drafter, scheduled = self._sessions.pop(number)
+            drafter.close(scheduled)
             self._end_record(number, "OK")
 
     def _end_record(self, number: int, code: str) -> None:
@@ -90,8 +92,8 @@ class Stream:
             record.end()
 
     def _deliver(self, number: int) -> None:
-        drafter, seat = self._sessions[number]
-        session = seat.session
+        drafter, scheduled = self._sessions[number]
+        session = scheduled.session
         assert session.goal
         tree, distributions = session.proposal()
         self._metrics.trees.labels(drafter.name).inc()
@@ -138,7 +140,7 @@ def _options(request: pb.TreeRequest, grammars: Grammars | None) -> Options:
     grammar = grammars.open(given.grammar, given.cache_salt) if grammars and given.grammar else None
     return Options(
         Sampling(given.temperature, given.top_k, given.top_p, given.noise_key, given.min_p),
-        Steering(penalties, request.tokens[: given.prompt_length], given.end_tokens, grammar),
+        LogitsProcessors(penalties, request.tokens[: given.prompt_length], given.end_tokens, grammar),
         given.prompt_length,
         given.cache_salt,
     )

@@ -9,7 +9,7 @@ import pytest
 from paceline_engine.loading import loader
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.parallel import group as group_module
-from paceline_engine.parallel.config import Place
+from paceline_engine.parallel.config import ParallelConfig
 from paceline_engine.parallel.group import Group
 from tests.engine.running import on_path, small_settings
 
@@ -33,17 +33,17 @@ def _one_at_a_time(function, lock):
 
 
 @contextmanager
-def parallel(name, shards, stages, path=None, **options):
+def parallel(name, tp_size, pp_size, path=None, **options):
     """Rank 0's runner, and every rank's share of the model."""
-    settings, count, shares = small_settings(**options), shards * stages, {}
+    settings, count, shares = small_settings(**options), tp_size * pp_size, {}
 
     def follow(group):
         with suppress(Stopped):
             loader.follow_steps(name, settings, group)
 
     def record(checkpoint, settings, draft, group, load=loader._load):
-        shares[group.place.rank] = load(checkpoint, settings, draft, group)
-        return shares[group.place.rank]
+        shares[group.parallel.rank] = load(checkpoint, settings, draft, group)
+        return shares[group.parallel.rank]
 
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch, on_path(path):
         lock = threading.Lock()
@@ -52,7 +52,7 @@ def parallel(name, shards, stages, path=None, **options):
         patch.setattr(loader, "_load", record)
         patch.setattr(group_module, "_BEAT_SECONDS", 0.05)
         leader, *others = (
-            ThreadGroup(Place(shards, stages, rank, rank, count, f"file://{folder}/store"))
+            ThreadGroup(ParallelConfig(tp_size, pp_size, rank, rank, count, f"file://{folder}/store"))
             for rank in range(count)
         )
         threads = [threading.Thread(target=follow, args=[each], daemon=True) for each in others]

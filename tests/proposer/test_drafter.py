@@ -69,17 +69,17 @@ def paths_of(tree):
 async def test_whatever_was_committed_before_a_tree_is_what_a_fresh_reading_would_give(tiny, temperature):
     drafter, fresh = drafter_of(tiny(), max_num_batched_tokens=20), runner_of(tiny(), 16)
     stream, dice, how = connect(drafter), random.Random(0), Sampling(temperature, key=5)
-    context, news = [], prompt_of(25)
+    context, delta = [], prompt_of(25)
     for _ in range(60):
         ahead = {"verifying": {}, "seconds": 60} if dice.random() < 0.3 else None
-        ask(stream, 1, news, len(context), options={"temperature": temperature, "noise_key": 5}, ahead=ahead)
-        context += news
+        ask(stream, 1, delta, len(context), options={"temperature": temperature, "noise_key": 5}, ahead=ahead)
+        context += delta
         # A request that is drafting ahead may be replaced at any step.
         await work(drafter, dice.randint(0, 4) if ahead else 10_000)
         reply = stream.outbox.pop(1, None)
         if reply is None:
             assert ahead
-            news = [dice.randrange(VOCABULARY)]
+            delta = [dice.randrange(VOCABULARY)]
             continue
         assert (reply.prefix_length, reply.prefix_hash) == (
             len(context),
@@ -93,9 +93,9 @@ async def test_whatever_was_committed_before_a_tree_is_what_a_fresh_reading_woul
             best = dict(top_tokens(fresh.run([Span(tokens, 0, range(16))])[0][0], how, len(tokens), 4))
             for node in (node for node, above in enumerate(tree.parents) if above == parent):
                 assert tree.probabilities[node] == pytest.approx(best[tree.tokens[node]], abs=1e-4)
-        news = dice.choice(list(paths.values())) + dice.choices(range(VOCABULARY), k=dice.randint(0, 1))
+        delta = dice.choice(list(paths.values())) + dice.choices(range(VOCABULARY), k=dice.randint(0, 1))
     stream.close()
-    assert (drafter.seats, drafter.allocator.used) == ({}, 0)
+    assert (drafter.sessions, drafter.allocator.used) == ({}, 0)
 
 
 async def test_a_drawn_tree_has_the_shape_asked_for_and_is_drawn_anew_each_time(tiny):
@@ -131,8 +131,8 @@ async def test_a_verifier_with_many_sessions_cannot_keep_another_out_of_the_step
         ask(greedy, session, prompt_of(2, session))
     ask(modest, 0, prompt_of(2))
     while not modest.outbox:
-        (seats,) = await work(drafter, 1)
-        assert modest.outbox or modest in {seat.stream for seat in seats}
+        (sessions,) = await work(drafter, 1)
+        assert modest.outbox or modest in {scheduled.stream for scheduled in sessions}
     await work(drafter)
     assert [reply.outcome for reply in greedy.outbox.values()] == [pb.TREE_OUTCOME_OK] * 20
 
@@ -167,7 +167,7 @@ async def test_a_session_that_is_unknown_or_at_another_length_must_be_opened_aga
     ask(stream, 1, [1], known=8)
     ask(stream, 2, [1], known=9)
     assert [reply.outcome for reply in stream.outbox.values()] == [pb.TREE_OUTCOME_UNKNOWN_SESSION] * 2
-    assert not drafter.seats
+    assert not drafter.sessions
 
 
 @pytest.mark.parametrize(

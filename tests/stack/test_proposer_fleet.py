@@ -67,8 +67,8 @@ async def test_one_proposer_drafts_for_two_verifiers_in_one_step(tiny):
 
         async def counted(planned):
             if not streams:  # until the other verifier's request has come too
-                await eventually(lambda: len(drafter.seats) + len(shared.service.worker._changes) > 1)
-            streams.append(len({seat.stream for seat in planned}))
+                await eventually(lambda: len(drafter.sessions) + len(shared.service.worker._changes) > 1)
+            streams.append(len({scheduled.stream for scheduled in planned}))
             await step(planned)
 
         drafter.step = counted

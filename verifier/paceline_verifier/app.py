@@ -13,7 +13,7 @@ from paceline_engine.grammar.masks import Grammars, running_grammars
 from paceline_engine.host_limits import usable_cores
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.loader import follow_steps, load_runner
-from paceline_engine.parallel.config import ALONE, Place
+from paceline_engine.parallel.config import SINGLE_RANK, ParallelConfig
 from paceline_engine.parallel.group import Group
 from paceline_engine.runner import Runner
 from paceline_services.errors import RequestError
@@ -25,7 +25,7 @@ from paceline_services.serving.server import Server
 from paceline_services.settings import ServerSettings
 from paceline_verifier.api.loaded import Loaded
 from paceline_verifier.api.service import VerifierApi
-from paceline_verifier.core.loop import Decoder
+from paceline_verifier.core.loop import EngineLoop
 from paceline_verifier.fingerprint import fingerprint
 from paceline_verifier.inputs.admission import Admission
 from paceline_verifier.inputs.prompter import Prompter
@@ -33,7 +33,7 @@ from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation.remote.handshake import Target
 from paceline_verifier.speculation.remote.proposers import Proposers
-from paceline_verifier.speculation.speculator import Speculation
+from paceline_verifier.speculation.speculator import Speculator
 
 _DISCOVERY_SECONDS = 2.0
 
@@ -102,8 +102,8 @@ class Verifier:
         placement = own_placement(runner.backend.threads, runner.backend.gpu, usable_cores())
         target = Target(settings.model, checkpoint.vocabulary, size, placement, settings.drafts)
         proposers = Proposers(target, settings.max_draft_wait, metrics, self._credentials)
-        speculation = Speculation(proposers, cost, size, settings, metrics)
-        decoder = Decoder(runner, cost, prompter, speculation, settings, self._lifecycle, metrics)
+        speculation = Speculator(proposers, cost, size, settings, metrics)
+        decoder = EngineLoop(runner, cost, prompter, speculation, settings, self._lifecycle, metrics)
         admission = Admission(prompter, size, runner.max_model_len, settings)
         return Loaded(prompter, grammars, admission, decoder, proposers, fingerprint)
 
@@ -136,9 +136,9 @@ async def _try_request(loaded: Loaded) -> None:
         raise sequence.error
 
 
-def run(settings: VerifierSettings, server: ServerSettings, place: Place = ALONE) -> None:
-    group = Group(place)
-    if place.rank:
+def run(settings: VerifierSettings, server: ServerSettings, parallel: ParallelConfig = SINGLE_RANK) -> None:
+    group = Group(parallel)
+    if parallel.rank:
         follow_steps(settings.model, settings.engine, group)
     try:
         run_service(partial(Verifier, settings, group=group), server)

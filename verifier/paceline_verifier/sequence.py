@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline_engine.cache.pages import PageTable
-from paceline_engine.sampling.processors import Steering
+from paceline_engine.sampling.processors import LogitsProcessors
 from paceline_services.errors import RequestError
 from paceline_verifier.outputs.logprobs import Logprob, logprob_of
-from paceline_verifier.outputs.processor import Answer
+from paceline_verifier.outputs.processor import OutputProcessor
 from paceline_verifier.request import Request
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort", "error"]
@@ -32,8 +32,10 @@ class Sequence:
         self.table = table
         self.leader = leader
         self.tokens = list(request.prompt)
-        self.steering = Steering(request.penalties, request.prompt, request.end_tokens, request.grammar)
-        self.answer = Answer(request, decode)
+        self.processors = LogitsProcessors(
+            request.penalties, request.prompt, request.end_tokens, request.grammar
+        )
+        self.answer = OutputProcessor(request, decode)
         self.prompt_logprobs = [Logprob(self.tokens[0], None)]
         self.arrival = self.last_token_at = time.monotonic()
         self.cached_tokens: int | None = None  # set when it first runs
@@ -86,7 +88,7 @@ class Sequence:
         A grammar must have fetched its state after the token, unless that is an end token.
         """
         self.tokens.append(token)
-        self.steering.push(token)
+        self.processors.push(token)
         grammar, wanted = self.request.grammar, self.request.logprobs
         ended = token in self.request.end_tokens or bool(grammar and grammar.ends_after(self.produced))
         logprob = None if wanted is None or logits is None else logprob_of(token, logits, wanted)

@@ -21,7 +21,7 @@ from paceline_cli.flags.services import (
     VERIFIER_PEERS,
 )
 from paceline_cli.launch.ranks import leave_signals_to_rank_0, local_ranks
-from paceline_engine.parallel.config import given_place
+from paceline_engine.parallel.config import config_from_environment
 from paceline_engine.settings import EngineSettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.network.addresses import available_port
@@ -97,18 +97,18 @@ def verifier(model: str | None, **parameters: Any) -> None:
         **VERIFIER.given(parameters),
         **VERIFIER_PEERS.given(parameters),
     )
-    shards, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
-    given = given_place(shards, stages, os.environ)
+    tp_size, pp_size = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    given = config_from_environment(tp_size, pp_size, os.environ)
     follows = bool(given and given.rank)
     # Only rank 0 listens, so only it tries the ports.
     server = ServerSettings(**SERVER.given(parameters)) if follows else server_settings(parameters)
     _report_as(f"verifier rank {given.rank}" if given and follows else "verifier", server)
     if follows:
         leave_signals_to_rank_0()
-    with nullcontext(given) if given else local_ranks(shards, stages) as place:
+    with nullcontext(given) if given else local_ranks(tp_size, pp_size) as parallel:
         from paceline_verifier.app import run
 
-        run(settings, server, place)
+        run(settings, server, parallel)
 
 
 @click.command()

@@ -12,15 +12,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from paceline_cli.launch.local_stack import CHILD_COMMAND
-from paceline_engine.parallel.config import RENDEZVOUS_VARIABLE, Place
+from paceline_engine.parallel.config import RENDEZVOUS_VARIABLE, ParallelConfig
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def local_ranks(shards: int, stages: int) -> Iterator[Place]:
+def local_ranks(tp_size: int, pp_size: int) -> Iterator[ParallelConfig]:
     """Runs this command line again for each. They meet through a private file, and talk on loopback."""
-    count, ending = shards * stages, threading.Event()
+    count, ending = tp_size * pp_size, threading.Event()
     with tempfile.TemporaryDirectory(prefix="paceline-ranks-", ignore_cleanup_errors=True) as folder:
         rendezvous = f"file://{Path(folder, 'store')}"
         shared = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), RENDEZVOUS_VARIABLE: rendezvous}
@@ -37,7 +37,7 @@ def local_ranks(shards: int, stages: int) -> Iterator[Place]:
         for rank, child in enumerate(children, 1):
             threading.Thread(target=_watch, args=[rank, child, ending], daemon=True).start()
         try:
-            yield Place(shards, stages, 0, 0, count, rendezvous)
+            yield ParallelConfig(tp_size, pp_size, 0, 0, count, rendezvous)
         finally:
             ending.set()
             for child in children:

@@ -18,10 +18,10 @@ from paceline_engine.cache.pool import KVPool
 from paceline_engine.devices import activations_on
 from paceline_engine.models.projections import Experts, Projection, modules_of
 from paceline_engine.parallel.group import Group
-from paceline_engine.parallel.sharding import Absent, StageEnd, Table
+from paceline_engine.parallel.sharding import MissingLayer, StageEnd, VocabParallelEmbedding
 
 
-class GeneralForward:
+class TransformersForward:
     """With a packer, linears and attention run in the native kernels; without, everything runs in torch."""
 
     pool: KVPool
@@ -34,7 +34,7 @@ class GeneralForward:
         self._native = packer is not None
         self.activations = activations_on(device, model.dtype)
         self.width = model.config.get_text_config().hidden_size
-        self._earlier_layers = [module for _, module in modules_of(model, Absent)]
+        self._earlier_layers = [module for _, module in modules_of(model, MissingLayer)]
         _inject(model, device, self.activations, packer, group)
         tensors = {tensor.data_ptr(): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
         self.weight_bytes = sum(tensors.values()) + (packer.packed_bytes if packer else 0)
@@ -98,21 +98,21 @@ def _inject(
         if isinstance(module, Experts):
             partial = any(projection.partial for _, projection in modules_of(module, Projection))
             module = PackedExperts(module, packer) if packer else TorchExperts(module, device, dtype)
-        elif packer and module is head and isinstance(table, Table):
+        elif packer and module is head and isinstance(table, VocabParallelEmbedding):
             matrix, rows = packer.pack_tied(head.read(), head.bias, table.rows)
             partial, module = False, PackedLinear(head, packer, matrix)
         else:
             partial = module.partial
             module = PackedLinear(module, packer) if packer else TorchLinear(module, device, dtype)
         if partial:
-            module.register_forward_hook(lambda module, inputs, output: group.sum(output))
+            module.register_forward_hook(lambda module, inputs, output: group.all_reduce_sum(output))
         model.set_submodule(name, module)
-    if isinstance(table, Table):
+    if isinstance(table, VocabParallelEmbedding):
         rows = rows or (packer.keep_table(table.rows) if packer else _torch_rows(model, table, device))
         table.fill(rows, group, dtype)
 
 
-def _torch_rows(model: Any, table: Table, device: torch.device) -> Embedding:
+def _torch_rows(model: Any, table: VocabParallelEmbedding, device: torch.device) -> Embedding:
     """A tied head's weight serves for both."""
     head, rows = model.get_output_embeddings(), table.rows.to(device, copy=True)
     if isinstance(head, TorchLinear) and torch.equal(head.weight, rows.to(head.weight.dtype)):

@@ -7,7 +7,7 @@ import torch
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.quant.formats import Scheme, scheme_of
-from paceline_engine.quant.weight import GROUP_SIZES, Kind
+from paceline_engine.quant.weight import GROUP_SIZES, QuantFormat
 from paceline_engine.settings import EngineSettings
 
 _KV_DTYPES = {"float32": torch.float32, "float16": torch.float16, "fp8": torch.float8_e4m3fn}
@@ -17,7 +17,7 @@ _SCALE_BITS = 0.25  # for each weight, in groups of 128
 @dataclass(frozen=True)
 class Precision:
     scheme: Scheme | None  # if the checkpoint is quantised
-    rounding: Kind | None  # if it is to be, on load
+    online_format: QuantFormat | None  # if it is to be, on load
     stored_bits: int  # of its other weights, if the config can be believed
     kv_cache: str
 
@@ -25,15 +25,15 @@ class Precision:
     def of(cls, checkpoint: Checkpoint, settings: EngineSettings, *, cheap: bool) -> "Precision":
         """`cheap` makes int8 the default."""
         scheme, wanted = scheme_of(checkpoint.config, checkpoint.folder), settings.quantization
-        rounding: Kind | None = None
+        online_format: QuantFormat | None = None
         if scheme:
             stored = {scheme.name} | ({"fp8"} if scheme.kind == "fp8" else set())
             if wanted not in ("auto", "none", *stored):
                 raise ModelError(f"--quantization {wanted} was given, but it is quantised with {scheme.name}")
         elif wanted in GROUP_SIZES:
-            rounding = wanted
+            online_format = wanted
         elif wanted == "auto":
-            rounding = "int8" if cheap else None
+            online_format = "int8" if cheap else None
         elif wanted != "none":
             raise ModelError(
                 f"--quantization {wanted} was given, but it is not quantised; "
@@ -41,10 +41,10 @@ class Precision:
             )
         dtype = checkpoint.config.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
         bits = 8 * dtype.itemsize if isinstance(dtype, torch.dtype) else 16
-        return cls(scheme, rounding, bits, settings.kv_cache_dtype)
+        return cls(scheme, online_format, bits, settings.kv_cache_dtype)
 
     @property
-    def coded_bits(self) -> float | None:
+    def quantized_bits(self) -> float | None:
         return self.scheme.bits + _SCALE_BITS if self.scheme else None
 
     def kv_dtype(self, weights: torch.dtype, device: torch.device) -> torch.dtype:
@@ -55,4 +55,4 @@ class Precision:
     def describe(self, weights: torch.dtype) -> str:
         if self.scheme:
             return f"{self.scheme.bits}-bit {self.scheme.name}"
-        return self.rounding or str(weights).removeprefix("torch.")
+        return self.online_format or str(weights).removeprefix("torch.")

@@ -2,14 +2,14 @@
 
 import torch
 
-from paceline_engine.backends.transformers_forward import GeneralForward
+from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import Span
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.errors import ModelError
 from paceline_engine.tree import ROOT
 
 
-def check_forward(forward: GeneralForward, device: torch.device) -> None:
+def check_forward(forward: TransformersForward, device: torch.device) -> None:
     """Compares a batch of two sequences, one of them branched, with the model's own plain passes."""
     forward.attach(KVPool(forward.kv_shape, 2, forward.activations, device))
     tolerance = 1e-3 if forward.activations == torch.float32 else 5e-2

@@ -5,40 +5,42 @@ from typing import Any
 from paceline_engine.devices import Room
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.precision import Precision
-from paceline_engine.models.projections import Experts, Projection, modules_of, rounding_of
-from paceline_engine.parallel.sharding import Table
-from paceline_engine.quant.weight import Kind
+from paceline_engine.models.projections import Experts, Projection, modules_of, online_format_of
+from paceline_engine.parallel.sharding import VocabParallelEmbedding
+from paceline_engine.quant.weight import QuantFormat
 
 
-def weight_bytes(skeleton: Any, stored_bits: float, coded_bits: float | None, rounding: Kind | None) -> int:
+def weight_bytes(
+    skeleton: Any, stored_bits: float, quantized_bits: float | None, online_format: QuantFormat | None
+) -> int:
     """Of one rank's share. A tied embedding counts only if the head cannot stand in for it."""
     head, total = skeleton.get_output_embeddings(), 0.0
     for name, projection in modules_of(skeleton, Projection):
-        bits = stored_bits if projection is head else coded_bits or stored_bits
+        bits = stored_bits if projection is head else quantized_bits or stored_bits
         total += projection.estimated_bytes(
-            rounding and rounding_of(name, projection is head, rounding), bits
+            online_format and online_format_of(name, projection is head, online_format), bits
         )
     values = sum(parameter.numel() for parameter in skeleton.parameters())
-    if rounding or not (
+    if online_format or not (
         skeleton.config.get_text_config().tie_word_embeddings and isinstance(head, Projection)
     ):
-        values += sum(table.rows.numel() for _, table in modules_of(skeleton, Table))
+        values += sum(table.rows.numel() for _, table in modules_of(skeleton, VocabParallelEmbedding))
     return int(total + values * stored_bits / 8)
 
 
 def check_fit(skeleton: Any, precision: Precision, room: Room, *, widened: bool) -> None:
     """`widened`: dense weights will take 32 bits, whatever their type."""
     stored_bits = 32 if widened else precision.stored_bits
-    coded_bits, rounding, free = precision.coded_bits, precision.rounding, room.free_bytes
-    needed = weight_bytes(skeleton, stored_bits, coded_bits, rounding)
+    quantized_bits, online_format, free = precision.quantized_bits, precision.online_format, room.free_bytes
+    needed = weight_bytes(skeleton, stored_bits, quantized_bits, online_format)
     if needed <= free:
         return
     remedies = []
     # --dtype also corrects a config that overstates its files.
     narrowable = stored_bits == 32 and not widened
-    if narrowable and (halved := weight_bytes(skeleton, 16, coded_bits, rounding)) <= free:
+    if narrowable and (halved := weight_bytes(skeleton, 16, quantized_bits, online_format)) <= free:
         remedies.append(f"--dtype bfloat16 ({_gigabytes(halved)})")
-    for kind in () if coded_bits else ("int8", "int4"):
+    for kind in () if quantized_bits else ("int8", "int4"):
         if (smaller := weight_bytes(skeleton, stored_bits, None, kind)) < free:
             remedies.append(f"--quantization {kind} ({_gigabytes(smaller)})")
     if room.flag:

@@ -86,14 +86,14 @@ def _set_aside(
     """The projections that are read here, the shapes of the parameters they replace, and their tensors."""
     sources: dict[str, Callable[[], Weight]] = {}
     stand_ins: dict[str, tuple[int, ...]] = {}
-    prefixes, coded = set(), set()
+    prefixes, quantized = set(), set()
 
     def claim(name: str, stored_as: Iterator[str], projection: Projection, *, dense_too: bool) -> bool:
         shape = projection.outputs, projection.inputs
         for prefix in stored_as:
             if scheme and scheme.holds(tensors, prefix):
                 sources[name] = partial(scheme.read, tensors, prefix, *shape)
-                coded.add(prefix)
+                quantized.add(prefix)
             elif dense_too and _is_wide(tensors.get(f"{prefix}.weight")):
                 sources[name] = partial(_of_shape, tensors, f"{prefix}.weight", shape)
             else:
@@ -121,7 +121,7 @@ def _set_aside(
         if ".mlps." not in name and claim(name, _stored_names(name), projection, dense_too=converted):
             shape = projection.outputs, projection.inputs
             stand_ins[f"{name}.weight"] = shape[::-1] if projection.transposed else shape
-    if scheme and not coded:
+    if scheme and not quantized:
         raise ModelError(f"its config says {scheme.name}, but no weight is stored in that format")
     if scheme:
         _widen_others(skeleton, tensors, scheme)

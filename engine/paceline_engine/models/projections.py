@@ -10,7 +10,16 @@ from torch import nn
 from transformers.integrations import moe
 from transformers.pytorch_utils import Conv1D
 
-from paceline_engine.quant.weight import BITS, GROUP_SIZES, Coded, Kind, Weight, by_rows, columns, quantise
+from paceline_engine.quant.weight import (
+    BITS,
+    GROUP_SIZES,
+    QuantFormat,
+    QuantizedWeight,
+    Weight,
+    by_rows,
+    columns,
+    quantise,
+)
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -27,7 +36,7 @@ class Projection(nn.Module):
         self.outputs, self.inputs = outputs, inputs
         self.bias = None if bias is None else bias.detach()
         self.transposed = False  # transformers' own module has it as [inputs, outputs]
-        self.rounding: Kind | None = None
+        self.online_format: QuantFormat | None = None
         self.partial = False  # its outputs are one rank's terms of a sum
         self._rows: Sequence[slice] = ()
         self._columns: slice | None = None
@@ -44,11 +53,11 @@ class Projection(nn.Module):
     def read(self) -> Weight:
         weight = by_rows(self._pick, self.source())
         # Before the columns are cut, so that the rounding is the same with any number of ranks.
-        if self.rounding and not isinstance(weight, Coded):
-            weight = quantise(weight, self.rounding)
+        if self.online_format and not isinstance(weight, QuantizedWeight):
+            weight = quantise(weight, self.online_format)
         return columns(weight, self._columns) if self._columns else weight
 
-    def estimated_bytes(self, kind: Kind | None, stored_bits: float) -> float:
+    def estimated_bytes(self, kind: QuantFormat | None, stored_bits: float) -> float:
         bits = BITS[kind] + 32 / GROUP_SIZES[kind] if kind else stored_bits
         return self.outputs * self.inputs * bits / 8
 
@@ -95,13 +104,13 @@ def has_plain_experts(module: Any) -> bool:
     )
 
 
-def round_on_load(model: Any, kind: Kind) -> None:
+def quantize_on_load(model: Any, kind: QuantFormat) -> None:
     head = model.get_output_embeddings()
     for name, projection in modules_of(model, Projection):
-        projection.rounding = rounding_of(name, projection is head, kind)
+        projection.online_format = online_format_of(name, projection is head, kind)
 
 
-def rounding_of(name: str, is_head: bool, kind: Kind) -> Kind | None:
+def online_format_of(name: str, is_head: bool, kind: QuantFormat) -> QuantFormat | None:
     """The head takes no less than 8 bits: it is a small part of a model, and its errors go straight out."""
     if name.rpartition(".")[2] in _ROUTERS:
         return None

@@ -55,23 +55,23 @@ static bool lay_out(const batch *batch, layout *l) {
     return true;
 }
 
-/* turns[row] = the cosines and then the sines of the row's rotary angles. */
-static void compute_turns(const attention *a, const layout *l, float *turns) {
+/* cos_sin[row] = the cosines and then the sines of the row's rotary angles. */
+static void compute_cos_sin(const attention *a, const layout *l, float *cos_sin) {
     size_t half = a->head_size / 2;
     for (const band *b = l->bands; b < l->bands + l->band_count; b++)
         for (size_t r = 0; r < b->rows; r++)
             for (size_t i = 0; i < half; i++) {
                 double angle = (float)position_of(b, b->slot + r) * a->frequencies[i];
-                float *turn = turns + (b->row + r) * a->head_size + i;
-                turn[0] = (float)cos(angle) * a->rotary_scale;
-                turn[half] = (float)sin(angle) * a->rotary_scale;
+                float *entry = cos_sin + (b->row + r) * a->head_size + i;
+                entry[0] = (float)cos(angle) * a->rotary_scale;
+                entry[half] = (float)sin(angle) * a->rotary_scale;
             }
 }
 
 typedef struct {
     const attention *layer;
     const layout *layout;
-    const float *turns;
+    const float *cos_sin;
     float *qkv, *out;
     float *scratch; /* attention_floats() for each thread */
 } attending;
@@ -99,15 +99,15 @@ static void normalise_and_rotate(const attending *job, size_t row, norm norm, fl
         for (size_t i = 0; i < size; i++) x[i] = x[i] * factor * norm.weight[i];
     }
     if (!job->layer->frequencies) return;
-    const float *turn = job->turns + row * size;
+    const float *cos_sin = job->cos_sin + row * size;
     size_t i = 0;
     for (; i + LANES <= half; i += LANES) {
-        vec a = load(x + i), b = load(x + half + i), cosine = load(turn + i), sine = load(turn + half + i);
+        vec a = load(x + i), b = load(x + half + i), cosine = load(cos_sin + i), sine = load(cos_sin + half + i);
         store(x + i, a * cosine - b * sine);
         store(x + half + i, b * cosine + a * sine);
     }
     for (; i < half; i++) { /* half a head may end in the middle of a vector */
-        float a = x[i], b = x[half + i], cosine = turn[i], sine = turn[half + i];
+        float a = x[i], b = x[half + i], cosine = cos_sin[i], sine = cos_sin[half + i];
         x[i] = a * cosine - b * sine;
         x[half + i] = b * cosine + a * sine;
     }
@@ -288,13 +288,13 @@ static bool attend(const attention *layer, const batch *batch, float *qkv, float
     layout l;
     bool ready = lay_out(batch, &l);
     float *scratch = allocate_floats(thread_count() * attention_floats(layer, &l));
-    float *turns = allocate_floats(batch->rows * layer->head_size);
-    ready = ready && scratch && turns;
+    float *cos_sin = allocate_floats(batch->rows * layer->head_size);
+    ready = ready && scratch && cos_sin;
     if (ready) {
-        if (layer->frequencies) compute_turns(layer, &l, turns);
-        attend_layer(&(attending){layer, &l, turns, qkv, out, scratch});
+        if (layer->frequencies) compute_cos_sin(layer, &l, cos_sin);
+        attend_layer(&(attending){layer, &l, cos_sin, qkv, out, scratch});
     }
-    free(turns);
+    free(cos_sin);
     free(scratch);
     free_layout(&l);
     return ready;

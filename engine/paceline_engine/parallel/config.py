@@ -9,11 +9,11 @@ RENDEZVOUS_VARIABLE = "PACELINE_RANK_RENDEZVOUS"  # set only for the ranks that 
 
 
 @dataclass(frozen=True)
-class Place:
+class ParallelConfig:
     """Ranks count through the shards of the first stage, then those of the second, and so on."""
 
-    shards: int = 1
-    stages: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
     rank: int = 0
     local_rank: int = 0
     local_ranks: int = 1  # on this host
@@ -21,28 +21,30 @@ class Place:
 
     @property
     def ranks(self) -> int:
-        return self.shards * self.stages
+        return self.tp_size * self.pp_size
 
     @property
-    def shard(self) -> int:
-        return self.rank % self.shards
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
 
     @property
-    def stage(self) -> int:
-        return self.rank // self.shards
+    def pp_rank(self) -> int:
+        return self.rank // self.tp_size
 
     @property
     def last_stage(self) -> bool:
-        return self.stage == self.stages - 1
+        return self.pp_rank == self.pp_size - 1
 
 
-ALONE = Place()
+SINGLE_RANK = ParallelConfig()
 
 
-def given_place(shards: int, stages: int, environment: Mapping[str, str]) -> Place | None:
+def config_from_environment(
+    tp_size: int, pp_size: int, environment: Mapping[str, str]
+) -> ParallelConfig | None:
     """From the variables that torchrun sets. None if there are none, and the ranks are yet to be started."""
-    if shards * stages == 1:
-        return ALONE
+    if tp_size * pp_size == 1:
+        return SINGLE_RANK
     # Clusters' job runners set these variables for a job of one process too.
     if "RANK" not in environment or environment.get("WORLD_SIZE") == "1":
         return None
@@ -56,9 +58,9 @@ def given_place(shards: int, stages: int, environment: Mapping[str, str]) -> Pla
         return int(text)
 
     rank, ranks = number("RANK"), number("WORLD_SIZE")
-    if ranks != shards * stages:
+    if ranks != tp_size * pp_size:
         raise ModelError(
-            f"-tp {shards} -pp {stages} makes {shards * stages} ranks, but WORLD_SIZE is {ranks}"
+            f"-tp {tp_size} -pp {pp_size} makes {tp_size * pp_size} ranks, but WORLD_SIZE is {ranks}"
         )
     if rank >= ranks:
         raise ModelError(f"RANK {rank} is not below WORLD_SIZE {ranks}")
@@ -67,4 +69,6 @@ def given_place(shards: int, stages: int, environment: Mapping[str, str]) -> Pla
         if not environment.get("MASTER_ADDR"):
             raise ModelError("RANK is set, so MASTER_ADDR must name the host of rank 0")
     local_ranks = max(1, number("LOCAL_WORLD_SIZE", 1))
-    return Place(shards, stages, rank, number("LOCAL_RANK", 0), local_ranks, rendezvous or "env://")
+    return ParallelConfig(
+        tp_size, pp_size, rank, number("LOCAL_RANK", 0), local_ranks, rendezvous or "env://"
+    )

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 
 from paceline_engine.errors import ModelError
-from paceline_engine.parallel.config import ALONE, Place
+from paceline_engine.parallel.config import SINGLE_RANK, ParallelConfig
 
 log = logging.getLogger(__name__)
 dist: Any = torch.distributed  # its groups are used one by one, without the process-wide default
@@ -31,8 +31,8 @@ _BEAT_SECONDS, _SILENCE = 1.0, timedelta(seconds=10)
 class Group:
     """Only the heartbeat has a thread of its own; all other calls come from one thread at a time."""
 
-    def __init__(self, place: Place = ALONE) -> None:
-        self.place = place
+    def __init__(self, parallel: ParallelConfig = SINGLE_RANK) -> None:
+        self.parallel = parallel
         self._heart: threading.Thread | None = None
         self._leaving = threading.Event()
         self._dismissed = False  # rank 0 has left, so a broken connection is no fault
@@ -43,29 +43,33 @@ class Group:
 
     def join(self) -> None:
         """Waits for all the ranks."""
-        place = self.place
-        if place.ranks == 1 or self._heart:
+        parallel = self.parallel
+        if parallel.ranks == 1 or self._heart:
             return
-        log.info("rank %d of %d is waiting for the others", place.rank, place.ranks)
+        log.info("rank %d of %d is waiting for the others", parallel.rank, parallel.ranks)
         try:
             self._store, _, _ = next(
-                dist.rendezvous(place.rendezvous, place.rank, place.ranks, timeout=_JOINING)
+                dist.rendezvous(parallel.rendezvous, parallel.rank, parallel.ranks, timeout=_JOINING)
             )
             self._store.set_timeout(_JOINING)
-            self._control = self._connect("control", place.rank, place.ranks)
-            beats = self._connect("beats", place.rank, place.ranks)
+            self._control = self._connect("control", parallel.rank, parallel.ranks)
+            beats = self._connect("beats", parallel.rank, parallel.ranks)
         except (OSError, RuntimeError) as error:
-            raise ModelError(f"rank {place.rank} could not join the other ranks: {error}") from error
+            raise ModelError(f"rank {parallel.rank} could not join the other ranks: {error}") from error
         self._heart = threading.Thread(target=self._beat, args=[beats], name="heartbeat", daemon=True)
         self._heart.start()
 
     def use(self, device: torch.device) -> None:
-        place = self.place
+        parallel = self.parallel
         with self.in_step():
-            if place.shards > 1:
-                self._shards = self._connect(f"stage{place.stage}", place.shard, place.shards, device)
-            if place.stages > 1:
-                self._stages = self._connect(f"shard{place.shard}", place.stage, place.stages, device)
+            if parallel.tp_size > 1:
+                self._shards = self._connect(
+                    f"stage{parallel.pp_rank}", parallel.tp_rank, parallel.tp_size, device
+                )
+            if parallel.pp_size > 1:
+                self._stages = self._connect(
+                    f"shard{parallel.tp_rank}", parallel.pp_rank, parallel.pp_size, device
+                )
 
     def leave(self) -> None:
         """For rank 0: has the others exit with status 0."""
@@ -79,35 +83,35 @@ class Group:
         try:
             yield
         except Exception as error:
-            if self.place.ranks == 1:
+            if self.parallel.ranks == 1:
                 raise
             self.fail(f"{type(error).__name__}: {error}")
 
     def fail(self, reason: str) -> NoReturn:
         if self._dismissed:
             self._exit(0)
-        log.error("rank %d stops, and with it the whole verifier: %s", self.place.rank, reason)
+        log.error("rank %d stops, and with it the whole verifier: %s", self.parallel.rank, reason)
         self._exit(1)
 
-    def share(self, value: Any = None) -> Any:
+    def broadcast(self, value: Any = None) -> Any:
         """Rank 0's value, on every rank. It travels as JSON, so a peer cannot make this process run code."""
         data = _as_bytes(value)
         size = torch.tensor([len(data)])
         self._control.broadcast([size]).wait()
-        if self.place.rank:
+        if self.parallel.rank:
             data = torch.empty(int(size), dtype=torch.uint8)
         self._control.broadcast([data]).wait()
-        return json.loads(data.numpy().tobytes()) if self.place.rank else value
+        return json.loads(data.numpy().tobytes()) if self.parallel.rank else value
 
-    def least(self, *numbers: int) -> list[int]:
+    def all_reduce_min(self, *numbers: int) -> list[int]:
         """The least of each over all the ranks, once they all have called."""
-        if self.place.ranks == 1:
+        if self.parallel.ranks == 1:
             return list(numbers)
         with self.in_step():
             least: list[int] = _gather(self._control, torch.tensor(numbers)).amin(0).tolist()
         return least
 
-    def sum(self, terms: torch.Tensor) -> torch.Tensor:
+    def all_reduce_sum(self, terms: torch.Tensor) -> torch.Tensor:
         """Over this stage's shards."""
         if self._shards is None:
             return terms
@@ -120,10 +124,10 @@ class Group:
 
     def to_next_stage(self, hidden: torch.Tensor) -> Any:
         """Returns at once, with something to `wait()` for."""
-        return self._stages.send([hidden.contiguous()], self.place.stage + 1, 0)
+        return self._stages.send([hidden.contiguous()], self.parallel.pp_rank + 1, 0)
 
     def from_previous_stage(self, hidden: torch.Tensor) -> torch.Tensor:
-        self._stages.recv([hidden], self.place.stage - 1, 0).wait()
+        self._stages.recv([hidden], self.parallel.pp_rank - 1, 0).wait()
         return hidden
 
     def to_leader(self, logits: torch.Tensor) -> None:
@@ -150,7 +154,7 @@ class Group:
 
     def _own_address(self) -> str:
         """The one from which rank 0 is reached. A host's name often resolves to loopback, or to nothing."""
-        if self.place.rendezvous != "env://":
+        if self.parallel.rendezvous != "env://":
             return "127.0.0.1"
         family, kind, _, _, leader = socket.getaddrinfo(os.environ["MASTER_ADDR"], 9, type=socket.SOCK_DGRAM)[
             0
@@ -168,10 +172,10 @@ class Group:
                 self.fail(f"another rank has ended, or has been silent for {_SILENCE.seconds} s ({error})")
             if leaving.item():
                 # A rank that exits breaks the others' wait for a step, so first all must know.
-                self._dismissed = bool(self.place.rank)
+                self._dismissed = bool(self.parallel.rank)
                 with suppress(RuntimeError):
                     beats.allreduce([leaving]).wait(_SILENCE)
-                return self._exit(0) if self.place.rank else None
+                return self._exit(0) if self.parallel.rank else None
             self._leaving.wait(_BEAT_SECONDS)
 
     def _exit(self, status: int) -> NoReturn:

@@ -33,27 +33,27 @@ class ParallelForward:
     def attach(self, pool: KVPool) -> None:
         self._share.attach(pool)
         self._pool = pool
-        if not self._group.place.rank:
+        if not self._group.parallel.rank:
             pool.compactions = self._compactions
 
     def __call__(self, spans: Sequence[Span], hidden: torch.Tensor | None = None) -> torch.Tensor:
-        place = self._group.place
+        parallel = self._group.parallel
         with self._group.in_step():
             compactions = [self._compactions.pop(0) for _ in range(len(self._compactions))]
-            self._group.share({"compactions": compactions, "spans": [_plain(span) for span in spans]})
+            self._group.broadcast({"compactions": compactions, "spans": [_plain(span) for span in spans]})
             parts, rows = self._run(spans), sum(span.outputs for span in spans)
             if not rows:
                 return torch.empty(0, self._embedding_rows)
-            for shard in range(len(parts), place.shards):
-                tokens = share_of(self._embedding_rows, shard, place.shards)
+            for tp_rank in range(len(parts), parallel.tp_size):
+                tokens = share_of(self._embedding_rows, tp_rank, parallel.tp_size)
                 logits = torch.empty(rows, tokens.stop - tokens.start)
-                parts.append(self._group.from_rank(place.ranks - place.shards + shard, logits))
+                parts.append(self._group.from_rank(parallel.ranks - parallel.tp_size + tp_rank, logits))
         return torch.cat(parts, dim=1)
 
     def follow(self) -> NoReturn:
         with self._group.in_step():
             while True:
-                message = self._group.share()
+                message = self._group.broadcast()
                 for compaction in message["compactions"]:
                     self._pool.compact(*compaction)
                 for logits in self._run([Span(*span) for span in message["spans"]]):
@@ -62,22 +62,22 @@ class ParallelForward:
 
     def _run(self, spans: Sequence[Span]) -> list[torch.Tensor]:
         """This rank's columns of the logits, if any. A stage moves on while the next takes its output."""
-        place, device = self._group.place, self._pool.keys.device
+        parallel, device = self._group.parallel, self._pool.keys.device
         make_current(device)
-        most = 1 if place.stages == 1 else _BATCHES_A_STAGE * place.stages
+        most = 1 if parallel.pp_size == 1 else _BATCHES_A_STAGE * parallel.pp_size
         outputs, sending = [], []
         for batch in micro_batches(spans, most, _LEAST_ROWS[device.type]):
             hidden = None
-            if place.stage:
+            if parallel.pp_rank:
                 rows = sum(len(span.tokens) for span in batch)
                 hidden = torch.empty(rows, self.width, dtype=self.activations, device=device)
                 self._group.from_previous_stage(hidden)
             outputs.append(self._share(batch, hidden))
-            if not place.last_stage:
+            if not parallel.last_stage:
                 sending.append(self._group.to_next_stage(outputs[-1]))
         for send in sending:
             send.wait()
-        return [torch.cat(outputs).float().cpu()] if place.last_stage else []
+        return [torch.cat(outputs).float().cpu()] if parallel.last_stage else []
 
 
 def micro_batches(spans: Sequence[Span], most: int, least_rows: int) -> list[list[Span]]:

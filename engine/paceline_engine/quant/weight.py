@@ -7,23 +7,28 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
-Kind = Literal["int8", "int4", "fp8", "fp4"]
+QuantFormat = Literal["int8", "int4", "fp8", "fp4"]
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-BITS: dict[Kind, int] = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
-GROUP_SIZES: dict[Kind, int] = {"int8": 128, "int4": 64, "fp8": 128, "fp4": 64}  # when rounding on load
+BITS: dict[QuantFormat, int] = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
+GROUP_SIZES: dict[QuantFormat, int] = {
+    "int8": 128,
+    "int4": 64,
+    "fp8": 128,
+    "fp4": 64,
+}  # when rounding on load
 _FP8_LARGEST = 448.0
 _ROWS_AT_ONCE = 256  # keeps the temporaries in cache
 
 
 @dataclass(frozen=True)
-class Coded:
+class QuantizedWeight:
     """weight[o, i] = (value of codes[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]]
 
     A code takes a whole byte here, so only one matrix at a time should exist in this form.
     """
 
-    kind: Kind
+    kind: QuantFormat
     codes: torch.Tensor  # uint8 [outputs, inputs]: 0 to 15, or the bits of an int8, an E4M3 or an E2M1
     scales: torch.Tensor  # float32 [outputs, groups]
     groups: torch.Tensor  # int64 [inputs], in any order
@@ -45,7 +50,7 @@ class Coded:
         return values.mul_(self.scales.index_select(1, self.groups)).to(dtype)
 
 
-Weight = torch.Tensor | Coded  # [outputs, inputs]
+Weight = torch.Tensor | QuantizedWeight  # [outputs, inputs]
 
 
 class Unstackable(Exception):
@@ -54,17 +59,17 @@ class Unstackable(Exception):
 
 def by_rows(change: Callable[..., torch.Tensor], *weights: Weight) -> Weight:
     """Applies a function that picks, pads or joins rows. Raises Unstackable."""
-    coded = [weight for weight in weights if isinstance(weight, Coded)]
-    if not coded:
+    quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
+    if not quantized:
         return change(*weights)
-    first = coded[0]
-    if len(coded) < len(weights) or not all(_alike(first, other) for other in coded[1:]):
+    first = quantized[0]
+    if len(quantized) < len(weights) or not all(_alike(first, other) for other in quantized[1:]):
         raise Unstackable
     return replace(
         first,
-        codes=change(*(each.codes for each in coded)),
-        scales=change(*(each.scales for each in coded)),
-        zeros=None if first.zeros is None else change(*(each.zeros for each in coded)),
+        codes=change(*(each.codes for each in quantized)),
+        scales=change(*(each.scales for each in quantized)),
+        zeros=None if first.zeros is None else change(*(each.zeros for each in quantized)),
     )
 
 
@@ -73,14 +78,14 @@ def stacked(weights: Sequence[Weight]) -> Weight:
 
 
 def columns(weight: Weight, wanted: slice) -> Weight:
-    if not isinstance(weight, Coded):
+    if not isinstance(weight, QuantizedWeight):
         return weight[:, wanted]
     used, groups = weight.groups[wanted].unique(return_inverse=True)
     zeros = None if weight.zeros is None else weight.zeros[:, used]
-    return Coded(weight.kind, weight.codes[:, wanted], weight.scales[:, used], groups, zeros)
+    return QuantizedWeight(weight.kind, weight.codes[:, wanted], weight.scales[:, used], groups, zeros)
 
 
-def quantise(weight: torch.Tensor, kind: Kind) -> Coded:
+def quantise(weight: torch.Tensor, kind: QuantFormat) -> QuantizedWeight:
     """Rounds to the nearest code. Each row has a scale for every group of consecutive inputs."""
     size, inputs = GROUP_SIZES[kind], weight.shape[1]
     blocks = (
@@ -88,7 +93,7 @@ def quantise(weight: torch.Tensor, kind: Kind) -> Coded:
         for rows in weight.split(_ROWS_AT_ONCE)
     )
     codes, scales, zeros = zip(*(_round(block, kind) for block in blocks), strict=True)
-    return Coded(
+    return QuantizedWeight(
         kind,
         torch.cat(codes).flatten(1)[:, :inputs],
         torch.cat(scales).squeeze(2),
@@ -97,7 +102,7 @@ def quantise(weight: torch.Tensor, kind: Kind) -> Coded:
     )
 
 
-def _round(block: torch.Tensor, kind: Kind) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _round(block: torch.Tensor, kind: QuantFormat) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The codes, scales and zeros of [rows, groups, size] weights."""
     low, high = block.amin(2, keepdim=True).clamp(max=0), block.amax(2, keepdim=True).clamp(min=0)
     if kind == "int4":
@@ -122,7 +127,7 @@ def _round(block: torch.Tensor, kind: Kind) -> tuple[torch.Tensor, torch.Tensor,
     return codes.view(torch.uint8), scales, zeros
 
 
-def _alike(one: Coded, other: Coded) -> bool:
+def _alike(one: QuantizedWeight, other: QuantizedWeight) -> bool:
     same_form = (one.kind, one.zeros is None, one.scales.shape[1]) == (
         other.kind,
         other.zeros is None,

@@ -21,7 +21,7 @@ class Penalties:
     min_tokens: int = 0
 
 
-class Steering:
+class LogitsProcessors:
     """Follows one output. Ids beyond the logits are passed over: a draft may lack some of the target's."""
 
     def __init__(

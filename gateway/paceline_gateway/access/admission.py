@@ -32,7 +32,7 @@ class SlowReader(RequestError):
         super().__init__(grpc.StatusCode.RESOURCE_EXHAUSTED, None, message)
 
 
-class Door:
+class Admission:
     """`method` is a metric label, so it is never a client's text."""
 
     def __init__(

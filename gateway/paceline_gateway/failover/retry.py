@@ -29,7 +29,7 @@ _PAUSE_SECONDS = 0.25, 0.75  # drawn at random, so that the streams of one verif
 
 
 @dataclass(kw_only=True)
-class Journey:
+class RetryState:
     """One request's way through the fleet."""
 
     request_id: str
@@ -57,37 +57,33 @@ class Failover:
         self._resume_wait = resume_wait
         self._suspects = Suspects()
 
-    async def run(self, journey: Journey, attempt: Callable[[VerifierLink], Awaitable[T]]) -> T:
+    async def run(self, state: RetryState, attempt: Callable[[VerifierLink], Awaitable[T]]) -> T:
         """Raises RequestError: when no verifier is left, or one finds fault with the request."""
         while True:
-            link = await self._next_link(journey)
-            if (
-                (progress := journey.progress)
-                and link.full_for(progress.tenant)
-                and not progress.was_admitted
-            ):
-                journey.full[link.address] = verifier_full(link.places)
+            link = await self._next_link(state)
+            if (progress := state.progress) and link.full_for(progress.tenant) and not progress.was_admitted:
+                state.full[link.address] = verifier_full(link.places)
                 continue
-            if journey.last_failure:
-                self._metrics.retries.labels(journey.model).inc()
+            if state.last_failure:
+                self._metrics.retries.labels(state.model).inc()
             instance = link.instance
             try:
                 return await attempt(link)
             except grpc.aio.AioRpcError as failure:
                 error = read_error(failure)
-                if not self._note_failure(journey, link, instance, error):
+                if not self._note_failure(state, link, instance, error):
                     raise error from failure
             finally:
-                content, progress = journey.content, journey.progress
+                content, progress = state.content, state.progress
                 if content and progress and (progress.advanced or progress.complete):
                     self._suspects.clear(content)
 
-    async def _next_link(self, journey: Journey) -> VerifierLink:
+    async def _next_link(self, state: RetryState) -> VerifierLink:
         settled = False
         while True:
-            ready = self._ready(journey.model)
-            suspected = self._is_suspected(journey, ready)
-            replica = _choose(journey, ready)
+            ready = self._ready(state.model)
+            suspected = self._is_suspected(state, ready)
+            replica = _choose(state, ready)
             if replica and not (suspected and len(ready) == 1):
                 return self._fleet.link(replica.address)
             if not settled:
@@ -95,19 +91,19 @@ class Failover:
                 settled = True
                 continue
             # A request that is under way waits while some verifier serves. With none, it fails at once.
-            under_way = journey.progress and journey.progress.was_admitted
-            journey.waiting_since = journey.waiting_since or time.monotonic()
-            patient = time.monotonic() - journey.waiting_since < self._resume_wait
-            if not (patient and (replica or (under_way and journey.full))):
-                raise _refusal(journey, ready, spared=replica is not None)
+            under_way = state.progress and state.progress.was_admitted
+            state.waiting_since = state.waiting_since or time.monotonic()
+            patient = time.monotonic() - state.waiting_since < self._resume_wait
+            if not (patient and (replica or (under_way and state.full))):
+                raise _refusal(state, ready, spared=replica is not None)
             await asyncio.sleep(random.uniform(*_PAUSE_SECONDS))
-            journey.full.clear()
+            state.full.clear()
             settled = False
 
-    def _is_suspected(self, journey: Journey, ready: list[Replica]) -> bool:
+    def _is_suspected(self, state: RetryState, ready: list[Replica]) -> bool:
         """Raises RequestError for a request that has had its second chance."""
         serving = {each.instance for each in ready}
-        record = self._suspects.record(journey.content) if journey.content else Record()
+        record = self._suspects.record(state.content) if state.content else Record()
         # An instance that is serving again was only out of reach.
         if len(victims := record.lost - serving) > 1:
             message = (
@@ -116,58 +112,60 @@ class Failover:
             )
             raise internal(message)
         # Clients retry by themselves. A lone verifier is always the last, so it is not spared a retry.
-        return bool(journey.blamed_by - serving or (victims and record.left_others))
+        return bool(state.blamed_by - serving or (victims and record.left_others))
 
     def _ready(self, model: str) -> list[Replica]:
         return [each for each in self._fleet.replicas() if each.ready and each.model == model]
 
-    def _note_failure(self, journey: Journey, link: VerifierLink, instance: str, error: RequestError) -> bool:
+    def _note_failure(
+        self, state: RetryState, link: VerifierLink, instance: str, error: RequestError
+    ) -> bool:
         """Returns whether another verifier may do better."""
         # A verifier that declines in good order says when to retry. One that has crashed or stalled does not.
         orderly = error.retry_after is not None
         if error.status is grpc.StatusCode.RESOURCE_EXHAUSTED and orderly:
-            journey.full[link.address] = error
+            state.full[link.address] = error
             return True
         if error.status not in _LOST:
             return False
-        journey.last_failure = error.message
-        content, progress = journey.content, journey.progress
+        state.last_failure = error.message
+        content, progress = state.content, state.progress
         if not orderly:
             link.doubt(error.message)
         if progress and progress.advanced:
-            journey.tried, journey.full, journey.blamed_by, journey.waiting_since = set(), {}, set(), None
+            state.tried, state.full, state.blamed_by, state.waiting_since = set(), {}, set(), None
             if not orderly:  # it may only have been the connection
                 return True
         elif content and progress and progress.in_hand and not orderly:
-            logger.warning("request %s may have brought down verifier %s", journey.request_id, link.address)
-            self._metrics.suspects.labels(journey.model).inc()
-            left_others = any(each.instance != instance for each in self._ready(journey.model))
+            logger.warning("request %s may have brought down verifier %s", state.request_id, link.address)
+            self._metrics.suspects.labels(state.model).inc()
+            left_others = any(each.instance != instance for each in self._ready(state.model))
             self._suspects.blame(content, instance, left_others=left_others)
-            journey.blamed_by.add(instance)
-        journey.tried.add((link.address, instance))
+            state.blamed_by.add(instance)
+        state.tried.add((link.address, instance))
         return True
 
 
-def _choose(journey: Journey, ready: list[Replica]) -> Replica | None:
-    usable = [each for each in ready if (each.address, each.instance) not in journey.tried]
-    if progress := journey.progress:
+def _choose(state: RetryState, ready: list[Replica]) -> Replica | None:
+    usable = [each for each in ready if (each.address, each.instance) not in state.tried]
+    if progress := state.progress:
         alike = [each for each in usable if progress.continues_on(each.fingerprint)]
         usable = alike or (usable if progress.can_start_over else [])
-    return choose_replica(journey.model, usable, journey.full, journey.prefix)
+    return choose_replica(state.model, usable, state.full, state.prefix)
 
 
-def _refusal(journey: Journey, ready: list[Replica], *, spared: bool) -> RequestError:
-    model, progress = journey.model, journey.progress
+def _refusal(state: RetryState, ready: list[Replica], *, spared: bool) -> RequestError:
+    model, progress = state.model, state.progress
     if spared:
         problem = (
             f"a verifier was lost while it worked on this request, so the last one of {model} is spared it"
         )
-    elif journey.full:
-        return next(iter(journey.full.values()))
+    elif state.full:
+        return next(iter(state.full.values()))
     elif progress and not progress.can_start_over:
         problem = f"the verifier was lost mid-answer, and no other verifier of {model} "
         problem += "can continue its computation" if ready else "is ready"
     else:
         problem = f"no verifier of {model} is ready"
-    cause = f" (the last one tried said: {journey.last_failure})" if journey.last_failure else ""
+    cause = f" (the last one tried said: {state.last_failure})" if state.last_failure else ""
     return unavailable(f"{problem}{cause}; `paceline status` says why")

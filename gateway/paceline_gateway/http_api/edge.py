@@ -7,14 +7,14 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
-from paceline_gateway.access.admission import ANYONE, Attend, Door, SlowReader
+from paceline_gateway.access.admission import ANYONE, Admission, Attend, SlowReader
 from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
 from paceline_gateway.http_api import routes
 from paceline_gateway.http_api.body.parsing import BodyReader
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.exchange import Exchange
 from paceline_gateway.metrics import GatewayMetrics
-from paceline_gateway.service import Core
+from paceline_gateway.service import GatewayService
 from paceline_services.telemetry.tracing import TRACEPARENT_KEY
 
 _POLICY = (
@@ -37,9 +37,9 @@ _PIECE_BYTES = 64 * 1024
 class HttpApi:
     """An ASGI application."""
 
-    def __init__(self, core: Core, door: Door, metrics: GatewayMetrics) -> None:
-        self._core = core
-        self._door = door
+    def __init__(self, service: GatewayService, admission: Admission, metrics: GatewayMetrics) -> None:
+        self._service = service
+        self._admission = admission
         self._metrics = metrics
         self._reader = BodyReader()
         self._started = int(time.time())
@@ -71,27 +71,27 @@ class HttpApi:
         path, headers = scope["path"], Headers(scope=scope)
         method = path if path in _WORK else "other"
         public = path in _PUBLIC or path.startswith(_PUBLIC_FOLDER)
-        key = ANYONE if public else self._door.identify(method, headers.get("authorization", ""))
+        key = ANYONE if public else self._admission.identify(method, headers.get("authorization", ""))
         async with AsyncExitStack() as held:
             call = Call(
                 method=method,
                 request_id=name,
                 key=key,
                 traceparent=headers.get(TRACEPARENT_KEY, ""),
-                charge_answer=held.enter_context(self._door.answers.account(key.tenant)),
+                charge_answer=held.enter_context(self._admission.answers.account(key.tenant)),
             )
             context = routes.Context(
-                core=self._core,
+                service=self._service,
                 reader=self._reader,
                 started=self._started,
                 call=call,
-                charge_body=held.enter_context(self._door.bodies.account(key.tenant)),
-                charge_copies=held.enter_context(self._door.bodies.account(key.tenant)),
+                charge_body=held.enter_context(self._admission.bodies.account(key.tenant)),
+                charge_copies=held.enter_context(self._admission.bodies.account(key.tenant)),
             )
             scope["state"] = {"context": context}
             if path in _WORK:
                 with exchange.queued():
-                    attend = await held.enter_async_context(self._door.admit(method, key))
+                    attend = await held.enter_async_context(self._admission.admit(method, key))
                 await routes.app(scope, exchange.receive, partial(_send_in_pieces, send, attend))
             else:
                 await routes.app(scope, receive, send)

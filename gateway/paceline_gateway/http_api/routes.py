@@ -20,7 +20,7 @@ from paceline_gateway.http_api.openai.answers import Answering
 from paceline_gateway.http_api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
 from paceline_gateway.http_api.openai.translation import for_answering, from_tokenize
 from paceline_gateway.http_api.responses import Events, Whole
-from paceline_gateway.service import FAULT, Core
+from paceline_gateway.service import FAULT, GatewayService
 
 _STATIC = Path(__file__).with_name("static")
 
@@ -29,7 +29,7 @@ _STATIC = Path(__file__).with_name("static")
 class Context:
     """What a handler needs. The routes hold no state, so one app serves every gateway of a process."""
 
-    core: Core
+    service: GatewayService
     reader: BodyReader
     started: int
     call: Call
@@ -77,7 +77,7 @@ async def create_completion(request: Request) -> Response:
 async def _generate(request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
     context = Context.of(request)
     body, prompts = await context.reader.translate(request, kind, for_answering, context.charge_body)
-    answering = Answering(context.core, context.call, body, prompts)
+    answering = Answering(context.service, context.call, body, prompts)
     with in_openai_terms():
         context.charge_copies(answering.copied_bytes)
     return Events(answering.stream) if body.stream else Whole(answering.whole)
@@ -87,7 +87,7 @@ async def _generate(request: Request, kind: type[ChatBody | CompletionBody]) -> 
 async def list_models(request: Request) -> shapes.ModelList:
     """Lists the models that have a ready verifier."""
     context = Context.of(request)
-    models = context.core.models(context.call.key)
+    models = context.service.models(context.call.key)
     return {"object": "list", "data": [_card(model, context) for model in models]}
 
 
@@ -96,7 +96,7 @@ async def retrieve_model(request: Request, model: str) -> shapes.Model:
     """Describes one model."""
     context = Context.of(request)
     with in_openai_terms():
-        return _card(context.core.model(model, context.call.key), context)
+        return _card(context.service.model(model, context.call.key), context)
 
 
 def _card(model: pb.Model, context: Context) -> shapes.Model:
@@ -118,7 +118,7 @@ async def tokenize(request: Request) -> Response:
 
     async def answer() -> shapes.Tokenized:
         with in_openai_terms():
-            reply = await context.core.tokenize(context.call, question)
+            reply = await context.service.tokenize(context.call, question)
         tokens = list(reply.token_ids)
         return {"count": len(tokens), "max_model_len": reply.max_model_len, "tokens": tokens}
 
@@ -128,7 +128,7 @@ async def tokenize(request: Request) -> Response:
 @app.get("/health")
 async def health(request: Request) -> shapes.Health:
     """Answers 200 while a verifier is ready and the gateway is not shutting down, and otherwise 503."""
-    if not Context.of(request).core.ready:
+    if not Context.of(request).service.ready:
         raise ApiError(503, "the gateway is not ready; `paceline status` says why")
     return {"status": "ready"}
 

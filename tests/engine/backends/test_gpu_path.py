@@ -9,13 +9,13 @@ from torch.utils._pytree import tree_leaves
 from paceline_engine import devices
 from paceline_engine.backends import transformers_forward
 from paceline_engine.backends.reference import modules
-from paceline_engine.backends.transformers_forward import GeneralForward
+from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import Span
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.weights import read_model
-from paceline_engine.models.projections import round_on_load
-from paceline_engine.parallel.config import ALONE, Place
+from paceline_engine.models.projections import quantize_on_load
+from paceline_engine.parallel.config import SINGLE_RANK, ParallelConfig
 from paceline_engine.parallel.group import Group
 from paceline_engine.parallel.sharding import cut
 from paceline_engine.tree import ROOT
@@ -68,11 +68,11 @@ def test_a_bf16_step_runs_on_a_device_whose_values_cannot_be_read(tmp_path, monk
         small_settings(),
     )
     model, meta = read_model(Checkpoint(name, settings), settings, None), torch.device("meta")
-    round_on_load(model, "int4")
-    cut(model, ALONE)
+    quantize_on_load(model, "int4")
+    cut(model, SINGLE_RANK)
     equal = torch.equal  # the loader compares a tied head with the embedding
     monkeypatch.setattr(torch, "equal", lambda one, other: not one.is_meta and equal(one, other))
-    forward = GeneralForward(model, meta, None, Group())
+    forward = TransformersForward(model, meta, None, Group())
     forward.attach(KVPool(forward.kv_shape, 4, torch.float8_e4m3fn, meta))
     with OnOneDevice():
         logits = forward([Span([1, 2, 3], 40, [0, 1], (ROOT, ROOT), 3), Span([4], 0, [2])])
@@ -121,10 +121,11 @@ def test_ranks_take_consecutive_gpus_and_a_process_keeps_to_its_share_of_one(mon
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (500, 1000))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 300)
-    device = devices.choose_device("cuda:2", Place(2, 1, 1, 1, 2))
+    device = devices.choose_device("cuda:2", ParallelConfig(2, 1, 1, 1, 2))
     assert device == torch.device("cuda:3")
     rooms = (
-        devices.room_on(device, small_settings(gpu_memory_utilization=u), ALONE) for u in (0.2, 0.5, 0.9)
+        devices.room_on(device, small_settings(gpu_memory_utilization=u), SINGLE_RANK)
+        for u in (0.2, 0.5, 0.9)
     )
     assert [room.free_bytes for room in rooms] == [0, 200, 500]
 

@@ -7,7 +7,7 @@ from transformers.pytorch_utils import Conv1D
 from paceline_engine.backends.cpu.modules import PackedLinear
 from paceline_engine.backends.cpu.packing import Packer
 from paceline_engine.models.projections import adopt
-from paceline_engine.quant.weight import Coded, quantise
+from paceline_engine.quant.weight import QuantizedWeight, quantise
 from tests.engine.running import assert_close, assert_same_bits
 
 FORMATS = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
@@ -116,7 +116,7 @@ def random_coded(kind, outputs, inputs, size, *, zeros, shuffled):
     groups = torch.arange(inputs) // size
     shape = outputs, int(groups[-1]) + 1
     low, high = (0, 16) if kind == "int4" else (-128, 128)
-    return Coded(
+    return QuantizedWeight(
         kind,
         codes,
         torch.randn(shape).half().float(),
@@ -151,7 +151,7 @@ def test_every_code_in_groups_of_any_size_gives_the_product_of_its_values(native
 def test_rounding_on_load_has_its_formats_error_and_size(native, kind, error, bits):
     torch.manual_seed(0)
     weight, packer = torch.randn(128, 256), Packer()
-    coded = quantise(weight, kind)
-    packer.pack(coded)
-    assert error / 2 < (coded.dense() - weight).std() < error
+    quantized = quantise(weight, kind)
+    packer.pack(quantized)
+    assert error / 2 < (quantized.dense() - weight).std() < error
     assert packer.packed_bytes == weight.numel() * bits / 8

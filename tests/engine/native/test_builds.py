@@ -87,6 +87,6 @@ def test_the_python_module_passes_its_tests_under_sanitizers(tmp_path):
         "import sys; sys.path.insert(0, sys.argv[1]); import pytest, paceline_engine._native as module;"
         "print(module.__file__); sys.exit(pytest.main(['-qs', '-p', 'no:cacheprovider', *sys.argv[2:]]))"
     )
-    tests = [HERE.parent / f"test_{name}.py" for name in ("kernels", "packing", "sampling")]
+    tests = [next(HERE.parent.glob(f"*/test_{name}.py")) for name in ("kernels", "packing", "sampling")]
     output = run(sys.executable, "-c", script, tmp_path, *tests, cwd=ROOT, env=os.environ | environment)
     assert Path(output[0]).parent == copy

@@ -15,7 +15,7 @@ from paceline_engine.loading import loader, weights
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.loader import load_runner
 from paceline_engine.parallel import sharding
-from paceline_engine.parallel.config import Place, given_place
+from paceline_engine.parallel.config import ParallelConfig, config_from_environment
 from paceline_engine.parallel.group import Group
 from paceline_engine.parallel.stepping import micro_batches
 from paceline_engine.tree import ROOT
@@ -43,9 +43,9 @@ def test_a_family_gives_the_logits_of_transformers_on_one_rank_and_on_four(tmp_p
 @pytest.mark.parametrize(
     ("family", "shards", "stages"), [("mixtral", 2, 2), ("llama3", 4, 1), ("qwen2", 1, 2)]
 )
-def test_the_torch_path_runs_on_several_ranks(tmp_path, family, shards, stages):
+def test_the_torch_path_runs_on_several_ranks(tmp_path, family, tp_size, pp_size):
     name = save_tiny(tmp_path, **FAMILIES[family], num_hidden_layers=3)
-    with parallel(name, shards, stages, "torch") as (runner, _):
+    with parallel(name, tp_size, pp_size, "torch") as (runner, _):
         assert_close(run_steps(runner), expected_of_steps(reference_model(name), runner.vocabulary_size))
 
 
@@ -110,14 +110,14 @@ def test_stages_work_on_different_micro_batches_at_once(tmp_path):
         runner.run([Span([1], 0, [0])])
         both, calls = threading.Barrier(2, timeout=30), [0, 0]
 
-        def meet(stage):
-            calls[stage] += 1
-            if calls[stage] == 2 - stage:  # the first stage's second batch, and the second stage's first
+        def meet(pp_rank):
+            calls[pp_rank] += 1
+            if calls[pp_rank] == 2 - pp_rank:  # the first stage's second batch, and the second stage's first
                 both.wait()
 
-        for stage, share in shares.items():
-            layer = share.forward._model.model.layers[stage]
-            layer.register_forward_pre_hook(lambda *_, stage=stage: meet(stage))
+        for pp_rank, share in shares.items():
+            layer = share.forward._model.model.layers[pp_rank]
+            layer.register_forward_pre_hook(lambda *_, pp_rank=pp_rank: meet(pp_rank))
         runner.run([Span(random_tokens(32), 0, [0])])
     assert calls == [2, 2]
 
@@ -151,9 +151,9 @@ def test_replicas_of_a_kv_head_agree_after_every_step(tmp_path):
 
 @pytest.mark.parametrize(("shards", "stages"), [(2, 1), (1, 2)])
 @pytest.mark.parametrize("family", ["llama2", "mixtral"])
-def test_a_rank_holds_only_its_share(tmp_path, family, shards, stages):
+def test_a_rank_holds_only_its_share(tmp_path, family, tp_size, pp_size):
     name = save_tiny(tmp_path, **FAMILIES[family], hidden_size=128, intermediate_size=256, head_dim=32)
-    with parallel(name, shards, stages) as (runner, shares):
+    with parallel(name, tp_size, pp_size) as (runner, shares):
         runner.run([Span([1], 0, [0])])
     whole = load(name).weight_bytes
     assert [0.45 < share.forward.weight_bytes / whole < 0.55 for share in shares.values()] == [True, True]
@@ -175,7 +175,7 @@ def test_a_rank_holds_only_its_share(tmp_path, family, shards, stages):
     ],
 )
 def test_a_shape_that_does_not_divide_is_refused_before_weights_or_ranks_are_needed(
-    tmp_path, config, shards, stages, message
+    tmp_path, config, tp_size, pp_size, message
 ):
     AutoConfig.for_model(**({"model_type": "llama", "num_hidden_layers": 2} | config)).save_pretrained(
         tmp_path
@@ -183,7 +183,9 @@ def test_a_shape_that_does_not_divide_is_refused_before_weights_or_ranks_are_nee
     byte_tokenizer().save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=message):
         load_runner(
-            Checkpoint(str(tmp_path), small_settings()), small_settings(), group=Group(Place(shards, stages))
+            Checkpoint(str(tmp_path), small_settings()),
+            small_settings(),
+            group=Group(ParallelConfig(tp_size, pp_size)),
         )
 
 
@@ -197,7 +199,9 @@ def test_ranks_whose_flags_differ_all_say_so(tmp_path):
         with pytest.raises(ModelError, match="the ranks differ in their model, --device, --dtype"):
             loader._check_agreement(checkpoint, settings, torch.device("cpu"), group)
 
-    groups = [ThreadGroup(Place(2, 1, rank, rendezvous=f"file://{tmp_path}/store")) for rank in range(2)]
+    groups = [
+        ThreadGroup(ParallelConfig(2, 1, rank, rendezvous=f"file://{tmp_path}/store")) for rank in range(2)
+    ]
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(start, range(2)))
         list(threads.map(Group.leave, groups))
@@ -215,7 +219,7 @@ def test_a_connection_that_breaks_as_the_ranks_exit_is_no_fault(tmp_path):
             elif threading.current_thread() is not self._heart:
                 raise Stopped
 
-    groups = [Exiting(Place(4, 1, rank, rendezvous=f"file://{tmp_path}/store")) for rank in range(4)]
+    groups = [Exiting(ParallelConfig(4, 1, rank, rendezvous=f"file://{tmp_path}/store")) for rank in range(4)]
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(Group.join, groups))
         list(threads.map(Group.leave, groups))
@@ -245,7 +249,7 @@ def test_micro_batches_keep_every_row_and_output_in_order_and_trees_whole():
 
 
 def test_the_variables_of_a_job_of_one_process_leave_the_verifier_to_start_its_ranks():
-    assert given_place(2, 1, {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost"}) is None
+    assert config_from_environment(2, 1, {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost"}) is None
 
 
 @pytest.mark.parametrize(
@@ -260,6 +264,6 @@ def test_the_variables_of_a_job_of_one_process_leave_the_verifier_to_start_its_r
 )
 def test_rank_variables_that_cannot_work_are_named(changes, message):
     variables = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
-    assert given_place(2, 1, variables) == Place(2, 1, 1)
+    assert config_from_environment(2, 1, variables) == ParallelConfig(2, 1, 1)
     with pytest.raises(ModelError, match=message):
-        given_place(2, 1, variables | changes)
+        config_from_environment(2, 1, variables | changes)

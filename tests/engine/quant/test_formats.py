@@ -87,22 +87,22 @@ def test_weights_keep_their_stored_width_and_leave_the_files_as_they_were(name):
     scheme, tensors = scheme_for(settings_of(name)), stored_tensors(name)
     before = {key: each.clone() for key, each in tensors.items()}
     for prefix, (outputs, inputs, _) in tool_digests(name).items():
-        coded = scheme.read(tensors, prefix, outputs, inputs)
+        quantized = scheme.read(tensors, prefix, outputs, inputs)
         stored = next(
             filter(
                 tensors.__contains__, (f"{prefix}.{leaf}" for leaf in ("qweight", "weight_packed", "weight"))
             )
         )
-        assert coded.codes.numel() * int(coded.kind[-1]) <= 8 * tensors[stored].nbytes
-        assert (coded.codes.dtype, coded.scales.dtype, coded.groups.dtype) == (
+        assert quantized.codes.numel() * int(quantized.kind[-1]) <= 8 * tensors[stored].nbytes
+        assert (quantized.codes.dtype, quantized.scales.dtype, quantized.groups.dtype) == (
             torch.uint8,
             torch.float32,
             torch.int64,
         )
-        assert coded.scales.shape == (outputs, coded.groups.max() + 1)
-        assert coded.zeros is None or (coded.zeros.dtype, coded.zeros.shape) == (
+        assert quantized.scales.shape == (outputs, quantized.groups.max() + 1)
+        assert quantized.zeros is None or (quantized.zeros.dtype, quantized.zeros.shape) == (
             torch.int8,
-            coded.scales.shape,
+            quantized.scales.shape,
         )
     for key, each in tensors.items():
         assert torch.equal(each.flatten().view(torch.uint8), before[key].flatten().view(torch.uint8))
@@ -135,8 +135,10 @@ def test_the_oracle_holds_the_tools_weights_and_shares_the_tiny_tokenizer(name, 
 def test_mixtrals_experts_are_read_under_their_original_names(tmp_path):
     quantised_checkpoint("mixtral-gptq", tmp_path, original_names=True)
     scheme, tensors = scheme_for(settings_of("mixtral-gptq")), load_file(tmp_path / "model.safetensors")
-    coded = scheme.read(tensors, "model.layers.1.block_sparse_moe.experts.2.w3", 128, 64)
-    assert digest(coded.dense()) == tool_digests("mixtral-gptq")["model.layers.1.mlp.experts.2.up_proj"][2]
+    quantized = scheme.read(tensors, "model.layers.1.block_sparse_moe.experts.2.w3", 128, 64)
+    assert (
+        digest(quantized.dense()) == tool_digests("mixtral-gptq")["model.layers.1.mlp.experts.2.up_proj"][2]
+    )
 
 
 @pytest.mark.parametrize(
@@ -175,11 +177,11 @@ def test_a_last_block_can_be_short():
 def test_a_group_size_of_minus_one_is_a_whole_row():
     tensors = stored_tensors("llama-auto-round")
     tensors |= {f"{Q}.{leaf}": tensors[f"{Q}.{leaf}"][:1] for leaf in ("scales", "qzeros")}
-    coded = read(
+    quantized = read(
         "llama-auto-round", Q, tensors, scheme_for({"quant_method": "gptq", "bits": 4, "group_size": -1})
     )
-    assert coded.groups.tolist() == [0] * 64
-    assert torch.equal(coded.dense()[:, :32], read("llama-auto-round", Q).dense()[:, :32])
+    assert quantized.groups.tolist() == [0] * 64
+    assert torch.equal(quantized.dense()[:, :32], read("llama-auto-round", Q).dense()[:, :32])
 
 
 def test_older_compressed_tensors_checkpoints_are_read():

@@ -13,7 +13,7 @@ from paceline_engine.grammar.masks import Grammars
 from paceline_services.errors import RequestError, internal
 from paceline_verifier.api.resuming import cannot_continue, replay, replay_grammars
 from paceline_verifier.core.fairness import TenantThreads
-from paceline_verifier.core.loop import Decoder
+from paceline_verifier.core.loop import EngineLoop
 from paceline_verifier.inputs.admission import Admission
 from paceline_verifier.inputs.compiling import Compiled, compile_grammar
 from paceline_verifier.inputs.prompter import Prompter, is_long
@@ -28,7 +28,7 @@ class Loaded:
     prompter: Prompter
     grammars: Grammars
     admission: Admission
-    decoder: Decoder
+    decoder: EngineLoop
     proposers: Proposers
     fingerprint: str
     threads: TenantThreads = field(default_factory=TenantThreads)

@@ -99,15 +99,15 @@ class Responses:
                 await asyncio.sleep(0)
 
     def _choice(self, index: int, sequence: Sequence) -> pb.Choice:
-        news = sequence.answer.read_slice()
+        delta = sequence.answer.read_slice()
         choice = pb.Choice(
             index=index,
-            text="".join(text for text, _ in news.spans),
-            token_ids=news.tokens,
-            logprobs=map(self._logprob, news.logprobs),
-            reasoning=news.reasoning,
-            tool_calls=(pb.ToolCall(id=id, **vars(call)) for id, call in news.calls.items()),
-            spans=(pb.TextSpan(text=text, source=source) for text, source in news.spans if self._spans),
+            text="".join(text for text, _ in delta.spans),
+            token_ids=delta.tokens,
+            logprobs=map(self._logprob, delta.logprobs),
+            reasoning=delta.reasoning,
+            tool_calls=(pb.ToolCall(id=id, **vars(call)) for id, call in delta.calls.items()),
+            spans=(pb.TextSpan(text=text, source=source) for text, source in delta.spans if self._spans),
         )
         if sequence.finish_reason and not sequence.answer.unread:
             choice.finish_reason = _FINISH_REASONS[sequence.finish_reason]

@@ -68,9 +68,9 @@ def replay(sequences: list[Sequence], resume: verifier_pb2.Resume, vocabulary_si
         if delivered.finished and not sequence.request.max_tokens:
             sequence.finish("length")
         if delivered.token_ids or delivered.finished:  # or else an echo of the prompt is still due
-            news = sequence.answer.read()
-            characters = len(news.reasoning) + sum(len(text) for text, _ in news.spans)
-            here = characters, len(news.calls), bool(sequence.finish_reason)
+            delta = sequence.answer.read()
+            characters = len(delta.reasoning) + sum(len(text) for text, _ in delta.spans)
+            here = characters, len(delta.calls), bool(sequence.finish_reason)
             if here != (delivered.characters, delivered.tool_calls, delivered.finished):
                 raise cannot_continue("it reads the delivered tokens as another text")
         stats = delivered.speculation

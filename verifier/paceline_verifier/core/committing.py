@@ -21,7 +21,7 @@ from paceline_verifier.core import acceptance
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.draft import Draft
-from paceline_verifier.speculation.speculator import Speculation
+from paceline_verifier.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Committer:
     """
 
     def __init__(
-        self, pool: KVPool, speculation: Speculation, metrics: VerifierMetrics, wake: Callable[[], None]
+        self, pool: KVPool, speculation: Speculator, metrics: VerifierMetrics, wake: Callable[[], None]
     ) -> None:
         """`wake` is called when a pending token can be committed."""
         self._pool = pool
@@ -102,7 +102,7 @@ class Committer:
 
     async def _accept(self, sequence: Sequence, draft: Draft, logits: Logits, deadline: float) -> list[int]:
         """Commits the round's tokens, and returns the nodes among them."""
-        request, steer = sequence.request, sequence.steering.apply
+        request, steer = sequence.request, sequence.processors.apply
         if request.rejection:
             choices = acceptance.rejection(logits, draft, request.sampling, self._dice, steer)
         else:

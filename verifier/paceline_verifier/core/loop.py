@@ -29,7 +29,7 @@ from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation.draft import Draft
-from paceline_verifier.speculation.speculator import Speculation
+from paceline_verifier.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ _NO_DRAFT = Draft()
 T = TypeVar("T")
 
 
-class Decoder:
+class EngineLoop:
     """All state changes happen on the event loop, between forward passes; only those run in a thread."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Decoder:
         runner: Runner,
         cost: StepCost,
         prompter: Prompter,
-        speculation: Speculation,
+        speculation: Speculator,
         settings: VerifierSettings,
         lifecycle: Lifecycle,
         metrics: VerifierMetrics,

@@ -16,7 +16,7 @@ _UNREAD_SECONDS = 10.0
 
 
 @dataclass
-class News:
+class OutputDelta:
     """Some tokens, and all that they add to the answer."""
 
     tokens: list[int] = field(default_factory=list)
@@ -27,7 +27,7 @@ class News:
     since: float = field(default_factory=time.monotonic)
 
 
-class Answer:
+class OutputProcessor:
     def __init__(self, request: Request, decode: Callable[[list[int]], str]) -> None:
         self._request = request
         self._detokenizer = Detokenizer(decode, request.prompt)
@@ -37,7 +37,7 @@ class Answer:
         )
         self._echo = [(request.echo, "")] if request.echo else []
         # Oldest first. Each is small enough to become a message without holding the event loop.
-        self._unread: deque[News] = deque()
+        self._unread: deque[OutputDelta] = deque()
         self._slice_tokens = tokens_in_slice(request.logprobs or 0)
         self._tokens = self._read_tokens = 0
         self.calls = 0
@@ -45,8 +45,8 @@ class Answer:
 
     def push(self, token: int, source: str, logprob: Logprob | None, *, last: bool) -> None:
         if not self._unread or len(self._unread[-1].tokens) >= self._slice_tokens:
-            self._unread.append(News())
-        request, news = self._request, self._unread[-1]
+            self._unread.append(OutputDelta())
+        request, delta = self._request, self._unread[-1]
         self._tokens += 1
         text = "" if token in request.end_tokens else self._detokenizer.push(token)
         if last:
@@ -55,12 +55,12 @@ class Answer:
             text = self._stops.push(text)
             self.stopped = self._stops.stopped
         parts = self._markup.push(text + self._stops.held if last else text, last=last or self.stopped)
-        news.tokens.append(token)
-        news.logprobs += [logprob] if logprob else []
-        news.spans += [(parts.text, source)] if parts.text else []
-        news.reasoning += parts.reasoning
+        delta.tokens.append(token)
+        delta.logprobs += [logprob] if logprob else []
+        delta.spans += [(parts.text, source)] if parts.text else []
+        delta.reasoning += parts.reasoning
         for call in parts.calls if request.parallel_calls else parts.calls[:1]:
-            news.calls[self._call_id()] = call
+            delta.calls[self._call_id()] = call
             self.calls += 1
             self.stopped |= not request.parallel_calls
 
@@ -74,24 +74,24 @@ class Answer:
         too_much = self._tokens - self._read_tokens > self._request.max_unread
         return too_much and time.monotonic() - self._unread[0].since > _UNREAD_SECONDS
 
-    def read_slice(self) -> News:
+    def read_slice(self) -> OutputDelta:
         """The oldest of what is unread. A slow reader gets more at a time, up to a slice."""
-        news = self._unread.popleft() if self._unread else News()
-        news.spans[:0], self._echo = self._echo, []
-        self._read_tokens += len(news.tokens)
-        return news
+        delta = self._unread.popleft() if self._unread else OutputDelta()
+        delta.spans[:0], self._echo = self._echo, []
+        self._read_tokens += len(delta.tokens)
+        return delta
 
-    def read(self) -> News:
+    def read(self) -> OutputDelta:
         """All that is unread."""
-        news = self.read_slice()
+        delta = self.read_slice()
         while self._unread:
             more = self.read_slice()
-            news.tokens += more.tokens
-            news.logprobs += more.logprobs
-            news.spans += more.spans
-            news.reasoning += more.reasoning
-            news.calls |= more.calls
-        return news
+            delta.tokens += more.tokens
+            delta.logprobs += more.logprobs
+            delta.spans += more.spans
+            delta.reasoning += more.reasoning
+            delta.calls |= more.calls
+        return delta
 
     def _call_id(self) -> str:
         """The same on every verifier. Mistral's templates insist on nine letters or digits."""

@@ -53,7 +53,7 @@ class Guesses:
     def look_up(self) -> None:
         tokens, depth = self.sequence.tokens, self.sequence.max_depth
         self._found = {source: lookup.guess(tokens, depth) for source, lookup in self._lookups.items()}
-        grammar = self.sequence.steering.grammar
+        grammar = self.sequence.processors.grammar
         self._forced = (
             list(grammar.forced[:depth]) if grammar and self.sequence.request.may_use(GRAMMAR) else []
         )

@@ -24,7 +24,7 @@ _AHEAD_SHARE = 0.85
 _LOST_AFTER = 2  # longest waits
 
 
-class Speculation:
+class Speculator:
     def __init__(
         self,
         proposers: Proposers,

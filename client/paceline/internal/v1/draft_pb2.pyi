@@ -592,7 +592,7 @@ class TreeLimits(_message.Message):
     """The least value of a node past `cheap_nodes`."""
     @_builtins.property
     def calibration(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The measured chance of acceptance for each class of node (paceline_engine/calibration.py).
+        """The measured chance of acceptance for each class of node (paceline_engine/drafting/calibration.py).
         Empty means that the draft's own probabilities stand for it.
         """
 

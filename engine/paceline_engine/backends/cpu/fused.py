@@ -16,7 +16,7 @@ from paceline_engine.cache.pool import KVPool, KVShape
 from paceline_engine.kernels import native
 from paceline_engine.models.projections import Projection
 from paceline_engine.parallel.group import Group
-from paceline_engine.parallel.sharding import Absent, Beyond
+from paceline_engine.parallel.sharding import Beyond, MissingLayer
 from paceline_engine.quant.weight import stacked
 
 # By exact class: other families have modules of the same names that compute something else.
@@ -57,7 +57,7 @@ class FusedForward:
         """Raises Unstackable. Leaves the model as it was."""
         decoder, config, layers = model.model, model.config, _own_layers(model)
         self._group = group
-        self._whole = group.place.shards == 1  # so blocks can add their residual themselves
+        self._whole = group.parallel.tp_size == 1  # so blocks can add their residual themselves
         self._epsilon = config.rms_norm_eps
         frequencies = _floats(decoder.rotary_emb.inv_freq)
         self._layers = [
@@ -65,7 +65,7 @@ class FusedForward:
             for layer in tqdm(layers, desc="Packing weights", leave=False)
         ]
         self._norm, table, head = _floats(decoder.norm.weight), decoder.embed_tokens, model.lm_head
-        if group.place.last_stage:
+        if group.parallel.last_stage:
             self._head, look_up = packer.pack_tied(head.read(), head.bias, table.rows)
             self._logit_count = head.outputs
         else:
@@ -118,7 +118,7 @@ class FusedForward:
         if hidden is None:
             hidden = self._table.forward(torch.tensor(token_ids(spans)))
         rows, batch = hidden.numpy(), native_batch(spans)
-        if not self._group.place.last_stage:
+        if not self._group.parallel.last_stage:
             self._run(self._blocks, rows, batch)
             return hidden
         self._run(self._blocks[:-1], rows, batch)
@@ -138,11 +138,11 @@ class FusedForward:
             return
         for block in blocks:
             native.run_blocks((block,), terms := rows.copy(), batch)
-            rows += self._group.sum(torch.from_numpy(terms)).numpy()
+            rows += self._group.all_reduce_sum(torch.from_numpy(terms)).numpy()
 
 
 def _own_layers(model: Any) -> list[Any]:
-    return [layer for layer in model.model.layers if not isinstance(layer, Absent | Beyond)]
+    return [layer for layer in model.model.layers if not isinstance(layer, MissingLayer | Beyond)]
 
 
 def _pack(packer: Packer, *parts: Projection) -> "native.Matrix":

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from paceline_engine.allocation import Arena
 from paceline_engine.kernels import native
-from paceline_engine.quant.weight import BITS, Coded, Weight, by_rows
+from paceline_engine.quant.weight import BITS, QuantizedWeight, Weight, by_rows
 
 _PANEL = 64
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, "fp8": 3, "int8": 4, "int4": 5, "fp4": 6}
@@ -33,7 +33,7 @@ class Packer:
         return self._arena.used
 
     def pack(self, weight: Weight, bias: torch.Tensor | None = None) -> "native.Matrix":
-        if isinstance(weight, Coded):
+        if isinstance(weight, QuantizedWeight):
             return self._pack_coded(weight, bias)
         return self._pack_dense(weight, bias)[0]
 
@@ -57,7 +57,7 @@ class Packer:
         self, head: Weight, bias: torch.Tensor | None, table: torch.Tensor
     ) -> tuple["native.Matrix", Embedding]:
         """If the embedding's table is the head's weight, it is read from there and not kept twice."""
-        if isinstance(head, Coded) or head.data_ptr() != table.data_ptr():
+        if isinstance(head, QuantizedWeight) or head.data_ptr() != table.data_ptr():
             return self.pack(head, bias), self.keep_table(table)
         matrix, data = self._pack_dense(head, bias)
         panels = data.view(table.dtype).view(len(data), -1, _PANEL)
@@ -83,7 +83,7 @@ class Packer:
             to.view(dtype).view(columns.shape).copy_(columns)
         return native.matrix(data.numpy(), _FORMATS[dtype], outputs, inputs, _padded_bias(bias)), data
 
-    def _pack_coded(self, weight: Coded, bias: torch.Tensor | None) -> "native.Matrix":
+    def _pack_coded(self, weight: QuantizedWeight, bias: torch.Tensor | None) -> "native.Matrix":
         (outputs, inputs), layout = weight.shape, _lay_out(weight)
         line, bits = _LINE_INPUTS[weight.kind], BITS[weight.kind]
         stored = inputs if layout.order is None else len(layout.order)
@@ -118,7 +118,7 @@ class _Layout:
     order: torch.Tensor | None = None  # for each stored input, the weight's input; -1 for padding
 
 
-def _lay_out(weight: Coded) -> _Layout:
+def _lay_out(weight: QuantizedWeight) -> _Layout:
     groups, options = weight.groups, []
     counts, bits = torch.bincount(groups), BITS[weight.kind]
     for size in _GROUP_SIZES:
@@ -136,7 +136,7 @@ def _lay_out(weight: Coded) -> _Layout:
     return _Layout(size, stored, order)
 
 
-def _scale_words(weight: Coded, rows: slice, layout: _Layout) -> torch.Tensor:
+def _scale_words(weight: QuantizedWeight, rows: slice, layout: _Layout) -> torch.Tensor:
     """int32 [rows, groups, 1]. Beside a zero a scale keeps 16 significant bits, enough for a 16-bit one."""
     scales = weight.scales[rows][:, layout.groups] * {"fp8": 256, "fp4": 0.5}.get(weight.kind, 1)
     words = scales.contiguous().view(torch.int32)
@@ -147,7 +147,7 @@ def _scale_words(weight: Coded, rows: slice, layout: _Layout) -> torch.Tensor:
     return words[:, :, None]
 
 
-def _lines(weight: Coded, rows: slice, layout: _Layout) -> torch.Tensor:
+def _lines(weight: QuantizedWeight, rows: slice, layout: _Layout) -> torch.Tensor:
     """[rows, groups, lines of a group], in a type as wide as a row's part of a line."""
     codes = weight.codes[rows]
     if layout.order is not None:

@@ -8,7 +8,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from paceline_engine.models.projections import Experts, Projection
-from paceline_engine.quant.weight import BITS, FP4_VALUES, Coded, Kind, Unstackable, Weight, stacked
+from paceline_engine.quant.weight import (
+    BITS,
+    FP4_VALUES,
+    QuantFormat,
+    QuantizedWeight,
+    Unstackable,
+    Weight,
+    stacked,
+)
 
 _DECODED_AT_ONCE = 1 << 25  # weights; decoding takes about ten bytes for each, and a layer can have billions
 
@@ -76,8 +84,8 @@ class _Kept(nn.Module):
     def __init__(self, weight: Weight, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
-        self._kind = weight.kind if isinstance(weight, Coded) else None
-        if not isinstance(weight, Coded):
+        self._kind = weight.kind if isinstance(weight, QuantizedWeight) else None
+        if not isinstance(weight, QuantizedWeight):
             self.register_buffer("codes", weight.contiguous().to(device, dtype, copy=True))
             return
         codes, scales = weight.codes, weight.scales
@@ -102,8 +110,10 @@ class _Kept(nn.Module):
             dense[rows] = self._decode(self._kind, rows)
         return dense
 
-    def _decode(self, kind: Kind, rows: slice) -> torch.Tensor:
+    def _decode(self, kind: QuantFormat, rows: slice) -> torch.Tensor:
         codes, zeros = self.codes[rows], None if self.zeros is None else self.zeros[rows]
         if BITS[kind] == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, : len(self.groups)]
-        return Coded(kind, codes, self.scales[rows], self.groups, zeros).dense(self._dtype, self.fp4_values)
+        return QuantizedWeight(kind, codes, self.scales[rows], self.groups, zeros).dense(
+            self._dtype, self.fp4_values
+        )

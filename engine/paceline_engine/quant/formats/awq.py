@@ -11,7 +11,7 @@ from paceline_engine.errors import ModelError
 from paceline_engine.quant.formats.gptq import GroupSize, Override, group_sizes_of
 from paceline_engine.quant.formats.scheme import Scheme
 from paceline_engine.quant.formats.stored import Stored, from_unsigned, unpacked, words
-from paceline_engine.quant.weight import Coded
+from paceline_engine.quant.weight import QuantizedWeight
 
 _Gemm = Annotated[Literal["gemm"], BeforeValidator(lambda layout: str(layout).lower())]
 
@@ -35,7 +35,9 @@ class Awq(Scheme):
     def holds(self, tensors: Mapping[str, torch.Tensor], prefix: str) -> bool:
         return f"{prefix}.qweight" in tensors or f"{prefix}.qzeros" in tensors
 
-    def read(self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int) -> Coded:
+    def read(
+        self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int
+    ) -> QuantizedWeight:
         for name in (f"{prefix.rpartition('.')[0]}.{each}.scales" for each in _ACTIVATIONS):
             if name in tensors and (tensors[name] != 1).any():
                 raise ModelError(f"{name} scales an activation function, which is not supported")

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, PositiveInt
 from paceline_engine.errors import ModelError
 from paceline_engine.quant.formats.scheme import Scheme
 from paceline_engine.quant.formats.stored import ALL, Block, Stored, from_unsigned, unpacked, words
-from paceline_engine.quant.weight import BITS, Coded, Kind
+from paceline_engine.quant.weight import BITS, QuantFormat, QuantizedWeight
 
 _Format = Literal[
     "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"
@@ -61,18 +61,18 @@ class _Settings(BaseModel):
 class _Form:
     names: frozenset[str]  # of modules, or of their classes
     patterns: tuple[re.Pattern[str], ...]
-    kind: Kind
+    kind: QuantFormat
     block: Block
     symmetric: bool
     act_order: bool
 
-    def read(self, stored: Stored) -> Coded:
+    def read(self, stored: Stored) -> QuantizedWeight:
         scales, block = stored.scales("weight_scale", [self.block])
         # An order of all -1 was never filled in.
         ordered = (stored.take("weight_g_idx") != -1).any() if stored.has("weight_g_idx") else self.act_order
         groups = stored.groups(block, "weight_g_idx" if ordered else None)
         if self.kind == "fp8":
-            return Coded("fp8", stored.fp8_codes(), scales, groups)
+            return QuantizedWeight("fp8", stored.fp8_codes(), scales, groups)
         bits, shape = BITS[self.kind], (stored.outputs, stored.inputs)
         if stored.has("weight"):
             codes = _unsigned(stored, "weight", bits, shape)
@@ -104,7 +104,9 @@ class CompressedTensors(Scheme):
         narrow = weight is not None and weight.itemsize == 1
         return narrow or f"{prefix}.weight_packed" in tensors or f"{prefix}.weight_scale" in tensors
 
-    def read(self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int) -> Coded:
+    def read(
+        self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int
+    ) -> QuantizedWeight:
         # A name outranks a pattern, and a pattern a class. The files name no classes, and a module can have
         # been renamed as it was saved, so the last resort is any form that its tensors fit.
         forms = (
@@ -139,7 +141,7 @@ def parse(settings: dict[str, Any]) -> CompressedTensors | None:
 
 
 def _form_of(name: str, targets: list[str], weights: _Weights) -> _Form:
-    kind: Kind = "int4" if weights.num_bits == 4 else "int8"
+    kind: QuantFormat = "int4" if weights.num_bits == 4 else "int8"
     if weights.type == "float":
         if weights.num_bits != 8 or not weights.symmetric:
             raise ModelError(f"its {name} has 4-bit or asymmetric float weights, which are not supported")

@@ -9,7 +9,7 @@ from pydantic import BaseModel, PositiveInt
 
 from paceline_engine.quant.formats.scheme import Scheme
 from paceline_engine.quant.formats.stored import ALL, Block, Stored
-from paceline_engine.quant.weight import Coded
+from paceline_engine.quant.weight import QuantizedWeight
 
 _SCALES = ("weight_scale", "weight_scale_inv")
 
@@ -33,7 +33,9 @@ class Fp8(Scheme):
         narrow = weight is not None and weight.itemsize == 1
         return narrow or any(f"{prefix}.{leaf}" in tensors for leaf in _SCALES)
 
-    def read(self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int) -> Coded:
+    def read(
+        self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int
+    ) -> QuantizedWeight:
         stored = Stored(tensors, prefix, outputs, inputs)
         codes = stored.fp8_codes()
         usual = "weight_scale_inv" if self.block or self.divides else "weight_scale"
@@ -43,7 +45,7 @@ class Fp8(Scheme):
             scales = scales.reciprocal()
             if not scales.isfinite().all():
                 raise stored.fault(leaf, "holds a divisor of 0")
-        return Coded("fp8", codes, scales, stored.groups(block))
+        return QuantizedWeight("fp8", codes, scales, stored.groups(block))
 
 
 def parse(settings: dict[str, Any]) -> Fp8:

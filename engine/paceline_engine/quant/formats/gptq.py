@@ -9,7 +9,7 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, Field
 
 from paceline_engine.quant.formats.scheme import Scheme
 from paceline_engine.quant.formats.stored import ALL, Stored, from_unsigned, unpacked, words
-from paceline_engine.quant.weight import Coded
+from paceline_engine.quant.weight import QuantizedWeight
 
 GroupSize = Annotated[int, Field(ge=ALL), AfterValidator(lambda size: size or ALL)]
 
@@ -46,7 +46,9 @@ class Gptq(Scheme):
     def holds(self, tensors: Mapping[str, torch.Tensor], prefix: str) -> bool:
         return f"{prefix}.qweight" in tensors or f"{prefix}.qzeros" in tensors
 
-    def read(self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int) -> Coded:
+    def read(
+        self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int
+    ) -> QuantizedWeight:
         stored = Stored(tensors, prefix, outputs, inputs)
         widths: dict[tuple[int, ...], int] = {(words(inputs, bits), outputs): bits for bits in self.widths}
         packed = stored.take("qweight", *widths, dtype=torch.int32)

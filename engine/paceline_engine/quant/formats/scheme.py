@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import torch
 
-from paceline_engine.quant.weight import BITS, Coded, Kind
+from paceline_engine.quant.weight import BITS, QuantFormat, QuantizedWeight
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Scheme(ABC):
     """How a checkpoint stores its quantised matrices. `prefix` is a module's name in the files."""
 
     name: ClassVar[str]
-    kind: Kind  # of most matrices: a tool can give some layers another
+    kind: QuantFormat  # of most matrices: a tool can give some layers another
 
     @property
     def bits(self) -> int:
@@ -26,5 +26,7 @@ class Scheme(ABC):
         """False for a module that the tool left alone. The files decide, not the config's lists."""
 
     @abstractmethod
-    def read(self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int) -> Coded:
+    def read(
+        self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int
+    ) -> QuantizedWeight:
         """The result may share memory with `tensors`. Raises ModelError, naming the tensor at fault."""

@@ -7,7 +7,7 @@ from math import ceil
 import torch
 
 from paceline_engine.errors import ModelError
-from paceline_engine.quant.weight import Coded
+from paceline_engine.quant.weight import QuantizedWeight
 
 Shape = tuple[int, ...]
 Block = tuple[int, int]  # the outputs and inputs that share a scale; ALL for the whole of either
@@ -101,12 +101,16 @@ def unpacked(packed: torch.Tensor, bits: int, count: int) -> torch.Tensor:
 
 def from_unsigned(
     bits: int, codes: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor, groups: torch.Tensor
-) -> Coded:
+) -> QuantizedWeight:
     """Codes and zeros count up from 0. At 8 bits both move down by 128, which keeps their difference."""
     if bits == 4:
-        return Coded("int4", codes.contiguous(), scales, groups, zeros.contiguous().view(torch.int8))
+        return QuantizedWeight(
+            "int4", codes.contiguous(), scales, groups, zeros.contiguous().view(torch.int8)
+        )
     signed = (zeros ^ 128).contiguous().view(torch.int8)
-    return Coded("int8", (codes ^ 128).contiguous(), scales, groups, signed if signed.any() else None)
+    return QuantizedWeight(
+        "int8", (codes ^ 128).contiguous(), scales, groups, signed if signed.any() else None
+    )
 
 
 def _within(size: int, whole: int) -> int:

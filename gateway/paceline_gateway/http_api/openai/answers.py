@@ -14,7 +14,7 @@ from paceline_gateway.http_api.errors import in_openai_terms
 from paceline_gateway.http_api.openai.bodies import GenerationBody
 from paceline_gateway.http_api.openai.receivers import Held, StreamedChoices, WholeChoices
 from paceline_gateway.http_api.openai.translation import Generation
-from paceline_gateway.service import Core
+from paceline_gateway.service import GatewayService
 from paceline_services.protocol import limits
 from paceline_services.protocol.validation import validate_generate
 
@@ -29,8 +29,10 @@ _ADDED_TOKENS = 4  # the most that a tokenizer is taken to put around a text, su
 class Answering:
     """Choice `c` of prompt `p` has the index `p * n + c`. If one prompt fails, the others are cancelled."""
 
-    def __init__(self, core: Core, call: Call, body: GenerationBody, prompts: Sequence[Generation]) -> None:
-        self._core = core
+    def __init__(
+        self, service: GatewayService, call: Call, body: GenerationBody, prompts: Sequence[Generation]
+    ) -> None:
+        self._service = service
         self._call = call
         self._prompts = prompts
         self._chat = prompts[0].request.HasField("chat")
@@ -62,7 +64,7 @@ class Answering:
 
         async def generate(prompt: int, request: pb.GenerateStreamRequest) -> list[Document]:
             receiver = WholeChoices(request, prompt * self._n, self._with_token_ids, self._held)
-            await self._core.run(self._call, request, receiver, self._at_once)
+            await self._service.run(self._call, request, receiver, self._at_once)
             self._count(receiver.last)
             return await receiver.documents()
 
@@ -92,7 +94,7 @@ class Answering:
                 length = await self._prompt_length(request)
                 self._so_far.prompt_tokens += length
             receiver = StreamedChoices(request, prompt * self._n, self._with_token_ids, self._held, deliver)
-            await self._core.run(self._call, request, receiver, self._at_once)
+            await self._service.run(self._call, request, receiver, self._at_once)
             self._count(receiver.last)
             receiver.start_over()  # the prompt's logprobs have been sent, and count no longer
 
@@ -137,7 +139,7 @@ class Answering:
         self, work: Callable[[int, pb.GenerateStreamRequest], Coroutine[Any, Any, T]]
     ) -> list[T]:
         waiting, results = enumerate(self._prompts), dict[int, T]()
-        extra, tenant, unstarted = self._core.extra_prompts, self._call.key.tenant, self._at_once - 1
+        extra, tenant, unstarted = self._service.extra_prompts, self._call.key.tenant, self._at_once - 1
 
         async def take_turns() -> None:
             nonlocal unstarted
@@ -160,7 +162,9 @@ class Answering:
         question = pb.TokenizeRequest(model=request.model, prompt=request.prompt)
         if self._chat:
             question.chat.CopyFrom(request.chat)
-        return len((await self._core.tokenize(replace(self._call, method="/tokenize"), question)).token_ids)
+        return len(
+            (await self._service.tokenize(replace(self._call, method="/tokenize"), question)).token_ids
+        )
 
     def _count(self, response: pb.GenerateStreamResponse) -> None:
         self._model = response.model
