@@ -47,7 +47,7 @@ def step(runner: Runner, sequences: int, rows: int) -> float:
         Span(range(rows), _CONTEXT, range(index * pages, (index + 1) * pages), tree, rows)
         for index in range(sequences)
     ]
-    return seconds(lambda: runner.run(spans))
+    return seconds(lambda: runner.run(spans).logits.cpu())
 
 
 @click.command(help=__doc__)

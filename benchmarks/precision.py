@@ -31,8 +31,8 @@ def score(runner: Runner, texts: list[list[int]]) -> tuple[float, torch.Tensor]:
     """The perplexity, and the likeliest token at each place."""
     losses, best = [], []
     for tokens in texts:
-        (logits,) = runner.run([Span(tokens[:-1], 0, range(pages_for(len(tokens))), outputs=len(tokens) - 1)])
-        scores = torch.from_numpy(logits)
+        span = Span(tokens[:-1], 0, range(pages_for(len(tokens))), outputs=len(tokens) - 1)
+        scores = runner.run([span]).logits
         losses.append(torch.nn.functional.cross_entropy(scores, torch.tensor(tokens[1:]), reduction="none"))
         best.append(scores.argmax(dim=1))
     return float(torch.cat(losses).mean().exp()), torch.cat(best)

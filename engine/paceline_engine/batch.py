@@ -1,12 +1,14 @@
-"""The input of a forward pass. Prefill, plain decoding and verification are all spans."""
+"""The input and output of a forward pass. Prefill, plain decoding and verification are all spans."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from paceline_engine.cache.pages import pages_for
+from paceline_engine.cache.pages import PAGE_SIZE, pages_for
 from paceline_engine.tree import depths
 
 
@@ -37,25 +39,56 @@ class Span:
         nodes = depths(self.parents)[max(0, first - self.trunk) :]
         return [*range(first, self.trunk), *(self.trunk - 1 + depth for depth in nodes)]
 
-
-def token_ids(spans: Sequence[Span]) -> list[int]:
-    return [token for span in spans for token in span.tokens]
-
-
-def output_rows(spans: Sequence[Span]) -> list[int]:
-    rows: list[int] = []
-    end = 0
-    for span in spans:
-        end += len(span.tokens)
-        rows += range(end - span.outputs, end)
-    return rows
+    def slots(self) -> NDArray[np.int64]:
+        """Where each of its slots lies in the pool, as page * PAGE_SIZE + offset."""
+        pages = np.array(self.pages[: pages_for(self.end)], np.int64)
+        return (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[: self.end]
 
 
-def native_batch(spans: Sequence[Span]) -> NDArray[np.int32]:
-    """The spans as the native kernels read them."""
-    flat: list[int] = []
-    for span in spans:
-        flat += (len(span.tokens), span.start, len(span.parents))
-        flat += span.pages[: pages_for(span.end)]
-        flat += span.parents
-    return np.array(flat, dtype=np.int32)
+class Batch:
+    """A step as flat arrays, with a row for each token. Those that not every backend reads are lazy."""
+
+    def __init__(self, spans: Sequence[Span], moves: Sequence[tuple[int, int]] = ()) -> None:
+        self.spans = spans
+        self.moves = moves  # (destination, source) slots, which every rank copies before the forward pass
+        self.span_rows: list[range] = []
+        self.span_outputs: list[range] = []  # each span's rows of the logits
+        tokens: list[int] = []
+        outputs: list[int] = []
+        for span in spans:
+            tokens += span.tokens
+            outputs += range(len(tokens) - span.outputs, len(tokens))
+            self.span_rows.append(range(len(tokens) - len(span.tokens), len(tokens)))
+            self.span_outputs.append(range(len(outputs) - span.outputs, len(outputs)))
+        self.tokens = np.array(tokens, np.int64)
+        self.output_rows = np.array(outputs, np.int64)  # the rows that need logits
+
+    @cached_property
+    def positions(self) -> NDArray[np.int64]:
+        return np.array([at for span in self.spans for at in span.positions(span.start)], np.int64)
+
+    @cached_property
+    def slots(self) -> NDArray[np.int64]:
+        """Where in the pool each row's keys and values go."""
+        return np.concatenate([span.slots()[span.start :] for span in self.spans])
+
+    @cached_property
+    def native_layout(self) -> NDArray[np.int32]:
+        """The spans as the native kernels read them."""
+        flat: list[int] = []
+        for span in self.spans:
+            flat += (len(span.tokens), span.start, len(span.parents))
+            flat += span.pages[: pages_for(span.end)]
+            flat += span.parents
+        return np.array(flat, np.int32)
+
+
+@dataclass(frozen=True, slots=True)
+class StepOutput:
+    logits: torch.Tensor  # fp32 [outputs, vocabulary_size], on the model's device
+    rows: list[range]  # each span's rows of `logits`
+
+    def host_logits(self) -> list[NDArray[np.float32]]:
+        """Each span's logits. Waits for the device."""
+        logits = self.logits.cpu().numpy()
+        return [logits[rows.start : rows.stop] for rows in self.rows]

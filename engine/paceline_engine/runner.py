@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from paceline_engine.batch import Span
+from paceline_engine.batch import Batch, Span, StepOutput
+from paceline_engine.cache.pages import Moves
 from paceline_engine.cache.pool import KVPool, KVShape
 from paceline_engine.vocabulary import Vocabulary
 
@@ -23,7 +22,7 @@ class Forward(Protocol):
 
     def attach(self, pool: KVPool) -> None: ...
 
-    def __call__(self, spans: Sequence[Span], hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         """The logits. Between pipeline stages, every row's hidden state goes in or comes out."""
 
 
@@ -55,17 +54,22 @@ class Runner:
         self.weight_bytes = forward.weight_bytes
         # Ids from here on are padding rows without a token, or tokens without a row.
         self.vocabulary_size = min(len(vocabulary.tokens), embedding_rows)
-        self._gaps = [
-            index for index, token in enumerate(vocabulary.tokens[: self.vocabulary_size]) if not token
-        ]
+        gaps = [index for index, token in enumerate(vocabulary.tokens[: self.vocabulary_size]) if not token]
+        self._gaps = torch.tensor(gaps, device=pool.keys.device) if gaps else None
 
-    def run(self, spans: Sequence[Span]) -> list[NDArray[np.float32]]:
-        """Fills the spans' KV slots. Returns each span's logits, [outputs, vocabulary_size]."""
-        logits = self._forward(spans).float().cpu().numpy()[:, : self.vocabulary_size]
-        if self._gaps:
-            logits[:, self._gaps] = -np.inf
-        parts, row = [], 0
-        for span in spans:
-            parts.append(logits[row : row + span.outputs])
-            row += span.outputs
-        return parts
+    def run(self, spans: Sequence[Span], moves: Moves | None = None) -> StepOutput:
+        """Applies the page allocator's queued `moves`, then computes the spans and fills their KV slots.
+
+        It empties the queue as soon as the moves are applied, so a step that raises can be run again.
+        """
+        batch = Batch(spans, list(moves.items()) if moves else ())
+        if moves:
+            self.pool.move(batch.moves)
+            moves.clear()
+        logits = self._forward(batch).float()
+        if logits.shape[1] > self.vocabulary_size:
+            logits = logits[:, : self.vocabulary_size]
+        if self._gaps is not None:
+            with torch.inference_mode():
+                logits.index_fill_(1, self._gaps, -torch.inf)
+        return StepOutput(logits, batch.span_outputs)

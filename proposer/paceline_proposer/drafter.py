@@ -121,7 +121,9 @@ class Drafter:
         masks = [task for scheduled, span in planned.items() if (task := scheduled.session.fetch_masks(span))]
         start = time.perf_counter()
         try:
-            outputs = await asyncio.to_thread(self.runner.run, spans)
+            outputs = await asyncio.to_thread(
+                lambda: self.runner.run(spans, self.allocator.moves).host_logits()
+            )
         except Exception:
             log.exception("a step of %s failed; dropping its %d sessions", self.name, len(planned))
             for scheduled in planned:

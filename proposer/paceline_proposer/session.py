@@ -99,11 +99,10 @@ class Session:
             # The last token must run (again) to give its children. Drawn trees are never reused.
             path = path[: len(tokens) - 1]
             self._root, below = Node(0), set()
-        kept = [index for index, node in enumerate(self._run) if node in below or node in path]
-        self._runner.pool.compact(self.table.pages, trunk, kept)
-        self._run = [node for node in self._run if node in below]
-        self.table.fill(self._window, self.table.cached + len(path))
-        self.table.trim(self.table.cached + len(self._run))
+        accepted = [index for index, node in enumerate(self._run) if node in path]
+        kept = [index for index, node in enumerate(self._run) if node in below]
+        self.table.commit(self._window, accepted, kept)
+        self._run = [self._run[index] for index in kept]
 
         context = self._runner.max_model_len
         if len(self._window) + min(goal.limits.max_depth, context // 4) > context:

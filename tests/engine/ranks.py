@@ -59,7 +59,7 @@ def parallel(name, tp_size, pp_size, path=None, **options):
         for thread in threads:
             thread.start()
         yield loader.load_runner(Checkpoint(name, settings), settings, group=leader), shares
-        leader.share("not a step")
+        leader.broadcast("not a step")
         leader.leave()
         for thread in threads:
             thread.join()

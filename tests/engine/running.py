@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from paceline_engine import kernels
+from paceline_engine.cache.pages import PAGE_SIZE, PageAllocator, PageTable
 from paceline_engine.loading import loader
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.settings import EngineSettings
@@ -38,6 +39,19 @@ def load(name, path=None, *, draft=False, **options):
         runner = loader.load_runner(Checkpoint(str(name), settings), settings, draft=draft)
     assert path is None or path in runner.backend.description
     return runner
+
+
+def run(runner, spans, moves=None):
+    return runner.run(spans, moves).host_logits()
+
+
+def moves_of(pages, trunk, path):
+    """What committing `path` queues, for a tree that follows `trunk` tokens in these pages."""
+    allocator = PageAllocator(0)
+    table = PageTable(allocator)
+    table.pages, table.cached = list(pages), trunk
+    table.commit([0] * PAGE_SIZE * len(pages), path)
+    return allocator.moves
 
 
 def random_tokens(count, seed=0):

@@ -4,7 +4,16 @@ import torch
 
 from paceline_engine.batch import Span
 from paceline_engine.tree import ROOT
-from tests.engine.running import PATHS, assert_close, branch, load, random_tokens, reference_logits
+from tests.engine.running import (
+    PATHS,
+    assert_close,
+    branch,
+    load,
+    moves_of,
+    random_tokens,
+    reference_logits,
+    run,
+)
 from tests.families import FAMILIES
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
@@ -77,10 +86,10 @@ def test_chunked_prefill_on_scattered_pages_gives_the_logits_of_transformers(sav
     long, short = random_tokens(100), random_tokens(33, seed=2)
     pages = [9, 2, 30, 0]
 
-    (nothing,) = runner.run([Span(long[:5], 0, pages, outputs=0)])
-    other, first = runner.run([Span(short, 0, [5, 1]), Span(long[5:64], 5, pages, outputs=59)])
-    (second,) = runner.run([Span(long[64:65], 64, pages)])
-    (third,) = runner.run([Span(long[65:], 65, pages, outputs=35)])
+    (nothing,) = run(runner, [Span(long[:5], 0, pages, outputs=0)])
+    other, first = run(runner, [Span(short, 0, [5, 1]), Span(long[5:64], 5, pages, outputs=59)])
+    (second,) = run(runner, [Span(long[64:65], 64, pages)])
+    (third,) = run(runner, [Span(long[65:], 65, pages, outputs=35)])
 
     size = runner.vocabulary_size
     assert nothing.shape == (0, size)
@@ -103,17 +112,16 @@ def test_a_node_sees_only_its_branch_whether_the_tree_is_whole_grown_or_compacte
     trunk, pages = random_tokens(27), [7, 3]  # the tree crosses into the second page
     expected = tree_logits(reference, trunk)
 
-    (whole,) = runner.run([Span(trunk + NODES, 0, [1, 0], PARENTS, outputs=len(NODES))])
+    (whole,) = run(runner, [Span(trunk + NODES, 0, [1, 0], PARENTS, outputs=len(NODES))])
     assert_close(whole, expected)
 
-    runner.run([Span(trunk, 0, pages)])
+    run(runner, [Span(trunk, 0, pages)])
     for first, end in [(0, 2), (2, 5), (5, 6), (6, 14)]:
-        (grown,) = runner.run([Span(NODES[first:end], 27 + first, pages, PARENTS[:end], end - first)])
+        (grown,) = run(runner, [Span(NODES[first:end], 27 + first, pages, PARENTS[:end], end - first)])
         assert_close(grown, expected[first:end])
 
     accepted = [1, 3, 5, 7, 8, 9]
-    runner.pool.compact(pages, 27, accepted)
-    (after,) = runner.run([Span([42], 27 + len(accepted), pages)])
+    (after,) = run(runner, [Span([42], 27 + len(accepted), pages)], moves_of(pages, 27, accepted))
     assert_close(after, reference_logits(reference, [*trunk, *branch(NODES, PARENTS, 9), 42])[-1:])
 
 
@@ -126,15 +134,15 @@ def test_a_model_that_only_resembles_llama_is_not_fused(saved, kind):
 def test_logits_cover_only_ids_that_have_both_a_token_and_a_row(tmp_path, rows):
     tokens = len(byte_tokenizer())
     runner = load(save_tiny(tmp_path, vocab_size=tokens + rows))
-    assert runner.run([Span([1], 0, [0])])[0].shape == (1, min(tokens, tokens + rows))
+    assert run(runner, [Span([1], 0, [0])])[0].shape == (1, min(tokens, tokens + rows))
 
 
 @pytest.mark.slow
 def test_gpt2_gives_the_logits_of_transformers_to_the_end_of_its_context():
     name = "openai-community/gpt2"
     runner, tokens = load(name, threads=2), random_tokens(1024)
-    runner.run([Span(tokens[:1000], 0, range(32), outputs=0)])
-    (logits,) = runner.run([Span(tokens[1000:], 1000, range(32), outputs=24)])
+    run(runner, [Span(tokens[:1000], 0, range(32), outputs=0)])
+    (logits,) = run(runner, [Span(tokens[1000:], 1000, range(32), outputs=24)])
     expected = reference_logits(reference_model(name), tokens)[1000:]
     assert runner.max_model_len == 1024
     assert_close(logits, expected, 1e-5)

@@ -90,7 +90,9 @@ async def test_whatever_was_committed_before_a_tree_is_what_a_fresh_reading_woul
         assert tree
         for parent in set(tree.parents):
             tokens = context + paths[parent]
-            best = dict(top_tokens(fresh.run([Span(tokens, 0, range(16))])[0][0], how, len(tokens), 4))
+            best = dict(
+                top_tokens(fresh.run([Span(tokens, 0, range(16))]).logits[0].numpy(), how, len(tokens), 4)
+            )
             for node in (node for node, above in enumerate(tree.parents) if above == parent):
                 assert tree.probabilities[node] == pytest.approx(best[tree.tokens[node]], abs=1e-4)
         delta = dice.choice(list(paths.values())) + dice.choices(range(VOCABULARY), k=dice.randint(0, 1))
@@ -192,7 +194,7 @@ async def test_a_senseless_request_is_declined_and_its_neighbour_served(tiny, fl
 
 async def test_a_failed_step_drops_its_sessions_and_their_pages(tiny, monkeypatch):
     stream = connect(drafter := drafter_of(tiny()))
-    monkeypatch.setattr(drafter.runner, "run", lambda spans: 1 / 0)
+    monkeypatch.setattr(drafter.runner, "run", lambda spans, moves: 1 / 0)
     ask(stream, 1, prompt_of(9))
     await work(drafter)
     assert (stream.outbox[1].outcome, drafter.allocator.used) == (pb.TREE_OUTCOME_DECLINED, 0)

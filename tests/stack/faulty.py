@@ -19,7 +19,7 @@ def main():
     run, moving = Runner.run, threading.Event()
     moving.set()
 
-    def faulty(runner, spans):
+    def faulty(runner, spans, moves=None):
         moving.wait()
         time.sleep(_STEP_SECONDS)
         prompts = [list(span.tokens) for span in spans if not span.start]
@@ -27,7 +27,7 @@ def main():
             os.kill(os.getpid(), signal.SIGKILL)
         if RAISES in prompts:
             raise RuntimeError("a planted fault")
-        return run(runner, spans)
+        return run(runner, spans, moves)
 
     Runner.run = faulty
     signal.signal(signal.SIGUSR1, lambda *_: moving.clear() if moving.is_set() else moving.set())

@@ -13,11 +13,11 @@ class Gate:
         self._run, self._when = run, when
         self._reached, self._open = threading.Event(), threading.Event()
 
-    def __call__(self, spans):
+    def __call__(self, spans, moves):
         if self._when(spans):
             self._reached.set()
             self._open.wait()
-        return self._run(spans)
+        return self._run(spans, moves)
 
     async def reached(self):
         await eventually(self._reached.is_set)
@@ -56,8 +56,8 @@ def slow_down(stack, seconds):
     runner = stack.verifier.service.api.loaded.decoder.runner
     run = runner.run
 
-    def slowly(spans):
+    def slowly(spans, moves):
         time.sleep(seconds)
-        return run(spans)
+        return run(spans, moves)
 
     runner.run = slowly

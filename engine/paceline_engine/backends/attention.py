@@ -1,6 +1,6 @@
 """Paged tree attention, as a function that transformers' models call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AttentionInterface
 
 from paceline_engine.backends.reference.attention import LayerInput, TorchAttention
-from paceline_engine.batch import Span, native_batch
+from paceline_engine.batch import Batch
 from paceline_engine.cache.pool import KVPool, KVShape
 from paceline_engine.errors import ModelError
 from paceline_engine.kernels import native
@@ -105,21 +105,21 @@ class ShapeProbe:
 class PagedStep:
     """Attention for one forward pass: native where the kernels cover the layer, and otherwise in torch."""
 
-    def __init__(self, pool: KVPool, spans: Sequence[Span], use_native: bool) -> None:
+    def __init__(self, pool: KVPool, batch: Batch, use_native: bool) -> None:
         self._pool = pool
-        self._spans = spans
+        self._batch = batch
         self._layer = -1
-        self._batch = native_batch(spans) if use_native else None
-        self._torch = None if use_native else TorchAttention(spans, pool.keys.device)
+        self._use_native = use_native
+        self._torch = None if use_native else TorchAttention(batch, pool.keys.device)
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
         self._layer += 1
         pool, (heads, size) = self._pool, layer.query.shape[1:]
-        if self._batch is None or layer.softcap or size % 16 or size != layer.value.shape[2]:
-            self._torch = self._torch or TorchAttention(self._spans, pool.keys.device)
+        if not self._use_native or layer.softcap or size % 16 or size != layer.value.shape[2]:
+            self._torch = self._torch or TorchAttention(self._batch, pool.keys.device)
             return self._torch.attend(layer, pool.keys[self._layer], pool.values[self._layer])
         out = torch.empty(layer.query.shape)
         qkv = torch.cat([layer.query, layer.key, layer.value], dim=1).contiguous()
         paged = native.attention(*pool.arrays(self._layer), heads, layer.scale, layer.window or 0)
-        native.attend(paged, self._batch, qkv.numpy(), out.numpy())
+        native.attend(paged, self._batch.native_layout, qkv.numpy(), out.numpy())
         return out

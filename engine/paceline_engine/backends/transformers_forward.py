@@ -13,7 +13,7 @@ from paceline_engine.backends.attention import IMPLEMENTATION, Attender, PagedSt
 from paceline_engine.backends.cpu.modules import PackedExperts, PackedLinear
 from paceline_engine.backends.cpu.packing import Embedding, Packer
 from paceline_engine.backends.reference.modules import TorchExperts, TorchLinear
-from paceline_engine.batch import Span, output_rows, token_ids
+from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.devices import activations_on
 from paceline_engine.models.projections import Experts, Projection, modules_of
@@ -40,15 +40,17 @@ class TransformersForward:
         self.weight_bytes = sum(tensors.values()) + (packer.packed_bytes if packer else 0)
         probe = ShapeProbe()
         self._call(
-            [Span([0, 0], 0, [])], probe, torch.zeros(2, self.width, dtype=self.activations, device=device)
+            Batch([Span([0, 0], 0, [])]),
+            probe,
+            torch.zeros(2, self.width, dtype=self.activations, device=device),
         )
         self.kv_shape = probe.shape()
 
     def attach(self, pool: KVPool) -> None:
         self.pool = pool
 
-    def __call__(self, spans: Sequence[Span], hidden: torch.Tensor | None = None) -> torch.Tensor:
-        return self._call(spans, PagedStep(self.pool, spans, self._native), hidden)
+    def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        return self._call(batch, PagedStep(self.pool, batch, self._native), hidden)
 
     @torch.inference_mode()
     def plain(self, tokens: Sequence[int]) -> torch.Tensor:
@@ -60,17 +62,16 @@ class TransformersForward:
         return logits[0, -1]
 
     @torch.inference_mode()
-    def _call(self, spans: Sequence[Span], attender: Attender, hidden: torch.Tensor | None) -> torch.Tensor:
-        positions = [position for span in spans for position in span.positions(span.start)]
+    def _call(self, batch: Batch, attender: Attender, hidden: torch.Tensor | None) -> torch.Tensor:
         self._use_attention(IMPLEMENTATION)
         for layer in self._earlier_layers:
             layer.output = None if hidden is None else hidden[None]
         try:
             with attending(attender):
                 output: torch.Tensor = self._model(
-                    input_ids=torch.tensor([token_ids(spans)], device=self._device),
-                    position_ids=torch.tensor([positions], device=self._device),
-                    logits_to_keep=torch.tensor(output_rows(spans), dtype=torch.long, device=self._device),
+                    input_ids=torch.from_numpy(batch.tokens[None]).to(self._device),
+                    position_ids=torch.from_numpy(batch.positions[None]).to(self._device),
+                    logits_to_keep=torch.from_numpy(batch.output_rows).to(self._device),
                     use_cache=False,
                 ).logits
         except StageEnd as end:

@@ -1,4 +1,4 @@
-"""Who holds which KV page, and which pages still hold a reusable prefix. kv.py has the memory."""
+"""Who holds which KV page, and which pages still hold a reusable prefix. pool.py has the memory."""
 
 import hashlib
 import heapq
@@ -6,6 +6,9 @@ from array import array
 from collections.abc import Sequence
 
 PAGE_SIZE = 32  # tokens; the native kernels are built for this
+
+# KV copies that are yet to be made, as {destination: source}. A slot is page * PAGE_SIZE + offset.
+Moves = dict[int, int]
 
 
 def pages_for(slots: int) -> int:
@@ -24,6 +27,9 @@ class PageAllocator:
         self._holders: dict[int, int] = {}
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
+        # For the next step, which applies them before it reads or writes any page. So a page may be
+        # released, reallocated or shared while a move from it or to it is still queued.
+        self.moves: Moves = {}
 
     @property
     def free(self) -> int:
@@ -107,22 +113,40 @@ class PageTable:
             self.pages.append(self._allocator.allocate())
         return True
 
+    def commit(self, tokens: Sequence[int], path: Sequence[int] = (), keep: Sequence[int] = ()) -> None:
+        """Ends a round whose tree lies in the slots after the cached tokens. Nodes are given in order.
+
+        The nodes of `path` become cached tokens, and those of `keep` follow them as the next round's tree.
+        Pages that neither `tokens`, the whole sequence, nor `keep` needs are released.
+        """
+        moves = self._allocator.moves
+        for place, node in enumerate((*path, *keep)):
+            if node != place:
+                source = self._slot(self.cached + node)
+                # All queued moves happen at once, so one that follows another reads the first one's source.
+                moves[self._slot(self.cached + place)] = moves.get(source, source)
+        self.fill(tokens, self.cached + len(path))
+        self._trim(len(tokens) + len(keep))
+
     def fill(self, tokens: Sequence[int], cached: int) -> None:
-        """Records that the first `cached` of `tokens` are now in the pages, for good."""
+        """Records that the first `cached` of `tokens` have been computed, and publishes their full pages."""
         self.cached = cached
         for page in self.pages[len(self._digests) - 1 : cached // PAGE_SIZE]:
             self._digests.append(self._next_digest(tokens))
             self._allocator.publish(page, self._digests[-1])
 
-    def trim(self, slots: int) -> None:
-        """Gives back the pages past `slots`, last first, so that a prefix outlives its continuation."""
+    def release(self) -> None:
+        self._trim(0)
+        self.cached = 0
+        del self._digests[1:]
+
+    def _trim(self, slots: int) -> None:
+        """Releases the pages past `slots`, last first, so that a prefix is evicted after its continuation."""
         while len(self.pages) > pages_for(slots):
             self._allocator.release(self.pages.pop())
 
-    def release(self) -> None:
-        self.trim(0)
-        self.cached = 0
-        del self._digests[1:]
+    def _slot(self, index: int) -> int:
+        return self.pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
 
     def _next_digest(self, tokens: Sequence[int]) -> bytes:
         start = (len(self._digests) - 1) * PAGE_SIZE

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -42,28 +43,26 @@ class KVPool:
         self.values = allocate(PAGE_SIZE, shape.value_size)
         # numpy copies small strided slices several times faster than torch does.
         self._by_slot: list[Any] = [
-            _array(tensor) if device.type == "cpu" else tensor
+            _array(tensor) if device.type == "cpu" else indexable(tensor)
             for tensor in (self.keys.transpose(3, 4), self.values)
         ]
-        # If set, gets the arguments of each `compact` that moves anything, for other ranks to repeat.
-        self.compactions: list[Any] | None = None
 
     def arrays(self, layer: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """Keys and values, for the native kernels."""
         return _array(self.keys[layer]), _array(self.values[layer])
 
-    def compact(self, pages: Sequence[int], trunk: int, nodes: Sequence[int]) -> None:
-        """Moves the rows of a tree's surviving nodes, given in order, up against the trunk."""
-        if self.compactions is not None and nodes and nodes[-1] >= len(nodes):
-            self.compactions.append((list(pages), trunk, list(nodes)))
-        for place, node in enumerate(nodes):
-            if node != place:
-                to_page, to_slot = divmod(trunk + place, PAGE_SIZE)
-                page, slot = divmod(trunk + node, PAGE_SIZE)
-                for rows in self._by_slot:
-                    rows[:, :, pages[to_page], to_slot] = rows[:, :, pages[page], slot]
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Copies (destination, source) slots. Every source is read before any destination is written."""
+        (to_pages, pages), (to_offsets, offsets) = np.divmod(np.array(moves).T, PAGE_SIZE)
+        sources = [rows[:, :, pages, offsets] for rows in self._by_slot]
+        for rows, source in zip(self._by_slot, sources, strict=True):
+            rows[:, :, to_pages, to_offsets] = source
+
+
+def indexable(tensor: torch.Tensor) -> torch.Tensor:
+    """fp8 as bytes: numpy has no such type, and torch cannot index it on every device."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def _array(tensor: torch.Tensor) -> NDArray[Any]:
-    """numpy has no fp8."""
-    return (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).numpy()
+    return indexable(tensor).numpy()

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
-from paceline_engine.batch import Span
+from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pages import pages_for
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.devices import make_current
@@ -28,49 +28,46 @@ class ParallelForward:
         self._embedding_rows = embedding_rows
         self.kv_shape, self.weight_bytes = share.kv_shape, share.weight_bytes
         self.width, self.activations = share.width, share.activations
-        self._compactions: list[Any] = []  # on rank 0, since the last step
 
     def attach(self, pool: KVPool) -> None:
         self._share.attach(pool)
         self._pool = pool
-        if not self._group.parallel.rank:
-            pool.compactions = self._compactions
 
-    def __call__(self, spans: Sequence[Span], hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         parallel = self._group.parallel
         with self._group.in_step():
-            compactions = [self._compactions.pop(0) for _ in range(len(self._compactions))]
-            self._group.broadcast({"compactions": compactions, "spans": [_plain(span) for span in spans]})
-            parts, rows = self._run(spans), sum(span.outputs for span in spans)
+            self._group.broadcast({"moves": batch.moves, "spans": [_plain(span) for span in batch.spans]})
+            parts, rows = self._run(batch), len(batch.output_rows)
             if not rows:
-                return torch.empty(0, self._embedding_rows)
+                return torch.empty(0, self._embedding_rows, device=self._pool.keys.device)
             for tp_rank in range(len(parts), parallel.tp_size):
                 tokens = share_of(self._embedding_rows, tp_rank, parallel.tp_size)
                 logits = torch.empty(rows, tokens.stop - tokens.start)
                 parts.append(self._group.from_rank(parallel.ranks - parallel.tp_size + tp_rank, logits))
-        return torch.cat(parts, dim=1)
+        return torch.cat(parts, dim=1).to(self._pool.keys.device)
 
     def follow(self) -> NoReturn:
         with self._group.in_step():
             while True:
                 message = self._group.broadcast()
-                for compaction in message["compactions"]:
-                    self._pool.compact(*compaction)
-                for logits in self._run([Span(*span) for span in message["spans"]]):
+                batch = Batch([Span(*span) for span in message["spans"]], message["moves"])
+                if batch.moves:
+                    self._pool.move(batch.moves)
+                for logits in self._run(batch):
                     if len(logits):
                         self._group.to_leader(logits)
 
-    def _run(self, spans: Sequence[Span]) -> list[torch.Tensor]:
+    def _run(self, step: Batch) -> list[torch.Tensor]:
         """This rank's columns of the logits, if any. A stage moves on while the next takes its output."""
         parallel, device = self._group.parallel, self._pool.keys.device
         make_current(device)
         most = 1 if parallel.pp_size == 1 else _BATCHES_A_STAGE * parallel.pp_size
         outputs, sending = [], []
-        for batch in micro_batches(spans, most, _LEAST_ROWS[device.type]):
+        parts = micro_batches(step.spans, most, _LEAST_ROWS[device.type])
+        for batch in map(Batch, parts) if len(parts) > 1 else [step]:
             hidden = None
             if parallel.pp_rank:
-                rows = sum(len(span.tokens) for span in batch)
-                hidden = torch.empty(rows, self.width, dtype=self.activations, device=device)
+                hidden = torch.empty(len(batch.tokens), self.width, dtype=self.activations, device=device)
                 self._group.from_previous_stage(hidden)
             outputs.append(self._share(batch, hidden))
             if not parallel.last_stage:

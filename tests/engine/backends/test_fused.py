@@ -6,7 +6,7 @@ import pytest
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import pages_for
 from paceline_engine.tree import ROOT
-from tests.engine.running import assert_close, assert_same_bits, branch, load, random_tokens
+from tests.engine.running import assert_close, assert_same_bits, branch, load, moves_of, random_tokens, run
 from tests.tiny import save_tiny
 
 MODELS = {
@@ -24,7 +24,7 @@ MODELS = {
 def decode_alone(runner, tokens, start=0):
     """A token a step, in the first pages."""
     spans = [Span([token], start + index, range(8)) for index, token in enumerate(tokens)]
-    return np.concatenate([runner.run([span])[0] for span in spans])
+    return np.concatenate([run(runner, [span])[0] for span in spans])
 
 
 class Request:
@@ -71,7 +71,7 @@ def test_logits_have_the_same_bits_in_any_batch_tree_chunking_thread_count_and_v
         for step in random_steps(rng, requests):
             native.set_threads(int(rng.integers(1, 6)))
             native.use_variant(rng.choice(native.variants()))
-            for (request, span), logits in zip(step, runner.run([span for _, span in step]), strict=True):
+            for (request, span), logits in zip(step, run(runner, [span for _, span in step]), strict=True):
                 assert_same_bits(logits, request.expected[span.start : span.end])
 
 
@@ -83,20 +83,30 @@ def test_logits_are_within_rounding_of_the_torch_path(tmp_path, kind, kv, tolera
     fused, plain = (load(name, path, kv_cache_dtype=kv) for path in ("fused", "torch"))
     free_pages = rng.permutation(plain.pool.pages).tolist()
     for step in random_steps(rng, [Request(rng, fused, free_pages) for _ in range(4)]):
-        for (request, span), logits in zip(step, plain.run([span for _, span in step]), strict=True):
+        for (request, span), logits in zip(step, run(plain, [span for _, span in step]), strict=True):
             assert_close(logits, request.expected[span.start : span.end], tolerance)
 
 
 def test_an_accepted_branch_leaves_the_cache_that_plain_decoding_would(tmp_path):
     runner = load(save_tiny(tmp_path), "fused", kv_cache_dtype="float16")
     trunk, pages = random_tokens(30), [20, 10]
-    runner.run([Span([*trunk, 1, 2, 3, 4, 5], 0, pages, (ROOT, ROOT, 0, 1, 3))])
-    runner.pool.compact(pages, 30, [1, 3, 4])
-    assert_same_bits(runner.run([Span([6], 33, pages)])[0], decode_alone(runner, [*trunk, 2, 4, 5, 6])[-1:])
+    run(runner, [Span([*trunk, 1, 2, 3, 4, 5], 0, pages, (ROOT, ROOT, 0, 1, 3))])
+    (after,) = run(runner, [Span([6], 33, pages)], moves_of(pages, 30, [1, 3, 4]))
+    assert_same_bits(after, decode_alone(runner, [*trunk, 2, 4, 5, 6])[-1:])
+
+
+def test_a_step_that_fails_and_runs_again_applies_its_moves_once(tmp_path):
+    runner, trunk, pages = load(save_tiny(tmp_path), "fused"), random_tokens(30), [20, 10]
+    run(runner, [Span([*trunk, 1, 2, 3], 0, pages, (ROOT, ROOT, 1))])
+    moves = moves_of(pages, 30, [1, 2])  # the first one's source is the second one's destination
+    with pytest.raises(IndexError):
+        runner.run([Span([10**6], 32, pages)], moves)
+    (after,) = run(runner, [Span([6], 32, pages)], moves)
+    assert_same_bits(after, decode_alone(runner, [*trunk, 2, 3, 6])[-1:])
 
 
 def test_what_a_page_held_before_does_not_matter(tmp_path):
     runner, span = load(save_tiny(tmp_path), "fused"), Span(random_tokens(40), 0, [0, 1], outputs=40)
-    (fresh,) = runner.run([span])
+    (fresh,) = run(runner, [span])
     runner.pool.keys[:, :, :2] = runner.pool.values[:, :, :2] = np.nan
-    assert_same_bits(runner.run([span])[0], fresh)
+    assert_same_bits(run(runner, [span])[0], fresh)

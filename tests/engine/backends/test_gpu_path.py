@@ -10,7 +10,7 @@ from paceline_engine import devices
 from paceline_engine.backends import transformers_forward
 from paceline_engine.backends.reference import modules
 from paceline_engine.backends.transformers_forward import TransformersForward
-from paceline_engine.batch import Span
+from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.weights import read_model
@@ -75,7 +75,7 @@ def test_a_bf16_step_runs_on_a_device_whose_values_cannot_be_read(tmp_path, monk
     forward = TransformersForward(model, meta, None, Group())
     forward.attach(KVPool(forward.kv_shape, 4, torch.float8_e4m3fn, meta))
     with OnOneDevice():
-        logits = forward([Span([1, 2, 3], 40, [0, 1], (ROOT, ROOT), 3), Span([4], 0, [2])])
+        logits = forward(Batch([Span([1, 2, 3], 40, [0, 1], (ROOT, ROOT), 3), Span([4], 0, [2])]))
     assert (logits.device, logits.dtype, len(logits)) == (meta, torch.bfloat16, 4)
 
 

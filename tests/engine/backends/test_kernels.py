@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from paceline_engine.backends.cpu.packing import Packer
-from paceline_engine.batch import Span, native_batch
+from paceline_engine.batch import Batch, Span
 from tests.engine.running import assert_close, assert_same_bits
 
 
@@ -183,7 +183,7 @@ def attention_block(native, weights, shard, shards, residual):
 
 def apply(native, block, hidden):
     result = hidden.numpy().copy()
-    native.run_blocks((block,), result, native_batch([Span([0] * len(result), 0, [1, 0])]))
+    native.run_blocks((block,), result, Batch([Span([0] * len(result), 0, [1, 0])]).native_layout)
     return result
 
 

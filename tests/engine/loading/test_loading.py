@@ -14,7 +14,7 @@ from paceline_engine.loading import loader
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.models.projections import adopt
 from paceline_engine.settings import EngineSettings
-from tests.engine.running import assert_close, assert_same_bits, load, random_tokens
+from tests.engine.running import assert_close, assert_same_bits, load, random_tokens, run
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
 
@@ -36,7 +36,7 @@ def sharded(original, folder):
 
 
 def logits_of(runner):
-    return runner.run([Span(random_tokens(40), 0, [0, 1], outputs=40)])[0]
+    return run(runner, [Span(random_tokens(40), 0, [0, 1], outputs=40)])[0]
 
 
 def edit_config(folder, **changes):

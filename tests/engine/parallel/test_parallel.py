@@ -9,7 +9,7 @@ import torch
 from safetensors import torch as safetensors
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from paceline_engine.batch import Span, output_rows, token_ids
+from paceline_engine.batch import Batch, Span
 from paceline_engine.errors import ModelError
 from paceline_engine.loading import loader, weights
 from paceline_engine.loading.checkpoint import Checkpoint
@@ -20,7 +20,15 @@ from paceline_engine.parallel.group import Group
 from paceline_engine.parallel.stepping import micro_batches
 from paceline_engine.tree import ROOT
 from tests.engine.ranks import Stopped, ThreadGroup, parallel
-from tests.engine.running import PATHS, assert_close, assert_same_bits, load, random_tokens, small_settings
+from tests.engine.running import (
+    PATHS,
+    assert_close,
+    assert_same_bits,
+    load,
+    random_tokens,
+    run,
+    small_settings,
+)
 from tests.engine.steps import expected_of_steps, run_steps
 from tests.families import FAMILIES
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
@@ -41,7 +49,7 @@ def test_a_family_gives_the_logits_of_transformers_on_one_rank_and_on_four(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("family", "shards", "stages"), [("mixtral", 2, 2), ("llama3", 4, 1), ("qwen2", 1, 2)]
+    ("family", "tp_size", "pp_size"), [("mixtral", 2, 2), ("llama3", 4, 1), ("qwen2", 1, 2)]
 )
 def test_the_torch_path_runs_on_several_ranks(tmp_path, family, tp_size, pp_size):
     name = save_tiny(tmp_path, **FAMILIES[family], num_hidden_layers=3)
@@ -107,7 +115,7 @@ def test_another_dtype_does_not_make_every_rank_convert_every_layer(tmp_path, mo
 
 def test_stages_work_on_different_micro_batches_at_once(tmp_path):
     with parallel(save_tiny(tmp_path), 1, 2, "torch") as (runner, shares):
-        runner.run([Span([1], 0, [0])])
+        run(runner, [Span([1], 0, [0])])
         both, calls = threading.Barrier(2, timeout=30), [0, 0]
 
         def meet(pp_rank):
@@ -118,7 +126,7 @@ def test_stages_work_on_different_micro_batches_at_once(tmp_path):
         for pp_rank, share in shares.items():
             layer = share.forward._model.model.layers[pp_rank]
             layer.register_forward_pre_hook(lambda *_, pp_rank=pp_rank: meet(pp_rank))
-        runner.run([Span(random_tokens(32), 0, [0])])
+        run(runner, [Span(random_tokens(32), 0, [0])])
     assert calls == [2, 2]
 
 
@@ -131,8 +139,8 @@ def test_a_pipeline_gives_the_very_bits_of_one_rank(tmp_path):
 def test_on_four_shards_a_token_has_the_same_bits_in_any_batch(tmp_path):
     tokens = random_tokens(20)
     with parallel(save_tiny(tmp_path), 4, 1, "fused") as (runner, _):
-        alone = [runner.run([Span([token], index, [0])])[0] for index, token in enumerate(tokens)]
-        _, together = runner.run([Span([1, 2, 3], 0, [1]), Span(tokens, 0, [2], outputs=20)])
+        alone = [run(runner, [Span([token], index, [0])])[0] for index, token in enumerate(tokens)]
+        _, together = run(runner, [Span([1, 2, 3], 0, [1]), Span(tokens, 0, [2], outputs=20)])
     assert_same_bits(together, np.concatenate(alone))
 
 
@@ -145,22 +153,22 @@ def test_replicas_of_a_kv_head_agree_after_every_step(tmp_path):
             assert torch.equal(first.keys, second.keys)
             assert torch.equal(first.values, second.values)
 
-        runner.run([Span([1], 0, [0])])
+        run(runner, [Span([1], 0, [0])])
         run_steps(runner, compare)
 
 
-@pytest.mark.parametrize(("shards", "stages"), [(2, 1), (1, 2)])
+@pytest.mark.parametrize(("tp_size", "pp_size"), [(2, 1), (1, 2)])
 @pytest.mark.parametrize("family", ["llama2", "mixtral"])
 def test_a_rank_holds_only_its_share(tmp_path, family, tp_size, pp_size):
     name = save_tiny(tmp_path, **FAMILIES[family], hidden_size=128, intermediate_size=256, head_dim=32)
     with parallel(name, tp_size, pp_size) as (runner, shares):
-        runner.run([Span([1], 0, [0])])
+        run(runner, [Span([1], 0, [0])])
     whole = load(name).weight_bytes
     assert [0.45 < share.forward.weight_bytes / whole < 0.55 for share in shares.values()] == [True, True]
 
 
 @pytest.mark.parametrize(
-    ("config", "shards", "stages", "message"),
+    ("config", "tp_size", "pp_size", "message"),
     [
         ({}, 3, 1, "its 32 attention heads do not divide by -tp 3"),
         (
@@ -237,12 +245,10 @@ def test_micro_batches_keep_every_row_and_output_in_order_and_trees_whole():
                 Span(random_tokens(count, start), start, [0, 1, 2], parents, int(rng.integers(count + 1)))
             )
         batches = micro_batches(spans, 4, 16)
-        parts = [span for batch in batches for span in batch]
-        assert 1 <= len(batches) <= max(1, min(4, len(token_ids(spans)) // 16))
-        assert (token_ids(parts), output_rows(parts)) == (token_ids(spans), output_rows(spans))
-        assert [at for span in parts for at in span.positions()[span.start :]] == [
-            at for span in spans for at in span.positions()[span.start :]
-        ]
+        whole, parts = Batch(spans), Batch([span for batch in batches for span in batch])
+        assert 1 <= len(batches) <= max(1, min(4, len(whole.tokens) // 16))
+        for array in ("tokens", "output_rows", "positions", "slots"):
+            np.testing.assert_array_equal(getattr(parts, array), getattr(whole, array))
     assert [len(batch[0].tokens) for batch in micro_batches([Span([1] * 100, 0, range(4))], 4, 16)] == [
         25
     ] * 4

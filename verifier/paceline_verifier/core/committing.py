@@ -12,7 +12,6 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline_engine.cache.pool import KVPool
 from paceline_engine.grammar.masks import Grammar
 from paceline_engine.grammar.protocol import CompilerBusy, GrammarError
 from paceline_engine.tree import ROOT
@@ -47,11 +46,8 @@ class Committer:
     nothing to run until the answer comes. So a slow grammar slows only its own request.
     """
 
-    def __init__(
-        self, pool: KVPool, speculation: Speculator, metrics: VerifierMetrics, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, speculation: Speculator, metrics: VerifierMetrics, wake: Callable[[], None]) -> None:
         """`wake` is called when a pending token can be committed."""
-        self._pool = pool
         self._speculation = speculation
         self._metrics = metrics
         self._wake = wake
@@ -89,9 +85,7 @@ class Committer:
                 return
             trunk = len(sequence.tokens)
             path = await self._accept(sequence, draft, logits, deadline)
-            self._pool.compact(sequence.table.pages, trunk, path)
-            sequence.table.fill(sequence.tokens, trunk + len(path))
-            sequence.table.trim(len(sequence.tokens))
+            sequence.table.commit(sequence.tokens, path)
             if draft.tree:
                 sequence.rounds += 1
                 sequence.drafted_tokens += len(draft.tree)

@@ -63,7 +63,7 @@ class EngineLoop:
         self._lifecycle = lifecycle
         self._metrics = metrics
         self._has_work = asyncio.Event()
-        self._committer = Committer(runner.pool, speculation, metrics, self._has_work.set)
+        self._committer = Committer(speculation, metrics, self._has_work.set)
         engine = settings.engine
         self.allocator = PageAllocator(runner.pool.pages, share_prefixes=engine.enable_prefix_caching)
         self.scheduler = Scheduler(engine.max_num_seqs, engine.max_num_batched_tokens)
@@ -167,7 +167,8 @@ class EngineLoop:
 
     async def _forward(self, spans: dict[Sequence, Span]) -> list[NDArray[np.float32]]:
         start = time.perf_counter()
-        outputs = await self._in_thread(partial(self.runner.run, list(spans.values())), spans)
+        run = partial(self.runner.run, list(spans.values()), self.allocator.moves)
+        outputs = await self._in_thread(lambda: run().host_logits(), spans)
         seconds = time.perf_counter() - start
         self._cost.observe(_rows(spans), seconds)
         self._speculation.stepped(seconds)

@@ -1,7 +1,6 @@
 """The forward pass for Llama-shaped models: every layer is two native blocks."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from transformers.utils.logging import tqdm
 
 from paceline_engine.backends.cpu.packing import Packer
-from paceline_engine.batch import Span, native_batch, output_rows, token_ids
+from paceline_engine.batch import Batch
 from paceline_engine.cache.pool import KVPool, KVShape
 from paceline_engine.kernels import native
 from paceline_engine.models.projections import Projection
@@ -114,16 +113,16 @@ class FusedForward:
             ]
         self._blocks = tuple(blocks)
 
-    def __call__(self, spans: Sequence[Span], hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         if hidden is None:
-            hidden = self._table.forward(torch.tensor(token_ids(spans)))
-        rows, batch = hidden.numpy(), native_batch(spans)
+            hidden = self._table.forward(torch.from_numpy(batch.tokens))
+        rows, layout = hidden.numpy(), batch.native_layout
         if not self._group.parallel.last_stage:
-            self._run(self._blocks, rows, batch)
+            self._run(self._blocks, rows, layout)
             return hidden
-        self._run(self._blocks[:-1], rows, batch)
+        self._run(self._blocks[:-1], rows, layout)
         # Nothing reads the last MLP's result for a row that needs no logits.
-        rows = rows[output_rows(spans)]
+        rows = rows[batch.output_rows]
         logits = np.empty((len(rows), self._logit_count), dtype=np.float32)
         if len(rows):
             self._run(self._blocks[-1:], rows, None)
@@ -131,13 +130,13 @@ class FusedForward:
         return torch.from_numpy(logits)
 
     def _run(
-        self, blocks: tuple["native.Block", ...], rows: NDArray[np.float32], batch: NDArray[np.int32] | None
+        self, blocks: tuple["native.Block", ...], rows: NDArray[np.float32], layout: NDArray[np.int32] | None
     ) -> None:
         if self._whole:
-            native.run_blocks(blocks, rows, batch)
+            native.run_blocks(blocks, rows, layout)
             return
         for block in blocks:
-            native.run_blocks((block,), terms := rows.copy(), batch)
+            native.run_blocks((block,), terms := rows.copy(), layout)
             rows += self._group.all_reduce_sum(torch.from_numpy(terms)).numpy()
 
 

@@ -4,15 +4,15 @@ All indices are made on the host before the layers run, so that a layer never wa
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from paceline_engine.batch import Span
+from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
+from paceline_engine.cache.pool import indexable
 from paceline_engine.tree import ROOT
 
 
@@ -31,29 +31,25 @@ class LayerInput:
 class TorchAttention:
     """One step. Spans of about one size form a bucket, so that padding at most doubles rows and slots."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(self, batch: Batch, device: torch.device) -> None:
         alike: dict[tuple[int, int], list[tuple[Span, int]]] = defaultdict(list)
-        places, row = [], 0
-        for span in spans:
-            alike[(len(span.tokens) - 1).bit_length(), (pages_for(span.end) - 1).bit_length()].append(
-                (span, row)
-            )
-            places.append(_places(span)[span.start :])
-            row += len(span.tokens)
-        self._new = _pages_and_slots(np.concatenate(places), device)
-        self._buckets = [_Bucket(members, row, device) for members in alike.values()]
+        for span, rows in zip(batch.spans, batch.span_rows, strict=True):
+            size = (len(rows) - 1).bit_length(), (pages_for(span.end) - 1).bit_length()
+            alike[size].append((span, rows.start))
+        self._new = _pages_and_slots(batch.slots, device)
+        self._buckets = [_Bucket(members, len(batch.tokens), device) for members in alike.values()]
 
     def attend(self, layer: LayerInput, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         caches = keys.permute(1, 3, 0, 2), values.permute(1, 2, 0, 3)  # both [page, slot, head, dimension]
         limit = torch.finfo(keys.dtype).max
         for cache, new in zip(caches, (layer.key, layer.value), strict=True):
-            _indexable(cache)[self._new] = _indexable(new.float().clamp(-limit, limit).to(cache.dtype))
+            indexable(cache)[self._new] = indexable(new.float().clamp(-limit, limit).to(cache.dtype))
         rows, heads, _ = layer.query.shape
         out = layer.query.new_empty(
             rows + 1, heads, values.shape[-1]
         )  # the last row takes the padding's results
         for bucket in self._buckets:
-            key, value = (_indexable(cache)[bucket.seen].view(cache.dtype).to(out.dtype) for cache in caches)
+            key, value = (indexable(cache)[bucket.seen].view(cache.dtype).to(out.dtype) for cache in caches)
             out[bucket.results] = _attend(
                 layer, layer.query[bucket.queries], key, value, bucket.visible(layer.window)
             )
@@ -77,7 +73,7 @@ class _Bucket:
             results[index] = np.where(np.arange(height) < count, first + rows, spare_row)
             own = np.arange(span.end)
             own[span.trunk :] = span.positions(span.trunk)
-            places[index], positions[index] = _places(span)[slots], own[slots]
+            places[index], positions[index] = span.slots()[slots], own[slots]
             row_positions[index] = positions[index, span.start + rows]
             allowed[index, :, : span.end] = _allowed(span)[rows]
         self.seen = _pages_and_slots(places, device)
@@ -123,16 +119,6 @@ def _allowed(span: Span) -> np.ndarray:
     return allowed
 
 
-def _places(span: Span) -> np.ndarray:
-    """Where in the pool each slot lies."""
-    pages = np.array(span.pages[: pages_for(span.end)], np.int64)
-    return (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[: span.end]
-
-
 def _pages_and_slots(places: np.ndarray, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     moved = torch.from_numpy(places).to(device)
     return moved // PAGE_SIZE, moved % PAGE_SIZE
-
-
-def _indexable(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
