@@ -11,16 +11,16 @@ from paceline_gateway.access.keys import read_keys
 from paceline_gateway.failover.retry import Failover
 from paceline_gateway.fleet.registry import Fleet
 from paceline_gateway.grpc_api import GenerationApi
-from paceline_gateway.http_api.edge import HttpApi
 from paceline_gateway.http_api.listener import serve_http
+from paceline_gateway.http_api.middleware import HttpApi
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.service import GatewayService
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.network.addresses import join_address, local_address
 from paceline_services.network.discovery import follow_addresses
 from paceline_services.network.tls import public_identity
-from paceline_services.serving.decoding import add_undecoded
 from paceline_services.serving.process import run_service
+from paceline_services.serving.request_parsing import add_undecoded
 from paceline_services.serving.server import Server
 from paceline_services.settings import ServerSettings
 

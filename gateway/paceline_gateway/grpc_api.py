@@ -15,7 +15,7 @@ from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.service import FAULT, GatewayService
 from paceline_services.errors import RequestError, abort, internal
-from paceline_services.serving.decoding import read_request
+from paceline_services.serving.request_parsing import read_request
 from paceline_services.telemetry.tracing import TRACEPARENT_KEY
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class GenerationApi:
     async def GenerateStream(self, _: object, context: Context) -> None:
         async with (
             self._serve("GenerateStream", context) as call,
-            self._admission.admit(call.method, call.key) as attend,
+            self._admission.admit(call.method, call.key) as timed_write,
             self._read(call, context, pb.GenerateStreamRequest) as request,
         ):
             begun = False
@@ -56,7 +56,7 @@ class GenerationApi:
                     begun = True
                     await _send_headers(context, call)
                 with _client_present():
-                    await attend(context.write(part))
+                    await timed_write(context.write(part))
 
             await self._service.stream(call, request, deliver)
 

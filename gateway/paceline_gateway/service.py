@@ -19,10 +19,10 @@ from paceline_gateway.failover.retry import Failover, RetryState
 from paceline_gateway.fleet.link import VerifierLink
 from paceline_gateway.fleet.registry import Fleet
 from paceline_gateway.fleet.routing import prefix_key
-from paceline_gateway.generation import prepare
-from paceline_gateway.grpc_answers import Deliver, StreamedMessages, WholeMessage
+from paceline_gateway.grpc_receivers import Deliver, StreamedMessages, WholeMessage
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.receiver import Receiver
+from paceline_gateway.verifier_request import prepare
 from paceline_services.errors import RequestError, unavailable
 from paceline_services.protocol.limits import check_stops
 from paceline_services.protocol.validation import validate_generate, validate_tokenize

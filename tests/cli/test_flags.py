@@ -49,7 +49,7 @@ def started(monkeypatch):
     )
     monkeypatch.setattr("paceline_cli.commands.services.configure_logging", lambda service, **options: None)
     monkeypatch.setattr(up, "run_stack", run_stack)
-    monkeypatch.setattr("paceline_cli.commands.services.local_ranks", lambda shards, stages: nullcontext())
+    monkeypatch.setattr("paceline_cli.commands.services.local_ranks", lambda tp_size, pp_size: nullcontext())
     return calls
 
 

@@ -11,10 +11,10 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_engine.grammar.masks import running_grammars
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_gateway.fleet.routing import prefix_key
-from paceline_gateway.generation import prepare
 from paceline_gateway.http_api.body.parsing import BodyReader
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.openai import bodies, translation
+from paceline_gateway.verifier_request import prepare
 from paceline_services.errors import RequestError
 from paceline_services.protocol.validation import validate_generate, validate_tokenize
 from paceline_verifier.api.resuming import admitted

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 
-from paceline_gateway.http_api import exchange, listener
+from paceline_gateway.http_api import connection_state, listener
 from paceline_services.network import connections
 from paceline_services.serving.server import serving
 from paceline_services.settings import ServerSettings
@@ -164,7 +164,7 @@ async def test_running_requests_leave_connections_for_health_checks():
 def impatient(monkeypatch):
     monkeypatch.setattr(connections, "HEADER_SECONDS", 0.2)
     for name in ("HEADER_SECONDS", "KEEP_ALIVE_SECONDS", "_STALL_SECONDS"):
-        monkeypatch.setattr(exchange, name, 0.2 if name == "_STALL_SECONDS" else 0.3)
+        monkeypatch.setattr(connection_state, name, 0.2 if name == "_STALL_SECONDS" else 0.3)
 
 
 @pytest.mark.usefixtures("impatient")

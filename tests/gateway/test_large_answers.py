@@ -10,11 +10,11 @@ import pytest
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.access import byte_budget
-from paceline_gateway.generation import Joiner
+from paceline_gateway.grpc_receivers import Joiner
+from paceline_gateway.http_api.cancellable_responses import EventStream
 from paceline_gateway.http_api.encoded import PIECE_BYTES, Document, EncodedList, EncodedString
 from paceline_gateway.http_api.errors import ApiError
 from paceline_gateway.http_api.openai.receivers import WholeChoices
-from paceline_gateway.http_api.responses import Events
 from paceline_services.errors import unavailable
 from paceline_services.protocol import limits
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
@@ -141,7 +141,7 @@ async def test_a_teams_whole_answers_share_a_budget_that_no_other_team_feels(sma
 
 
 async def test_a_failed_answer_is_freed_without_waiting_for_pythons_collector(small_budget, monkeypatch):
-    monkeypatch.setattr(byte_budget, "_BYTES_A_COLLECTION", 10_000)
+    monkeypatch.setattr(byte_budget, "_BYTES_PER_GC", 10_000)
     async with http_over(FakeVerifier(words=["a" * 6000] * 5)) as stack:
         gc.disable()
         try:
@@ -222,7 +222,7 @@ async def test_one_prompts_failure_does_not_cut_anothers_large_event_short():
                 await asyncio.sleep(0)
             raise ApiError(400, "no")
 
-    await Events(produce)({}, asyncio.Event().wait, send)
+    await EventStream(produce)({}, asyncio.Event().wait, send)
     large, error, done, _ = (each.removeprefix(b"data: ") for each in b"".join(sent).split(b"\n\n"))
     assert json.loads(large) == {"text": "a" * 8 * PIECE_BYTES}
     assert (json.loads(error)["error"]["message"], done) == ("no", b"[DONE]")

@@ -12,7 +12,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.access import byte_budget
 from paceline_services.errors import RequestError, read_error
 from paceline_services.network.transport import MAX_MESSAGE_BYTES, open_channel
-from paceline_services.serving import decoding
+from paceline_services.serving import request_parsing
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over, paused
 from tests.gateway.grpc_client import HELLO, failure, read_all
 from tests.services.eventually import eventually
@@ -83,7 +83,7 @@ async def test_a_request_that_is_missing_late_or_too_large_is_refused_and_frees_
         generate = channel.stream_unary(SERVICE + "Generate")
         assert "without a request" in (await failure(generate(iter([])))).details()
         with monkeypatch.context() as patch:
-            patch.setattr(decoding, "_MESSAGE_SECONDS", 0.05)
+            patch.setattr(request_parsing, "_MESSAGE_SECONDS", 0.05)
             assert "did not arrive" in (await failure(generate())).details()
         error = await refusal(stack, SERVICE + "Tokenize", bytes(MAX_MESSAGE_BYTES + 1))
         assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
@@ -105,7 +105,7 @@ async def test_a_flood_of_empty_parts_is_refused_before_it_is_decoded():
 async def test_a_flood_of_ids_is_refused_before_it_is_decoded():
     one = pb.GenerateRequest(tokens=pb.TokenIds(ids=[1] * 1000)).SerializeToString()
     with pytest.raises(RequestError, match="more than 6,291,456 token ids"):
-        await decoding.decode(one * 6300, pb.GenerateRequest)
+        await request_parsing.decode(one * 6300, pb.GenerateRequest)
 
 
 async def test_large_requests_count_against_the_tenants_budget(monkeypatch):
@@ -128,7 +128,7 @@ async def test_the_longest_chat_and_a_long_list_of_ids_are_decoded():
         pb.GenerateRequest(chat=pb.Chat(messages=[message] * 16384)),
         pb.GenerateRequest(tokens=pb.TokenIds(ids=range(1 << 19))),
     ):
-        assert await decoding.decode(request.SerializeToString(), pb.GenerateRequest) == request
+        assert await request_parsing.decode(request.SerializeToString(), pb.GenerateRequest) == request
 
 
 async def test_the_check_of_large_requests_refuses_just_what_protobuf_refuses(monkeypatch):
@@ -137,7 +137,7 @@ async def test_the_check_of_large_requests_refuses_just_what_protobuf_refuses(mo
     )
     chat = pb.Chat(messages=[pb.ChatMessage(role="user", content="héllo")])
     valid = pb.GenerateRequest(model="m", chat=chat, sampling=sampling).SerializeToString()
-    monkeypatch.setattr(decoding, "_UNCHECKED_BYTES", 0)  # so that it counts as large
+    monkeypatch.setattr(request_parsing, "_UNCHECKED_BYTES", 0)  # so that it counts as large
     rng, accepted = random.Random(0), 0
     for _ in range(2000):
         data = bytearray(valid)
@@ -146,9 +146,9 @@ async def test_the_check_of_large_requests_refuses_just_what_protobuf_refuses(mo
             expected = pb.GenerateRequest.FromString(bytes(data))
         except DecodeError:
             with pytest.raises(RequestError):
-                await decoding.decode(bytes(data), pb.GenerateRequest)
+                await request_parsing.decode(bytes(data), pb.GenerateRequest)
         else:
-            decoded = await decoding.decode(bytes(data), pb.GenerateRequest)
+            decoded = await request_parsing.decode(bytes(data), pb.GenerateRequest)
             assert decoded.SerializeToString() == expected.SerializeToString()
             accepted += 1
     assert 200 < accepted < 1800

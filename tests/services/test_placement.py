@@ -22,4 +22,4 @@ QUOTA = {"host": "a", "cpus": range(64), "cores": 2, "threads": 2}
     ],
 )
 def test_services_compete_when_their_threads_outnumber_the_cores_that_they_share(ours, theirs, competing):
-    assert compete(pb.Placement(**ours), pb.Placement(**theirs), cpus_a_core=2) == competing
+    assert compete(pb.Placement(**ours), pb.Placement(**theirs), cpus_per_core=2) == competing

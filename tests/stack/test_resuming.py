@@ -207,7 +207,7 @@ async def test_the_first_verifiers_acceptance_rule_holds(tiny, tmp_path, tempera
             chosen = second if asked.HasField("resume") else first
             return generate(fleet.link(chosen.address), asked, seconds_left)
 
-        with patch("paceline_gateway.generation.secrets.randbits", return_value=5):
+        with patch("paceline_gateway.verifier_request.secrets.randbits", return_value=5):
             expected = output(await streamed(undisturbed, PROMPT, **options))
             with patch.object(VerifierLink, "generate", elsewhere), hopping() as resumed_on:
                 assert output(await streamed(both, PROMPT, **options)) == expected

@@ -13,8 +13,8 @@ from weakref import WeakValueDictionary
 
 from tokenizers import Tokenizer
 
-from paceline_engine.grammar.process import Worker, WorkerLost
 from paceline_engine.grammar.protocol import COMPILE_SECONDS, MEMORY_BYTES, CompilerBusy, GrammarError, State
+from paceline_engine.grammar.worker_handle import Worker, WorkerLost
 
 _GRAMMARS_KEPT, _BYTES_KEPT = 32, 256 << 20
 # A grammar first gets a short try, so that an ordinary one never queues behind long ones.
@@ -41,7 +41,7 @@ class Template:
             self.worker.close()
 
 
-class _Lane:
+class _CompileSlots:
     """So many compilations at a time, of which a tenant has at most half."""
 
     def __init__(self, width: int) -> None:
@@ -51,10 +51,10 @@ class _Lane:
         )
 
     @asynccontextmanager
-    async def turn(self, tenant: str, patience: float | None = None) -> AsyncIterator[None]:
+    async def hold(self, tenant: str, max_wait: float | None = None) -> AsyncIterator[None]:
         async with AsyncExitStack() as held:
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(max_wait):
                     if tenant:
                         await held.enter_async_context(self._tenants[tenant])
                     await held.enter_async_context(self._all)
@@ -78,7 +78,7 @@ class Compiler:
         self._templates: dict[str, Template] = {}  # longest unused first
         # Of the sources in use, by tenant too: a lock's holder may be waiting for its own tenant's turn.
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
-        self._quick, self._long = _Lane(_QUICK_AT_ONCE), _Lane(_LONG_AT_ONCE)
+        self._quick, self._long = _CompileSlots(_QUICK_AT_ONCE), _CompileSlots(_LONG_AT_ONCE)
         self.token_bytes: list[bytes] = []  # by id; empty if llguidance cannot read the tokenizer
 
     async def start(self) -> None:
@@ -161,11 +161,11 @@ class Compiler:
 
     async def _compile(self, source: str, tenant: str) -> Template:
         with suppress(WorkerLost):
-            async with self._quick.turn(tenant):
+            async with self._quick.hold(tenant):
                 return await self._try(source, _QUICK_SECONDS)
         if not self._quick_only:
             with suppress(WorkerLost):
-                async with self._long.turn(tenant, _LONGEST_WAIT):
+                async with self._long.hold(tenant, _LONGEST_WAIT):
                     return await self._try(source, COMPILE_SECONDS)
         raise GrammarError(
             f"it is too large or too deep to compile within {COMPILE_SECONDS:g} s "

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline_engine.grammar.compiler import Compiler
-from paceline_engine.grammar.process import Worker, WorkerLost
 from paceline_engine.grammar.protocol import MASK_SECONDS, MEMORY_BYTES, CompilerBusy, GrammarError, State
+from paceline_engine.grammar.worker_handle import Worker, WorkerLost
 
 _TOTAL_BYTES = 1 << 30  # for all requests' workers, and the templates that they keep alive
 _WATCH_SECONDS = 0.25
 # A worker that has used more CPU time than an ordinary grammar would gets the cores last.
-_FREE_SECONDS, _FREE_SECONDS_A_MASK, _GREEDY_NICENESS = 0.05, 0.005, 15
+_FREE_SECONDS, _FREE_SECONDS_PER_MASK, _CPU_HOG_NICENESS = 0.05, 0.005, 15
 _OVER_LIMIT = f"it needs more than {MASK_SECONDS:g} s for a token, or more than {MEMORY_BYTES >> 20} MiB"
 _OVER_TOTAL = "memory for grammars has run out, and this one takes the most"
 _CLOSED = "it is closed"
@@ -92,7 +92,7 @@ class _Matchers:
         self._numbers = count()
         self._members: set[int] = set()
         self._left: list[int] = []  # the worker has yet to hear of these
-        self._turn = asyncio.Lock()
+        self._call_lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._error, self._retry = "", False
         self.worker: Worker | None = None
@@ -119,7 +119,7 @@ class _Matchers:
             self._on_end()
         if self.worker:
             self.worker.kill()
-            if not self._turn.locked():  # or else the call in progress fails, and closes it
+            if not self._call_lock.locked():  # or else the call in progress fails, and closes it
                 self.worker.close()
 
     def prepare(self) -> None:
@@ -137,7 +137,7 @@ class _Matchers:
         return task
 
     async def _states(self, number: int, tokens: list[int], paths: list[Path]) -> list[State]:
-        async with self._turn:
+        async with self._call_lock:
             try:
                 if not (self._error or self.worker):
                     self.worker = await self._compiler.lease(self._source, self.tenant)
@@ -145,7 +145,7 @@ class _Matchers:
                 if not self._error and self.worker and number in self._members:
                     left, self._left = self._left, []
                     replies = await self.worker.call(("masks", number, tokens, paths, left))
-                    self.cpu_allowed += _FREE_SECONDS_A_MASK * (len(paths) + len(tokens))
+                    self.cpu_allowed += _FREE_SECONDS_PER_MASK * (len(paths) + len(tokens))
                     return [State(*each) for each in replies]
             except GrammarError as error:
                 self._retry = isinstance(error, CompilerBusy)
@@ -178,7 +178,7 @@ class Grammars:
             await asyncio.sleep(_WATCH_SECONDS)
             for each in self._groups.values():
                 if each.worker and each.worker.cpu_seconds() > each.cpu_allowed:
-                    each.worker.renice(_GREEDY_NICENESS)
+                    each.worker.renice(_CPU_HOG_NICENESS)
             self._end_largest_while_over_total()
 
     def _end_largest_while_over_total(self) -> None:

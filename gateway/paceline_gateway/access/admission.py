@@ -20,10 +20,10 @@ from paceline_services.serving.lifecycle import Lifecycle
 # The key of every caller of a gateway that has none.
 ANYONE = Key("")
 # In one turn of the event loop. A burst of 1,000 would otherwise hold up health checks and open streams.
-_STARTS_A_TURN = 4
+_STARTS_PER_ITERATION = 4
 
 # Awaits one write to the client. A call makes one at a time.
-Attend: TypeAlias = Callable[[Awaitable[None]], Awaitable[None]]
+TimedWrite: TypeAlias = Callable[[Awaitable[None]], Awaitable[None]]
 
 
 class SlowReader(RequestError):
@@ -46,7 +46,7 @@ class Admission:
         self._total = 0
         self.bodies = byte_budget.ByteBudget("open requests", byte_budget.TENANT_REQUEST_BYTES)
         self.answers = byte_budget.ByteBudget("unsent answers", byte_budget.TENANT_ANSWER_BYTES)
-        self._turnstile = asyncio.Semaphore(_STARTS_A_TURN)
+        self._starting = asyncio.Semaphore(_STARTS_PER_ITERATION)
         metrics.open_requests.set_function(lambda: self._total)
 
     def identify(self, method: str, authorization: str) -> Key:
@@ -66,27 +66,27 @@ class Admission:
         )
 
     @asynccontextmanager
-    async def admit(self, method: str, key: Key) -> AsyncIterator[Attend]:
+    async def admit(self, method: str, key: Key) -> AsyncIterator[TimedWrite]:
         """Hold a place, and the drain, for one call. Raises RequestError."""
         with ExitStack() as held:
             try:
                 held.enter_context(self._lifecycle.admit())
-                held.enter_context(self._place(key))
+                held.enter_context(self._open_request_slot(key))
             except RequestError as error:
                 self._metrics.count_request(method, "", key.team, error.status)
                 raise
-            async with self._turnstile:
+            async with self._starting:
                 await asyncio.sleep(0)
-            async with self._patience() as attend:
-                yield attend
+            async with self._send_timeout() as timed_write:
+                yield timed_write
 
     @asynccontextmanager
-    async def _patience(self) -> AsyncIterator[Attend]:
+    async def _send_timeout(self) -> AsyncIterator[TimedWrite]:
         """A write that blocks for too long, in any task, ends the whole block with SlowReader."""
         seconds, loop = self._settings.send_timeout, asyncio.get_running_loop()
         limit = asyncio.timeout(None)
 
-        async def attend(write: Awaitable[None]) -> None:
+        async def timed_write(write: Awaitable[None]) -> None:
             if not limit.expired():
                 limit.reschedule(loop.time() + seconds)
             await write
@@ -95,7 +95,7 @@ class Admission:
 
         try:
             async with limit:
-                yield attend
+                yield timed_write
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -103,7 +103,7 @@ class Admission:
             raise SlowReader(seconds) from None
 
     @contextmanager
-    def _place(self, key: Key) -> Iterator[None]:
+    def _open_request_slot(self, key: Key) -> Iterator[None]:
         if key.concurrency is not None and self._open[key] >= key.concurrency:
             raise overloaded(f"this API key is at its limit of {key.concurrency} open requests")
         if self._total >= (limit := self._settings.max_open_requests):

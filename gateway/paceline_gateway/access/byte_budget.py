@@ -15,8 +15,8 @@ from paceline_services.protocol.limits import MAX_HTTP_ANSWER_BYTES
 TENANT_REQUEST_BYTES = 4 * MAX_MESSAGE_BYTES
 TENANT_ANSWER_BYTES = MAX_HTTP_ANSWER_BYTES  # so an answer that is alone meets its own limit first
 _UNCHARGED_BYTES = 1 << 20  # of each request or answer
-_BYTES_A_COLLECTION = 64 << 20
-_UNWINDING_SECONDS = 0.05  # in which a failed request lets go of its exception
+_BYTES_PER_GC = 64 << 20
+_GC_DELAY_SECONDS = 0.05  # in which a failed request lets go of its exception
 
 # Is told a request's or an answer's size so far, and raises RequestError if there is no room for it.
 Charge: TypeAlias = Callable[[int], None]
@@ -56,6 +56,6 @@ class ByteBudget:
         and not bytes, so it might not run for gigabytes."""
         self._held[tenant] -= size
         self._uncollected += size
-        if self._uncollected > _BYTES_A_COLLECTION:
+        if self._uncollected > _BYTES_PER_GC:
             self._uncollected = 0
-            asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, gc.collect)
+            asyncio.get_running_loop().call_later(_GC_DELAY_SECONDS, gc.collect)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paceline_gateway.access.not_keys import mistaken_for_key
+from paceline_gateway.access.key_lookalikes import mistaken_for_key
 from paceline_services.errors import SetupError
 from paceline_services.files import decode_text
 

@@ -35,17 +35,17 @@ class Pacer:
 
     def __init__(self) -> None:
         self._lock = SizeFairLock()
-        self._rested_at = 0.0  # when the loop will have had as much time as the work so far
+        self._next_start = 0.0  # when the loop will have had as much time as the work so far
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
         """`size` is the request's, in bytes. Work in a thread is paced too, because it takes the GIL."""
         if size <= _UNPACED_BYTES:
             return work()
         async with self._lock.hold(size):
-            if (ahead := self._rested_at - time.monotonic()) > _BURST_SECONDS:
-                await asyncio.sleep(ahead)
+            if (pause := self._next_start - time.monotonic()) > _BURST_SECONDS:
+                await asyncio.sleep(pause)
             start = time.monotonic()
             try:
                 return await asyncio.to_thread(work) if size > _THREAD_BYTES else work()
             finally:
-                self._rested_at = max(self._rested_at, start) + 2 * (time.monotonic() - start)
+                self._next_start = max(self._next_start, start) + 2 * (time.monotonic() - start)

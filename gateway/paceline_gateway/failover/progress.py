@@ -22,7 +22,7 @@ class Progress:
         self.complete = False
         # Of the current attempt: whether it got further than any before, and whether its verifier was
         # working on the request when it last spoke.
-        self.advanced = self.in_hand = False
+        self.advanced = self.being_processed = False
 
     @property
     def tenant(self) -> str:
@@ -41,7 +41,7 @@ class Progress:
         return self._receiver.whole or not self._choices
 
     def request_for(self, fingerprint: str) -> verifier_pb2.GenerateRequest:
-        self.advanced = self.in_hand = False
+        self.advanced = self.being_processed = False
         if not (self._choices or self.was_admitted):
             return self._request
         request = verifier_pb2.GenerateRequest(moved=self.was_admitted)
@@ -63,7 +63,7 @@ class Progress:
 
     async def take(self, reply: verifier_pb2.GenerateResponse) -> None:
         """Hands the receiver its share of this message, which from now on counts as delivered."""
-        self.in_hand = not reply.queued
+        self.being_processed = not reply.queued
         if reply.HasField("admitted") and not self._choices:
             self._admitted, self.was_admitted = reply.admitted, True
             self._receiver.check(len(reply.admitted.prompt))
@@ -76,7 +76,7 @@ class Progress:
         for choice in part.choices:
             if choice.index not in self._choices:
                 await self._set_prompt_logprobs_apart(choice)
-            self._note(choice, reply.choice_speculation)
+            self._record_delivered(choice, reply.choice_speculation)
         self._cached_tokens = reply.cached_tokens
         if self._tokens > self._furthest:
             self._furthest, self.advanced = self._tokens, True
@@ -95,7 +95,7 @@ class Progress:
                 await asyncio.sleep(0)
         choice.ClearField("prompt_logprobs")
 
-    def _note(self, choice: pb.Choice, speculation: pb.SpeculationStats) -> None:
+    def _record_delivered(self, choice: pb.Choice, speculation: pb.SpeculationStats) -> None:
         delivered = self._choices[choice.index]
         delivered.token_ids.extend(choice.token_ids)
         delivered.characters += len(choice.text) + len(choice.reasoning)

@@ -41,7 +41,7 @@ class RetryState:
     # Since its last progress: who has failed it, by address and instance; who was full; who was lost over it.
     tried: set[tuple[str, str]] = field(default_factory=set)
     full: dict[str, RequestError] = field(default_factory=dict)
-    blamed_by: set[str] = field(default_factory=set)
+    lost_instances: set[str] = field(default_factory=set)
     waiting_since: float | None = None
     last_failure: str = ""
 
@@ -62,7 +62,7 @@ class Failover:
         while True:
             link = await self._next_link(state)
             if (progress := state.progress) and link.full_for(progress.tenant) and not progress.was_admitted:
-                state.full[link.address] = verifier_full(link.places)
+                state.full[link.address] = verifier_full(link.capacity)
                 continue
             if state.last_failure:
                 self._metrics.retries.labels(state.model).inc()
@@ -79,40 +79,40 @@ class Failover:
                     self._suspects.clear(content)
 
     async def _next_link(self, state: RetryState) -> VerifierLink:
-        settled = False
+        rechecked = False
         while True:
             ready = self._ready(state.model)
             suspected = self._is_suspected(state, ready)
             replica = _choose(state, ready)
             if replica and not (suspected and len(ready) == 1):
                 return self._fleet.link(replica.address)
-            if not settled:
-                await self._fleet.settle()
-                settled = True
+            if not rechecked:
+                await self._fleet.wait_for_rechecks()
+                rechecked = True
                 continue
             # A request that is under way waits while some verifier serves. With none, it fails at once.
-            under_way = state.progress and state.progress.was_admitted
+            was_admitted = state.progress and state.progress.was_admitted
             state.waiting_since = state.waiting_since or time.monotonic()
-            patient = time.monotonic() - state.waiting_since < self._resume_wait
-            if not (patient and (replica or (under_way and state.full))):
-                raise _refusal(state, ready, spared=replica is not None)
+            may_wait = time.monotonic() - state.waiting_since < self._resume_wait
+            if not (may_wait and (replica or (was_admitted and state.full))):
+                raise _refusal(state, ready, last_verifier_withheld=replica is not None)
             await asyncio.sleep(random.uniform(*_PAUSE_SECONDS))
             state.full.clear()
-            settled = False
+            rechecked = False
 
     def _is_suspected(self, state: RetryState, ready: list[Replica]) -> bool:
         """Raises RequestError for a request that has had its second chance."""
         serving = {each.instance for each in ready}
         record = self._suspects.record(state.content) if state.content else Record()
         # An instance that is serving again was only out of reach.
-        if len(victims := record.lost - serving) > 1:
+        if len(crashed := record.lost - serving) > 1:
             message = (
                 "two verifiers were lost while they worked on this request, so it is suspected of crashing "
                 f"them; this gateway refuses it for {REMEMBERED_SECONDS // 60} minutes"
             )
             raise internal(message)
         # Clients retry by themselves. A lone verifier is always the last, so it is not spared a retry.
-        return bool(state.blamed_by - serving or (victims and record.left_others))
+        return bool(state.lost_instances - serving or (crashed and record.others_were_ready))
 
     def _ready(self, model: str) -> list[Replica]:
         return [each for each in self._fleet.replicas() if each.ready and each.model == model]
@@ -122,26 +122,26 @@ class Failover:
     ) -> bool:
         """Returns whether another verifier may do better."""
         # A verifier that declines in good order says when to retry. One that has crashed or stalled does not.
-        orderly = error.retry_after is not None
-        if error.status is grpc.StatusCode.RESOURCE_EXHAUSTED and orderly:
+        graceful = error.retry_after is not None
+        if error.status is grpc.StatusCode.RESOURCE_EXHAUSTED and graceful:
             state.full[link.address] = error
             return True
         if error.status not in _LOST:
             return False
         state.last_failure = error.message
         content, progress = state.content, state.progress
-        if not orderly:
-            link.doubt(error.message)
+        if not graceful:
+            link.recheck(error.message)
         if progress and progress.advanced:
-            state.tried, state.full, state.blamed_by, state.waiting_since = set(), {}, set(), None
-            if not orderly:  # it may only have been the connection
+            state.tried, state.full, state.lost_instances, state.waiting_since = set(), {}, set(), None
+            if not graceful:  # it may only have been the connection
                 return True
-        elif content and progress and progress.in_hand and not orderly:
+        elif content and progress and progress.being_processed and not graceful:
             logger.warning("request %s may have brought down verifier %s", state.request_id, link.address)
             self._metrics.suspects.labels(state.model).inc()
-            left_others = any(each.instance != instance for each in self._ready(state.model))
-            self._suspects.blame(content, instance, left_others=left_others)
-            state.blamed_by.add(instance)
+            others_were_ready = any(each.instance != instance for each in self._ready(state.model))
+            self._suspects.blame(content, instance, others_were_ready=others_were_ready)
+            state.lost_instances.add(instance)
         state.tried.add((link.address, instance))
         return True
 
@@ -154,9 +154,9 @@ def _choose(state: RetryState, ready: list[Replica]) -> Replica | None:
     return choose_replica(state.model, usable, state.full, state.prefix)
 
 
-def _refusal(state: RetryState, ready: list[Replica], *, spared: bool) -> RequestError:
+def _refusal(state: RetryState, ready: list[Replica], *, last_verifier_withheld: bool) -> RequestError:
     model, progress = state.model, state.progress
-    if spared:
+    if last_verifier_withheld:
         problem = (
             f"a verifier was lost while it worked on this request, so the last one of {model} is spared it"
         )

@@ -14,7 +14,7 @@ _REMEMBERED_REQUESTS = 4096
 @dataclass(frozen=True)
 class Record:
     lost: frozenset[str] = frozenset()  # the instances that it may have brought down
-    left_others: bool = False  # whether other verifiers were serving when the latest was lost
+    others_were_ready: bool = False  # whether other verifiers were serving when the latest was lost
     expiry: float = 0.0
 
 
@@ -35,10 +35,10 @@ class Suspects:
     def __init__(self) -> None:
         self._records: dict[bytes, Record] = {}  # oldest first
 
-    def blame(self, content: Content, instance: str, *, left_others: bool) -> None:
+    def blame(self, content: Content, instance: str, *, others_were_ready: bool) -> None:
         lost = self.record(content).lost | {instance}
         self._records.pop(content.digest, None)
-        self._records[content.digest] = Record(lost, left_others, time.monotonic() + REMEMBERED_SECONDS)
+        self._records[content.digest] = Record(lost, others_were_ready, time.monotonic() + REMEMBERED_SECONDS)
 
     def clear(self, content: Content) -> None:
         if self._records:

@@ -23,7 +23,7 @@ _HEARTBEAT_SHARE = 0.4  # of the timeout
 # Calls that a verifier has yet to take up. gRPC hands a process its events in one queue, so a burst of calls
 # would keep health checks and polls waiting behind it, both here and there.
 # A tenant has a window of its own, so that its burst does not stand in line before the others.
-_UNACKNOWLEDGED, _UNACKNOWLEDGED_A_TENANT = 16, 8
+_MAX_UNACKNOWLEDGED, _MAX_UNACKNOWLEDGED_PER_TENANT = 16, 8
 
 
 class VerifierLink:
@@ -33,9 +33,9 @@ class VerifierLink:
         self.address = address
         self.status = pb.VerifierStatus(address=address, detail="connecting")
         self.instance = ""
-        self.places = 0
+        self.capacity = 0
         # While this runs, the verifier is in doubt and gets no request.
-        self.check: asyncio.Task[None] | None = None
+        self.rechecking: asyncio.Task[None] | None = None
         self._channel = channel
         self._stub = verifier_pb2_grpc.VerifierServiceStub(channel)
         self._timeout = timeout
@@ -46,20 +46,20 @@ class VerifierLink:
         self._requests = Tally()
         # By tenant, the generations that have had no token yet.
         self._unanswered: defaultdict[str, Tally] = defaultdict(Tally)
-        self._window = asyncio.Semaphore(_UNACKNOWLEDGED)
+        self._window = asyncio.Semaphore(_MAX_UNACKNOWLEDGED)
         self._tenant_windows: defaultdict[str, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_UNACKNOWLEDGED_A_TENANT)
+            lambda: asyncio.Semaphore(_MAX_UNACKNOWLEDGED_PER_TENANT)
         )
         # Other gateways' requests are known only from polls; our own are counted as they happen.
-        self._foreign_load = 0
+        self._other_gateways_load = 0
         self._last_used = 0.0
 
     def replica(self) -> Replica:
         return Replica(
             address=self.address,
             model=self.status.model,
-            ready=self.status.ready and not self.check,
-            load=self._foreign_load + self._requests.count,
+            ready=self.status.ready and not self.rechecking,
+            load=self._other_gateways_load + self._requests.count,
             last_used=self._last_used,
             fingerprint=self.status.fingerprint,
             instance=self.instance,
@@ -67,7 +67,7 @@ class VerifierLink:
 
     def full_for(self, tenant: str) -> bool:
         """Known without asking. In a burst its own refusal would wait behind all the earlier calls."""
-        return 0 < self.places <= self._unanswered[tenant].count
+        return 0 < self.capacity <= self._unanswered[tenant].count
 
     async def generate(
         self, request: verifier_pb2.GenerateRequest, seconds_left: float | None
@@ -102,7 +102,7 @@ class VerifierLink:
         heartbeats = self._heartbeats
         try:
             reply = await self._stub.GetStatus(verifier_pb2.GetStatusRequest(), timeout=self._timeout)
-            status, self.instance, self.places = reply.status, reply.instance, reply.places
+            status, self.instance, self.capacity = reply.status, reply.instance, reply.places
         except grpc.aio.AioRpcError as error:
             status = pb.VerifierStatus(model=self.status.model, detail=f"unreachable: {error.details()}")
             if error.code() is grpc.StatusCode.UNIMPLEMENTED:
@@ -119,21 +119,23 @@ class VerifierLink:
         elif self.status.ready and not status.ready:
             logger.warning("verifier %s is not ready: %s", self.address, status.detail)
         self.status = status
-        self._foreign_load = max(0, status.running_requests + status.waiting_requests - self._requests.count)
+        self._other_gateways_load = max(
+            0, status.running_requests + status.waiting_requests - self._requests.count
+        )
 
-    def doubt(self, cause: str) -> None:
+    def recheck(self, cause: str) -> None:
         """A call has broken off, so ask at once whether the verifier is still there."""
 
         async def check() -> None:
             try:
                 await self.refresh()
             finally:
-                self.check = None
+                self.rechecking = None
 
-        if not (self.check or self._closing):
+        if not (self.rechecking or self._closing):
             if self.status.ready:
                 logger.warning("lost a call to verifier %s: %s", self.address, cause)
-            self.check = asyncio.create_task(check())
+            self.rechecking = asyncio.create_task(check())
 
     async def close(self) -> None:
         """Let open calls finish first: a draining verifier leaves DNS before its streams end."""

@@ -3,11 +3,11 @@
 import random
 
 # For all verifiers together. benchmarks/fleet.py shows what that costs.
-_POLLS_A_SECOND = 200
+_MAX_POLLS_PER_SECOND = 200
 
 
 def poll_pause(interval: float, verifiers: int) -> float:
     """`interval`, unless the fleet is so large that polls would crowd out requests."""
-    stretched = verifiers / _POLLS_A_SECOND
+    stretched = verifiers / _MAX_POLLS_PER_SECOND
     # Links that start together would otherwise poll in bursts.
     return interval if stretched <= interval else stretched * random.uniform(0.5, 1.5)

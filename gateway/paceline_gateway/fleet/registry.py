@@ -14,7 +14,7 @@ from paceline_gateway.settings import GatewaySettings
 from paceline_services.network.transport import open_channel
 from paceline_services.serving.lifecycle import Lifecycle
 
-_SETTLE_SECONDS = 1.0
+_RECHECK_WAIT_SECONDS = 1.0
 
 
 class Fleet:
@@ -55,10 +55,10 @@ class Fleet:
         await asyncio.gather(*(link.refresh() for link in self._links.values()))
         await self._publish_readiness()
 
-    async def settle(self) -> None:
+    async def wait_for_rechecks(self) -> None:
         """Give the verifiers that are in doubt a moment to show that they are there."""
-        if checks := [link.check for link in self._links.values() if link.check]:
-            await asyncio.wait(checks, timeout=_SETTLE_SECONDS)
+        if checks := [link.rechecking for link in self._links.values() if link.rechecking]:
+            await asyncio.wait(checks, timeout=_RECHECK_WAIT_SECONDS)
 
     def link(self, address: str) -> VerifierLink:
         return self._links[address]

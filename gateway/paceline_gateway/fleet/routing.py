@@ -87,8 +87,8 @@ def choose_replica(
     lightest = min(usable, key=lambda each: (each.load, each.last_used), default=None)
     if not (prefix and lightest):
         return lightest
-    bearable = lightest.load * _OVERLOAD_FACTOR + _OVERLOAD_SLACK
+    max_load = lightest.load * _OVERLOAD_FACTOR + _OVERLOAD_SLACK
     return max(
-        (each for each in usable if each.load <= bearable),
+        (each for each in usable if each.load <= max_load),
         key=lambda each: hashlib.sha256(prefix + each.address.encode()).digest(),
     )

@@ -15,10 +15,10 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from paceline_gateway.http_api.exchange import BUSY_SHARE, KEEP_ALIVE_SECONDS
+from paceline_gateway.http_api.connection_state import BUSY_SHARE, KEEP_ALIVE_SECONDS
 from paceline_services.network.addresses import listen
 from paceline_services.network.connections import Connection, ConnectionPool
-from paceline_services.network.descriptors import HTTP_SHARE, descriptors_for
+from paceline_services.network.file_descriptors import HTTP_SHARE, descriptors_for
 from paceline_services.telemetry.logs import OnceAMinute
 
 # After the drain, the time that finished answers get to leave. Other connections are then cut.

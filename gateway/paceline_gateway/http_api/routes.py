@@ -14,12 +14,12 @@ from paceline_gateway.access.byte_budget import Charge
 from paceline_gateway.call import Call
 from paceline_gateway.http_api import shapes
 from paceline_gateway.http_api.body.parsing import BodyReader
-from paceline_gateway.http_api.description import ANSWER_OR_STREAM, FAILURE, DescribedApp, takes
+from paceline_gateway.http_api.cancellable_responses import EventStream, WholeResponse
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.openai.answers import Answering
 from paceline_gateway.http_api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
 from paceline_gateway.http_api.openai.translation import for_answering, from_tokenize
-from paceline_gateway.http_api.responses import Events, Whole
+from paceline_gateway.http_api.openapi_spec import ANSWER_OR_STREAM, FAILURE, DescribedApp, request_body
 from paceline_gateway.service import FAULT, GatewayService
 
 _STATIC = Path(__file__).with_name("static")
@@ -56,7 +56,7 @@ app = DescribedApp(
     "/v1/chat/completions",
     response_model=shapes.Answer,
     responses=ANSWER_OR_STREAM,
-    openapi_extra=takes(ChatBody),
+    openapi_extra=request_body(ChatBody),
 )
 async def create_chat_completion(request: Request) -> Response:
     """Adds the assistant's next message to a conversation."""
@@ -67,7 +67,7 @@ async def create_chat_completion(request: Request) -> Response:
     "/v1/completions",
     response_model=shapes.Answer,
     responses=ANSWER_OR_STREAM,
-    openapi_extra=takes(CompletionBody),
+    openapi_extra=request_body(CompletionBody),
 )
 async def create_completion(request: Request) -> Response:
     """Continues a prompt, or each of a list."""
@@ -80,7 +80,7 @@ async def _generate(request: Request, kind: type[ChatBody | CompletionBody]) -> 
     answering = Answering(context.service, context.call, body, prompts)
     with in_openai_terms():
         context.charge_copies(answering.copied_bytes)
-    return Events(answering.stream) if body.stream else Whole(answering.whole)
+    return EventStream(answering.stream) if body.stream else WholeResponse(answering.whole)
 
 
 @app.get("/v1/models")
@@ -110,7 +110,7 @@ def _card(model: pb.Model, context: Context) -> shapes.Model:
     }
 
 
-@app.post("/tokenize", response_model=shapes.Tokenized, openapi_extra=takes(TokenizeBody))
+@app.post("/tokenize", response_model=shapes.Tokenized, openapi_extra=request_body(TokenizeBody))
 async def tokenize(request: Request) -> Response:
     """Returns the token ids that a prompt or a conversation becomes."""
     context = Context.of(request)
@@ -122,7 +122,7 @@ async def tokenize(request: Request) -> Response:
         tokens = list(reply.token_ids)
         return {"count": len(tokens), "max_model_len": reply.max_model_len, "tokens": tokens}
 
-    return Whole(answer)
+    return WholeResponse(answer)
 
 
 @app.get("/health")

@@ -21,7 +21,7 @@ _BATCH = 64
 _PAUSE_SECONDS = 0.005
 # A new connection gets time to speak before it can be evicted. The time grows with the pool, so that a
 # small one still works through its backlog at 1,000 connections a second.
-_GRACE_SECONDS_A_PLACE, _MAX_GRACE_SECONDS = 0.001, 0.25
+_GRACE_SECONDS_PER_SLOT, _MAX_GRACE_SECONDS = 0.001, 0.25
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -120,7 +120,7 @@ class ConnectionPool:
     def _make_room(self, listener: socket.socket, cause: str) -> None:
         if self._warnings.allows(cause):
             logger.warning("the %s port %s; closing those that have been idle longest", self._name, cause)
-        grace = min(self.limit * _GRACE_SECONDS_A_PLACE, _MAX_GRACE_SECONDS)
+        grace = min(self.limit * _GRACE_SECONDS_PER_SLOT, _MAX_GRACE_SECONDS)
         for connection, since in list(islice(self.idle.items(), min(_BATCH, self.limit // 2))):
             if self._loop.time() - since >= grace:
                 connection.hang_up()

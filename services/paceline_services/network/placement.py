@@ -9,7 +9,7 @@ import psutil
 from paceline.internal.v1 import draft_pb2 as pb
 
 _CPUS = psutil.cpu_count() or 1
-_CPUS_A_CORE = max(1, _CPUS // (psutil.cpu_count(logical=False) or _CPUS))  # 1 if the cores are unknown
+_CPUS_PER_CORE = max(1, _CPUS // (psutil.cpu_count(logical=False) or _CPUS))  # 1 if the cores are unknown
 
 
 def own_placement(threads: int, gpu: str, cores: int) -> pb.Placement:
@@ -22,7 +22,7 @@ def own_placement(threads: int, gpu: str, cores: int) -> pb.Placement:
     return pb.Placement(host=host, cpus=sorted(cpus), threads=threads, gpu=gpu, cores=cores, cgroup=cgroup)
 
 
-def compete(ours: pb.Placement, theirs: pb.Placement, cpus_a_core: int = _CPUS_A_CORE) -> bool:
+def compete(ours: pb.Placement, theirs: pb.Placement, cpus_per_core: int = _CPUS_PER_CORE) -> bool:
     """Whether two processes slow each other down by computing at the same time."""
     if ours.host != theirs.host:
         return False
@@ -31,4 +31,4 @@ def compete(ours: pb.Placement, theirs: pb.Placement, cpus_a_core: int = _CPUS_A
     mine, others, threads = set(ours.cpus), set(theirs.cpus), ours.threads + theirs.threads
     if (mine, ours.cgroup) == (others, theirs.cgroup):
         return threads > ours.cores
-    return bool(mine & others) and threads * cpus_a_core > len(mine | others)
+    return bool(mine & others) and threads * cpus_per_core > len(mine | others)

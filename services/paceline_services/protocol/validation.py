@@ -31,7 +31,7 @@ _MAX_JSON_DEPTH = 64
 _MAX_NAMES, _MAX_NAME_CHARACTERS = 64, 1024  # of drafts, and of the cache salt
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
-_IDS_A_SLICE = 4096
+_IDS_PER_SLICE = 4096
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # 1 and -1, as signed bytes
 _NOT_BRACKETS = bytes(range(256)).translate(None, b"[{]}")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]..")
@@ -68,8 +68,8 @@ def validate_tokenize(request: pb.TokenizeRequest) -> None:
 
 
 def _validate_ids(field: str, tokens: Sequence[int]) -> None:
-    for start in range(0, len(tokens), _IDS_A_SLICE):
-        if min(part := tokens[start : start + _IDS_A_SLICE]) < 0:
+    for start in range(0, len(tokens), _IDS_PER_SLICE):
+        if min(part := tokens[start : start + _IDS_PER_SLICE]) < 0:
             index, token = next(each for each in enumerate(part, start) if each[1] < 0)
             raise invalid_argument(f"{field}[{index}]", f"must be at least 0, got {token}")
 

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, MetricsHandler, PlatformCollect
 
 from paceline_services.network.addresses import listen
 from paceline_services.network.connections import HEADER_SECONDS, Connection, ConnectionPool
-from paceline_services.network.descriptors import METRICS_SHARE, descriptors_for
+from paceline_services.network.file_descriptors import METRICS_SHARE, descriptors_for
 from paceline_services.telemetry.logs import OnceAMinute
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from paceline_services.network.addresses import join_address
-from paceline_services.network.descriptors import raise_descriptor_limit
+from paceline_services.network.file_descriptors import raise_descriptor_limit
 from paceline_services.serving.server import Server, Service, serving
 from paceline_services.settings import ServerSettings
 from paceline_services.telemetry.json_logs import adopt_library_loggers

@@ -15,7 +15,7 @@ from prometheus_client import CollectorRegistry
 
 from paceline_services.errors import ListenError
 from paceline_services.network.addresses import available_port, is_loopback, join_address, local_address
-from paceline_services.network.descriptors import GRPC_SHARE, HEALTH_SHARE, HTTP_SHARE, descriptors_for
+from paceline_services.network.file_descriptors import GRPC_SHARE, HEALTH_SHARE, HTTP_SHARE, descriptors_for
 from paceline_services.network.tls import Identity, mutual_identity
 from paceline_services.network.transport import SERVER_OPTIONS
 from paceline_services.serving.lifecycle import Lifecycle

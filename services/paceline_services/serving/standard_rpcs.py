@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from paceline_services.errors import RequestError, abort
-from paceline_services.serving.decoding import add_undecoded, decode, read_request
+from paceline_services.serving.request_parsing import add_undecoded, decode, read_request
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 

@@ -193,14 +193,14 @@ async def test_a_begun_stream_waits_for_a_place():
         assert await reading == ["one", " two", " three"]
 
 
-async def test_a_waiting_stream_outlasts_a_moment_of_doubt_about_its_verifier(monkeypatch):
-    monkeypatch.setattr(registry, "_SETTLE_SECONDS", 600)
+async def test_a_waiting_stream_outlasts_a_recheck_of_its_verifier(monkeypatch):
+    monkeypatch.setattr(registry, "_RECHECK_WAIT_SECONDS", 600)
     full = FakeVerifier(error=overloaded("full"), fail_after=1, fingerprint="same", running_requests=9)
     async with gateway_over(Mortal(0, 1), full, resume_wait=600) as stack:
 
         def pause(*_):
             full.error = None
-            stack.gateway.service.fleet.link(stack.addresses[1]).doubt("another call broke off")
+            stack.gateway.service.fleet.link(stack.addresses[1]).recheck("another call broke off")
             return 0
 
         monkeypatch.setattr(retry, "random", SimpleNamespace(uniform=pause))

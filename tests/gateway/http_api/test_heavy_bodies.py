@@ -13,7 +13,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.access import byte_budget
 from paceline_gateway.http_api import routes
 from paceline_gateway.http_api.body import parsing
-from paceline_gateway.http_api.body.census import JsonCensus
+from paceline_gateway.http_api.body.json_counter import JsonCounter
 from tests.gateway.fake_verifier import FakeVerifier, paused
 from tests.gateway.http_client import CHAT, COMPLETIONS, body_for, error_of, events, http_over
 from tests.services.eventually import eventually
@@ -34,11 +34,11 @@ def counts(value):
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(VALUES, st.integers(1, 40), st.booleans())
-def test_the_census_counts_what_a_parser_finds_wherever_the_chunks_end(value, step, escaped):
-    content, census = json.dumps(value, ensure_ascii=escaped).encode(), JsonCensus()
+def test_the_counter_counts_what_a_parser_finds_wherever_the_chunks_end(value, step, escaped):
+    content, counter = json.dumps(value, ensure_ascii=escaped).encode(), JsonCounter()
     for start in range(0, len(content), step):
-        census.add(content[start : start + step])
-    assert (census.containers, census.strings, census.commas) == counts(value)
+        counter.add(content[start : start + step])
+    assert (counter.containers, counter.strings, counter.commas) == counts(value)
 
 
 @pytest.fixture

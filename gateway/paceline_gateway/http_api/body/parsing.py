@@ -13,7 +13,7 @@ from starlette.requests import Request
 
 from paceline_gateway.access.byte_budget import Charge
 from paceline_gateway.access.pacing import Pacer, SizeFairLock
-from paceline_gateway.http_api.body.census import JsonCensus
+from paceline_gateway.http_api.body.json_counter import JsonCounter
 from paceline_gateway.http_api.body.receiving import receive_body
 from paceline_gateway.http_api.errors import ApiError, bad_request, missing, unsupported
 from paceline_gateway.http_api.openai.bodies import Body
@@ -45,11 +45,11 @@ class BodyReader:
         self, request: Request, kind: type[B], translator: Callable[[B], T], charge: Charge | None = None
     ) -> T:
         """`translator` and its result may be pickled, so the result should consist of few Python objects."""
-        content, census = await receive_body(request, _BODY_SECONDS, charge)
-        if _is_light(census):
-            result, unknown = await self._pacer.run(census.size, partial(_parse, content, kind, translator))
+        content, counter = await receive_body(request, _BODY_SECONDS, charge)
+        if _is_light(counter):
+            result, unknown = await self._pacer.run(counter.size, partial(_parse, content, kind, translator))
         else:
-            async with self._worker.hold(census.size):
+            async with self._worker.hold(counter.size):
                 try:
                     result, unknown = await to_process.run_sync(_parse, content, kind, translator)
                 except (BrokenWorkerProcess, OSError) as error:  # the next heavy body starts another
@@ -67,9 +67,9 @@ class BodyReader:
             logger.warning("ignoring the unknown request field %a%s", name, last)
 
 
-def _is_light(census: JsonCensus) -> bool:
-    items = census.containers + census.strings
-    return census.size <= _LIGHT_BYTES and items <= _LIGHT_ITEMS and census.commas <= _LIGHT_COMMAS
+def _is_light(counter: JsonCounter) -> bool:
+    items = counter.containers + counter.strings
+    return counter.size <= _LIGHT_BYTES and items <= _LIGHT_ITEMS and counter.commas <= _LIGHT_COMMAS
 
 
 def _parse(content: bytearray, kind: type[B], translator: Callable[[B], T]) -> tuple[T, list[str]]:

@@ -5,7 +5,7 @@ import asyncio
 from starlette.requests import Request
 
 from paceline_gateway.access.byte_budget import Charge
-from paceline_gateway.http_api.body.census import JsonCensus
+from paceline_gateway.http_api.body.json_counter import JsonCounter
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms, too_large
 from paceline_services.network.transport import MAX_MESSAGE_BYTES
 
@@ -17,9 +17,9 @@ MAX_VALUES = 6 << 20  # more than the five-digit token ids that fit in a body
 
 async def receive_body(
     request: Request, seconds: float, charge: Charge | None
-) -> tuple[bytearray, JsonCensus]:
+) -> tuple[bytearray, JsonCounter]:
     _check_headers(request)
-    content, census, size = bytearray(), JsonCensus(), 0
+    content, counter, size = bytearray(), JsonCounter(), 0
     refusal = None
     try:
         async with asyncio.timeout(seconds):
@@ -29,8 +29,8 @@ async def receive_body(
                 if refusal:
                     continue  # many clients read no answer until they have sent everything
                 try:
-                    census.add(chunk)
-                    _check_counts(census)
+                    counter.add(chunk)
+                    _check_counts(counter)
                     if charge:
                         with in_openai_terms():
                             charge(size)
@@ -42,7 +42,7 @@ async def receive_body(
         raise ApiError(408, f"the body did not arrive within {seconds:g} s") from None
     if refusal:
         raise refusal
-    return content, census
+    return content, counter
 
 
 def _check_headers(request: Request) -> None:
@@ -55,10 +55,10 @@ def _check_headers(request: Request) -> None:
         raise too_large("the body")
 
 
-def _check_counts(census: JsonCensus) -> None:
-    if census.containers > MAX_CONTAINERS:
+def _check_counts(counter: JsonCounter) -> None:
+    if counter.containers > MAX_CONTAINERS:
         raise ApiError(400, f"the body must hold at most {MAX_CONTAINERS:,} JSON objects and lists")
-    if census.strings > MAX_STRINGS:
+    if counter.strings > MAX_STRINGS:
         raise ApiError(400, f"the body must hold at most {MAX_STRINGS:,} JSON strings, counting keys")
-    if census.commas >= MAX_VALUES:  # lists and objects that hold values are not counted
+    if counter.commas >= MAX_VALUES:  # lists and objects that hold values are not counted
         raise ApiError(400, f"the body must hold at most {MAX_VALUES:,} JSON values")

@@ -19,7 +19,7 @@ BUSY_SHARE = 3 / 4
 _STALL_BYTES, _STALL_SECONDS = 1024, 10.0
 
 
-class Exchange:
+class ConnectionTracker:
     """A connection is busy only from the end of a body that `receive` has read to the end of its answer."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -17,7 +17,7 @@ M = TypeVar("M", bound=Message)
 MAX_FIELDS, MAX_NUMBERS = 1 << 18, 6 << 20
 _UNCHECKED_BYTES = 32 * 1024
 _CONTINUING = bytes(range(128, 256))  # every byte of a varint but its last
-_FIELDS_A_TURN = 512
+_FIELDS_PER_ITERATION = 512
 _MESSAGE_SECONDS = 120
 # Protobuf's wire types.
 _VARINT, _LENGTH_DELIMITED = 0, 2
@@ -83,7 +83,7 @@ async def _check(data: bytes, kind: type[Message]) -> None:
             raise _refusal(f"the request has more than {MAX_NUMBERS:,} token ids")
         if count > MAX_FIELDS:
             raise _refusal(f"the request has more than {MAX_FIELDS:,} fields and list items")
-        if count % _FIELDS_A_TURN == 0:
+        if count % _FIELDS_PER_ITERATION == 0:
             await asyncio.sleep(0)
 
 

@@ -14,16 +14,16 @@ from paceline_gateway.http_api.shapes import JsonResponse, to_json
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
 
 
-class _Attended(Response):
+class _CancelledOnDisconnect(Response):
     """The request's body must have been read."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def departure() -> None:
+        async def wait_for_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
         working = asyncio.create_task(self._work(scope, receive, send))
-        tasks = [working, asyncio.create_task(departure())]
+        tasks = [working, asyncio.create_task(wait_for_disconnect())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -37,7 +37,7 @@ class _Attended(Response):
         raise NotImplementedError
 
 
-class Whole(_Attended):
+class WholeResponse(_CancelledOnDisconnect):
     def __init__(self, produce: Callable[[], Awaitable[object]]) -> None:
         super().__init__()
         self._produce = produce
@@ -57,7 +57,7 @@ class Whole(_Attended):
             await response(scope, receive, send)
 
 
-class Events(_Attended):
+class EventStream(_CancelledOnDisconnect):
     """Server-sent events. The headers wait for the first, so that a failure before it has its own status."""
 
     def __init__(self, produce: Callable[[Callable[[object], Awaitable[None]]], Awaitable[None]]) -> None:
@@ -66,11 +66,11 @@ class Events(_Attended):
 
     async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = False
-        turn = asyncio.Lock()  # the prompts of a list share the stream
+        write_lock = asyncio.Lock()  # the prompts of a list share the stream
 
         async def write(data: bytes, document: Document | None = None) -> None:
             nonlocal begun
-            async with turn:
+            async with write_lock:
                 if not begun:
                     begun = True
                     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

@@ -7,22 +7,22 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
-from paceline_gateway.access.admission import ANYONE, Admission, Attend, SlowReader
+from paceline_gateway.access.admission import ANYONE, Admission, SlowReader, TimedWrite
 from paceline_gateway.call import REQUEST_ID_KEY, Call, request_id
 from paceline_gateway.http_api import routes
 from paceline_gateway.http_api.body.parsing import BodyReader
+from paceline_gateway.http_api.connection_state import ConnectionTracker
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
-from paceline_gateway.http_api.exchange import Exchange
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_gateway.service import GatewayService
 from paceline_services.telemetry.tracing import TRACEPARENT_KEY
 
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     b"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
 )
 _HEADERS = [
-    (b"content-security-policy", _POLICY),
+    (b"content-security-policy", _CONTENT_SECURITY_POLICY),
     (b"x-content-type-options", b"nosniff"),
     (b"cache-control", b"no-cache"),
 ]
@@ -30,7 +30,7 @@ _HEADERS = [
 _PUBLIC = ("/health", "/", "/docs", "/openapi.json")
 _PUBLIC_FOLDER = "/static/"
 # These hold a place while they run, from before their body is read.
-_WORK = ("/v1/completions", "/v1/chat/completions", "/tokenize")
+_ADMITTED_ROUTES = ("/v1/completions", "/v1/chat/completions", "/tokenize")
 _PIECE_BYTES = 64 * 1024
 
 
@@ -45,7 +45,7 @@ class HttpApi:
         self._started = int(time.time())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name, exchange = request_id(), Exchange(scope, receive, send)
+        name, tracker = request_id(), ConnectionTracker(scope, receive, send)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -55,21 +55,23 @@ class HttpApi:
                     (REQUEST_ID_KEY.encode(), name.encode()),
                     *_HEADERS,
                 ]
-            await exchange.send(message)
+            await tracker.send(message)
 
         try:
             with in_openai_terms():
                 name = request_id(Headers(scope=scope).get(REQUEST_ID_KEY) or name)
                 with suppress(SlowReader):  # it would not read an error either
-                    await self._serve(name, scope, exchange, receive, send_with_headers)
+                    await self._serve(name, scope, tracker, receive, send_with_headers)
         except ApiError as error:
             await error.response()(scope, receive, send_with_headers)
         finally:
-            exchange.end()
+            tracker.end()
 
-    async def _serve(self, name: str, scope: Scope, exchange: Exchange, receive: Receive, send: Send) -> None:
+    async def _serve(
+        self, name: str, scope: Scope, tracker: ConnectionTracker, receive: Receive, send: Send
+    ) -> None:
         path, headers = scope["path"], Headers(scope=scope)
-        method = path if path in _WORK else "other"
+        method = path if path in _ADMITTED_ROUTES else "other"
         public = path in _PUBLIC or path.startswith(_PUBLIC_FOLDER)
         key = ANYONE if public else self._admission.identify(method, headers.get("authorization", ""))
         async with AsyncExitStack() as held:
@@ -89,18 +91,18 @@ class HttpApi:
                 charge_copies=held.enter_context(self._admission.bodies.account(key.tenant)),
             )
             scope["state"] = {"context": context}
-            if path in _WORK:
-                with exchange.queued():
-                    attend = await held.enter_async_context(self._admission.admit(method, key))
-                await routes.app(scope, exchange.receive, partial(_send_in_pieces, send, attend))
+            if path in _ADMITTED_ROUTES:
+                with tracker.queued():
+                    timed_write = await held.enter_async_context(self._admission.admit(method, key))
+                await routes.app(scope, tracker.receive, partial(_send_in_pieces, send, timed_write))
             else:
                 await routes.app(scope, receive, send)
 
 
-async def _send_in_pieces(send: Send, attend: Attend, message: Message) -> None:
+async def _send_in_pieces(send: Send, timed_write: TimedWrite, message: Message) -> None:
     """uvicorn buffers a write of any size and waits only before the next, out of reach of every limit."""
     body, start = message.get("body", b""), 0
     while len(body) - start > _PIECE_BYTES:
-        await attend(send({**message, "body": body[start : start + _PIECE_BYTES], "more_body": True}))
+        await timed_write(send({**message, "body": body[start : start + _PIECE_BYTES], "more_body": True}))
         start += _PIECE_BYTES
-    await attend(send({**message, "body": body[start:]} if start else message))
+    await timed_write(send({**message, "body": body[start:]} if start else message))

@@ -3,7 +3,7 @@
 _OTHER_BYTES = bytes(range(256)).translate(None, b'"[{,')
 
 
-class JsonCensus:
+class JsonCounter:
     """Text inside strings counts for nothing. In invalid JSON, the counts are right up to the first fault."""
 
     def __init__(self) -> None:

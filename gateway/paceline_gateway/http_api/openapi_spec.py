@@ -19,14 +19,14 @@ ANSWER_OR_STREAM: dict[int | str, dict[str, Any]] = {
 }
 
 
-def takes(body: type[Body]) -> dict[str, Any]:
+def request_body(body: type[Body]) -> dict[str, Any]:
     """Handlers read their own bodies: FastAPI's parser lets through NaN and lone surrogates."""
     schema = {"$ref": _SCHEMAS.format(model=body.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 class DescribedApp(FastAPI):
-    """Adds what FastAPI cannot see: the bodies that `takes` refers to, and the API key."""
+    """Adds what FastAPI cannot see: the bodies that `request_body` refers to, and the API key."""
 
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema is None:
