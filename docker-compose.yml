@@ -23,7 +23,7 @@ x-service: &service
     timeout: 10s
     retries: 3
     start_period: 30m # the first start downloads the models
-  # These hide the same names in env_file, even when unset. So keys and tokens are in docker/*.defaults.
+  # These override env_file even when unset, so keys and tokens are passed through docker/*.defaults instead.
   environment:
     PACELINE_LOG_FORMAT: ${PACELINE_LOG_FORMAT:-json}
     PACELINE_HEALTH_PORT: "8086" # stays plaintext if the other ports get TLS
@@ -36,7 +36,7 @@ services:
     command: [gateway, "--verifier=verifier:50052"]
     env_file: [docker/gateway.defaults, {path: gateway.env, required: false}]
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
-    # The services can start in any order. This makes each stop before those that its requests need.
+    # Start order does not matter. This sets the stop order, so that each drains while its backends run.
     depends_on: [verifier]
 
   verifier:
@@ -72,7 +72,7 @@ services:
     <<: *confined
     image: grafana/grafana:12.2.0
     read_only: false # it updates its bundled plugins in place
-    # Whoever reaches the port can look. There is no account, so there is no default password.
+    # Anyone who reaches the port can view the dashboard. There is no account, and so no default password.
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_DISABLE_LOGIN_FORM: "true"

@@ -1,4 +1,4 @@
-"""The entry point of `up`'s children: the ordinary command line, tied to the parent's life."""
+"""The entry point of `up`'s child processes: the ordinary command line, but it exits when the parent dies."""
 
 import os
 import signal

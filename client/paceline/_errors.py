@@ -32,7 +32,7 @@ class PacelineError(Exception):
 
 
 def invalid(field: str, problem: str) -> PacelineError:
-    """A refusal before anything is sent, in the form of the server's."""
+    """An error for an argument that fails before it is sent, shaped like the server's own errors."""
     return PacelineError(grpc.StatusCode.INVALID_ARGUMENT, f"{field} {problem}", field)
 
 
@@ -64,6 +64,6 @@ def _translate(error: grpc.RpcError) -> PacelineError:
 
 
 def _values(message: bytes, number: int) -> list[bytes]:
-    """A field of a google.rpc message by its number, so that the client needs no stubs for those."""
+    """Reads a field of a google.rpc message by number, so that the client needs no google.rpc stubs."""
     fields = UnknownFieldSet(empty_pb2.Empty.FromString(message))
     return [field.data for field in fields if field.field_number == number]  # type: ignore[attr-defined]

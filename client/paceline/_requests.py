@@ -1,4 +1,4 @@
-"""From a caller's arguments to the protocol's messages. Ranges are the server's to check."""
+"""Builds protobuf requests from a caller's arguments. The server checks the ranges."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -61,7 +61,7 @@ def _encoding(field: str) -> Iterator[None]:
 
 
 def _merge(message: Message, path: str, /, **fields: Any) -> None:
-    """One field at a time, because protobuf's errors do not name the field."""
+    """Sets the fields one at a time, because protobuf's errors do not name the field."""
     for name, value in fields.items():
         if value is not None:
             with _encoding(path + name):

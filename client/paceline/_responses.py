@@ -24,7 +24,7 @@ class Model:
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """Token counts for one request. `cached_tokens` are prompt tokens that were not computed."""
+    """Token counts for one request. `cached_tokens` are the prompt tokens found in the prefix cache."""
 
     prompt_tokens: int
     completion_tokens: int
@@ -62,7 +62,7 @@ class ToolCall:
 
 @dataclass(frozen=True, kw_only=True)
 class TextSpan:
-    """The text that one token completed. `source` drafted the token, and is empty if none did."""
+    """The text that one token added. `source` names the draft source that guessed it, or is empty."""
 
     text: str
     source: str
@@ -112,7 +112,7 @@ class Response:
 
     @property
     def text(self) -> str:
-        """The text of choice 0, which a part of a stream may lack."""
+        """The text of choice 0. Empty for a streamed part that has only other choices."""
         return "".join(choice.text for choice in self.choices if choice.index == 0)
 
 

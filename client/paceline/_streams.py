@@ -1,4 +1,4 @@
-"""Streamed answers. Each loop gets its own generator, whose end cancels the call: so `break` does too."""
+"""Streamed answers. Iteration uses a generator that cancels the call on exit, so `break` cancels it too."""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self

@@ -1,1 +1,1 @@
-"""The gateway: validation and routing. Internal to Paceline."""
+"""The gateway: the public APIs, admission, routing and failover. Internal to Paceline."""

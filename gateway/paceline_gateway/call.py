@@ -1,4 +1,4 @@
-"""What the core learns of a request from the API that it came through."""
+"""A request's context (id, API key, trace, deadline), which either API passes to GatewayService."""
 
 import re
 import uuid
@@ -24,13 +24,13 @@ def request_id(given: str | bytes | None = None) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    # The RPC's name or the HTTP route. It is a metric label, so it is never a client's text.
+    # The RPC's name or the HTTP route. It becomes a metric label, so it must never be client-supplied.
     method: str
     request_id: str
     key: Key
-    # The caller's span, unchecked.
+    # The caller's W3C `traceparent` header, not yet validated.
     traceparent: str = ""
-    # Until the caller's deadline, if it has one.
+    # Returns the seconds until the caller's deadline, or None if there is none.
     seconds_left: Callable[[], float | None] = lambda: None
-    # Counts what the gateway holds of the answer against the tenant's budget, until it has been sent.
+    # Charges the buffered answer's bytes to the tenant's memory budget, until the answer has been sent.
     charge_answer: Charge = lambda size: None

@@ -25,7 +25,7 @@ M = TypeVar("M", bound=Message)
 
 
 class GenerationApi:
-    """For `add_undecoded`: a request is read only once its key has been checked."""
+    """Served through `add_undecoded`, so a request is read and parsed only after its API key is checked."""
 
     def __init__(self, service: GatewayService, admission: Admission, metrics: GatewayMetrics) -> None:
         self._service = service
@@ -36,7 +36,7 @@ class GenerationApi:
         async with (
             self._serve("Generate", context) as call,
             self._admission.admit(call.method, call.key),
-            self._read(call, context, pb.GenerateStreamRequest) as request,  # it has the same fields
+            self._read(call, context, pb.GenerateStreamRequest) as request,  # same fields as GenerateRequest
         ):
             response = await self._service.generate(call, request)
             await _send_headers(context, call)
@@ -94,8 +94,8 @@ class GenerationApi:
 
     @asynccontextmanager
     async def _serve(self, method: str, context: Context) -> AsyncIterator[Call]:
-        """Describe the call to the core, and turn a failure into its status."""
-        metadata = dict(tuple(context.invocation_metadata() or ())[::-1])  # the first of each name
+        """Authenticates the caller, yields the Call, and turns any failure into a gRPC status."""
+        metadata = dict(tuple(context.invocation_metadata() or ())[::-1])  # a repeated key's first value wins
         trailers = []
         until_sent = ExitStack()  # gRPC sends a whole answer only after the method has returned it
         context.add_done_callback(lambda _: until_sent.close())  # type: ignore[arg-type]
@@ -121,7 +121,7 @@ class GenerationApi:
 
 
 async def _send_headers(context: Context, call: Call) -> None:
-    """Only once there is an answer: gRPC clients stop retrying a call when they have its headers."""
+    """Call this only once there is output: a gRPC client no longer retries after it receives headers."""
     with _client_present():
         await context.send_initial_metadata([(REQUEST_ID_KEY, call.request_id)])
 

@@ -1,4 +1,4 @@
-"""Receivers that make the messages of the gRPC API, whole or streamed."""
+"""Receivers that build the gRPC API's responses, unary or streamed."""
 
 import asyncio
 from collections import defaultdict
@@ -9,12 +9,12 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.access.byte_budget import Charge
 from paceline_services.protocol import limits
 
-_COPIES = 3  # of a message that is being sent: its pieces, the whole, and gRPC's own
-# Precedes each choice's length and bytes on the wire. A whole answer and a part have the same fields.
+_COPIES = 3  # in memory while a message is sent: its pieces, the joined bytes, and gRPC's buffer
+# The protobuf wire tag of `choices`, which is the same in unary and streamed responses.
 _CHOICES_TAG = bytes([pb.GenerateResponse.CHOICES_FIELD_NUMBER << 3 | 2])
 _LARGE_BYTES = 1 << 20
 
-# Gets a serialised GenerateStreamResponse.
+# Sends one serialised GenerateStreamResponse to the client.
 Deliver: TypeAlias = Callable[[bytes], Awaitable[None]]
 
 
@@ -52,7 +52,7 @@ class StreamedMessages(_Messages):
         self._begun: set[int] = set()
 
     async def take(self, part: pb.GenerateStreamResponse) -> None:
-        # A verifier's message has one choice.
+        # Prompt logprobs go out with each choice's first part. A verifier's message has only one choice.
         if self._prompt_slices and part.choices[0].index not in self._begun:
             self._begun.add(part.choices[0].index)
             (joiner := Joiner()).add(part)
@@ -77,7 +77,10 @@ class WholeMessage(_Messages):
 
 
 class _JoinedChoice:
-    """Serialised messages merge when they are concatenated: lists are appended, but strings replaced."""
+    """Joins one choice's deltas by concatenating their bytes, which protobuf parses as a merge.
+
+    A merge appends lists but overwrites strings, so text and reasoning are accumulated separately.
+    """
 
     def __init__(self) -> None:
         self._deltas, self._text, self._reasoning = bytearray(), bytearray(), bytearray()
@@ -94,7 +97,7 @@ class _JoinedChoice:
         return len(data) + len(text) + len(reasoning)
 
     def pieces(self, index: int, start: Sequence[bytes]) -> list[bytes]:
-        """As an item of a response's `choices`."""
+        """The bytes of this choice as one item of a response's `choices`, with its tag and length."""
         strings = pb.Choice(index=index, text=self._text.decode(), reasoning=self._reasoning.decode())
         pieces = [*start, bytes(self._deltas), strings.SerializeToString()]
         return [_CHOICES_TAG + _varint(sum(map(len, pieces))), *pieces]
@@ -109,7 +112,7 @@ def _varint(number: int) -> bytes:
 
 
 class Joiner:
-    """Keeps an answer serialised, part by part, which takes a fifth of the memory that messages do."""
+    """Joins streamed parts into one response. It keeps them as bytes: messages take 5 times the memory."""
 
     def __init__(self) -> None:
         self._choices: defaultdict[int, _JoinedChoice] = defaultdict(_JoinedChoice)
@@ -126,9 +129,10 @@ class Joiner:
             self.size += self._choices[delta.index].add(delta)
 
     async def serialize(self, start: Sequence[bytes] = ()) -> bytes:
-        """Empties this into a GenerateResponse. `start` are serialised Choices to merge in before each.
+        """Returns a serialised GenerateResponse, and empties the joiner.
 
-        Protobuf's own encoder would hold the event loop, for several copies of the whole.
+        `start` holds serialised Choice fields (the prompt logprobs) to put before each choice. Protobuf's own
+        encoder would block the event loop while it copied the whole answer several times.
         """
         head = pb.GenerateStreamResponse()
         head.CopyFrom(self._last)  # the last part has the totals
@@ -139,5 +143,5 @@ class Joiner:
             pieces += self._choices.pop(index).pieces(index, start)
             if large:
                 await asyncio.sleep(0)
-        # Joining this much releases the GIL.
+        # `bytes.join` releases the GIL for large inputs, so a thread keeps the event loop free.
         return await asyncio.to_thread(b"".join, pieces) if large else b"".join(pieces)

@@ -7,7 +7,7 @@ from paceline_services.serving.metrics_endpoint import LATENCY_BUCKETS
 
 
 class GatewayMetrics:
-    """Named apart from the verifier's, so that a sum over all services counts no request twice."""
+    """Their names differ from the verifier's, so that a sum over all services counts no request twice."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self._requests = Counter(

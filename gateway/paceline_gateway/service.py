@@ -29,12 +29,12 @@ from paceline_services.protocol.validation import validate_generate, validate_to
 from paceline_services.serving.lifecycle import Lifecycle
 from paceline_services.telemetry.request_records import recording
 
-# All that a client learns of an unexpected exception, on either API.
+# The only message that a client gets for an unexpected exception, on either API.
 FAULT = "the gateway failed; its log has the cause"
 
 
 class GatewayService:
-    """A request fails with RequestError. Cancelling it frees it."""
+    """Validates requests and runs them on verifiers. Raises RequestError; cancelling aborts the request."""
 
     def __init__(
         self, fleet: Fleet, failover: Failover, lifecycle: Lifecycle, metrics: GatewayMetrics
@@ -44,7 +44,7 @@ class GatewayService:
         self._lifecycle = lifecycle
         self._metrics = metrics
         self._pacer = Pacer()
-        # By tenant, the running prompts of its lists beyond one for each list.
+        # Per tenant: how many prompts of HTTP prompt lists are running, not counting one for each list.
         self.extra_prompts: Counter[str] = Counter()
 
     @property
@@ -93,12 +93,12 @@ class GatewayService:
     async def run(
         self, call: Call, request: pb.GenerateStreamRequest, receiver: Receiver, prompts_at_once: int = 1
     ) -> None:
-        """Generates into `receiver`. `prompts_at_once` are those of the request's list that run together."""
+        """Generates into `receiver`. `prompts_at_once` is the concurrency of the request's prompt list."""
         arrival = None if receiver.whole else time.monotonic()
         with self._counted(call, request.model) as model:
             await self._pacer.run(request.ByteSize(), partial(validate_generate, request))
             check_stops(request.sampling, prompts_at_once)
-            receiver.check(len(request.tokens.ids))  # and again when a verifier has tokenized any text
+            receiver.check(len(request.tokens.ids))  # checked again once a verifier has tokenized the text
             prepared = prepare(request, call.request_id, model, call.key.team)
             prepared.tenant = call.key.tenant
             prepared.prompts_at_once = prompts_at_once
@@ -115,7 +115,7 @@ class GatewayService:
     async def _attempt(
         self, call: Call, progress: Progress, arrival: float | None, link: VerifierLink
     ) -> None:
-        """Take the answer as far as one verifier does. With `arrival`, its first part is timed."""
+        """Streams from one verifier until it finishes or fails. With `arrival`, records the TTFT."""
         asked = progress.request_for(link.status.fingerprint)
         try:
             async with aclosing(link.generate(asked, call.seconds_left())) as replies:
@@ -127,12 +127,12 @@ class GatewayService:
                         self._metrics.time_to_first_token.labels(asked.request.model).observe(seconds)
                     await progress.take(reply)
         except grpc.aio.AioRpcError:
-            if not progress.complete:  # after the last message, a lost call costs nothing
+            if not progress.complete:  # a failure after the last message is harmless
                 raise
 
     @contextmanager
     def _counted(self, call: Call, requested_model: str) -> Iterator[str]:
-        """Yield the request's model; then count how it ended."""
+        """Resolves and yields the model's name, then records the outcome in metrics and the log."""
         arrival = time.monotonic()
         model, code = "", grpc.StatusCode.UNKNOWN
         with recording(call.method, call.request_id, call.traceparent) as record:

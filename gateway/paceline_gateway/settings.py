@@ -9,7 +9,7 @@ class GatewaySettings:
     verifiers: tuple[str, ...]
     # The HTTP port; 0 picks a free one.
     port: int = 0
-    # With no key in either, anyone may call.
+    # If neither of these two gives a key, anyone may call.
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     api_key_file: str | None = None
     # PEM files for TLS on the gRPC and HTTP ports.
@@ -20,7 +20,8 @@ class GatewaySettings:
     send_timeout: float = 60.0
     # Seconds of silence after which a verifier counts as lost.
     verifier_timeout: float = 5.0
-    # Seconds that a request which has lost its verifier waits for one that is full, or is the last.
+    # Seconds that a request which has lost its verifier may wait for another: because the others are full, or
+    # because it is suspected of causing the crash and only one verifier is left.
     resume_wait: float = 30.0
     # Seconds between two status polls of one verifier.
     poll_interval: float = 0.5

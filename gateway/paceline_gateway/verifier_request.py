@@ -1,4 +1,4 @@
-"""The request that verifiers get for a generation, and a whole answer from its parts."""
+"""Builds the internal request that a verifier gets from a client's request."""
 
 import secrets
 
@@ -7,14 +7,14 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
 from paceline_services.telemetry.request_records import current_traceparent
 
-# Starts the salt of a team, and so no salt that a client gives: none can look into another team's cache.
+# Prefix of a team's default cache salt. Clients may not use it, so none can hit another team's cache.
 _TEAM_SALT = "\0"
 
 
 def prepare(
     request: pb.GenerateStreamRequest, request_id: str, model: str, team: str
 ) -> verifier_pb2.GenerateRequest:
-    """Fix the model and the seed, so that every verifier would give this request the same answer."""
+    """Pins the model and the seed, so that every verifier would give this request the same answer."""
     prepared = verifier_pb2.GenerateRequest(request_id=request_id, request=request)
     prepared.request.model = model
     prepared.prompt_logprobs_apart = True

@@ -1,4 +1,4 @@
-# Each metric is work for one pod, so it falls as pods are added. Busy time does not: one request keeps a
+# Each metric is load per pod, so it falls as pods are added. Utilisation would not: one request keeps a
 # verifier busy, and drafting ahead fills a proposer's spare time. docs/sizing.md derives the targets, and
 # monitoring/prometheus-adapter.yml defines the metrics.
 apiVersion: autoscaling/v2

@@ -32,7 +32,7 @@ spec:
           resources:
             requests: {cpu: 500m, memory: 256Mi}
             limits: {memory: 2Gi}
-          # Not readiness: that waits for a verifier, and restarting the gateway would not bring one.
+          # Checks liveness: readiness needs a verifier, and restarting the gateway would not bring one.
           startupProbe:
             grpc: {port: 8086, service: liveness}
             periodSeconds: 2

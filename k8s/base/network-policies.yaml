@@ -1,4 +1,4 @@
-# Selecting a pod closes it to all that no policy allows. The kubelet's probes are exempt.
+# Default deny: a selected pod gets only the traffic that some policy allows. The kubelet's probes are exempt.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

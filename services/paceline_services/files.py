@@ -1,4 +1,4 @@
-"""Reading text files that people have saved."""
+"""Decodes user-written text files, whatever encoding their editor chose."""
 
 import json
 

@@ -19,6 +19,6 @@ class ServerSettings:
     # Seconds that open requests get to finish once the service is told to stop.
     drain_timeout: float = 30.0
     log_format: Literal["text", "json"] = "text"
-    # A line for each request. None means with JSON logs only.
+    # Log a line for each request. None means on with JSON logs, and off with text logs.
     enable_log_requests: bool | None = None
     otlp_traces_endpoint: str | None = None

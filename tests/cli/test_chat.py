@@ -110,7 +110,7 @@ async def test_on_a_terminal_lines_are_edited_ctrl_c_interrupts_and_ctrl_d_ends(
     screen = bytearray()
     keyboard, terminal = pty.openpty()
     asyncio.get_running_loop().add_reader(keyboard, lambda: screen.extend(os.read(keyboard, 4096)))
-    # Taking the terminal as its own is what makes Ctrl-C a signal. A background job starts out ignoring it.
+    # Ctrl-C sends SIGINT only on a controlling terminal, and a background job starts with SIGINT ignored.
     program = (
         "import os, signal; os.login_tty(os.dup(0)); "
         "signal.signal(signal.SIGINT, signal.default_int_handler); "

@@ -1,4 +1,4 @@
-"""The variables in which other servers are given their keys."""
+"""API keys from other servers' environment variables, such as VLLM_API_KEY."""
 
 import re
 from urllib.error import HTTPError

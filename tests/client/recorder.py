@@ -1,4 +1,4 @@
-"""A stand-in for a gateway, which keeps what it is sent and answers as it is told."""
+"""A fake gateway, which records requests and returns a preset answer."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager

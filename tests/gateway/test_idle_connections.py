@@ -1,4 +1,4 @@
-"""Connections that hold a place and do nothing with it."""
+"""Idle and slow connections must not use up a port's connection limit."""
 
 import asyncio
 import logging

@@ -135,7 +135,7 @@ async def test_a_teams_whole_answers_share_a_budget_that_no_other_team_feels(sma
         fake.resume.set()
         assert [each.status_code for each in await asyncio.gather(*others)] == [200] * 2
         assert (await admitted).choices[0].text == "a" * 6000 + "b"
-        for _ in range(5):  # each gives back what it held
+        for _ in range(5):  # each must release its share of the budget
             assert (await post("first-key")).status_code == 200
             assert (await generate()).choices
 
@@ -195,7 +195,7 @@ async def test_prompt_logprobs_may_be_larger_than_a_message_between_services():
 
 @pytest.mark.parametrize("length", [0, 125, 126, 16_380, 16_381, 1 << 21])
 async def test_a_joined_answer_reads_as_protobufs_own_merging_gives_it(length):
-    """The lengths lie where a choice's size takes another byte."""
+    """The lengths are at the boundaries where a choice's varint size needs another byte."""
     parts = [
         pb.GenerateStreamResponse(choices=[{"index": 1, "text": "é", "token_ids": [1]}]),
         pb.GenerateStreamResponse(choices=[{"text": "a" * length}]),

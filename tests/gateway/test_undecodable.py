@@ -1,4 +1,4 @@
-"""gRPC requests that are not what their method takes."""
+"""gRPC requests that are malformed, missing or too large to parse."""
 
 import asyncio
 import logging

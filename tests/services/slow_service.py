@@ -1,4 +1,4 @@
-"""A service with one slow request. As a program: `serve`, or `load` or `stall` to stay in a thread."""
+"""A service with one slow request. As a program it takes `serve`, or `load` or `stall` to hang a thread."""
 
 import asyncio
 import sys

@@ -1,4 +1,4 @@
-"""What real clients ask for is within the bounds on products, and more is refused by name."""
+"""Limits on options that multiply: real clients' requests pass, and larger ones get a named field."""
 
 import pytest
 

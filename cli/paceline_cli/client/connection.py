@@ -16,7 +16,7 @@ from paceline_gateway.access.keys import read_key_file, secret
 from paceline_services.network.tls import read_authorities
 
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORTS['gateway']['grpc_port']}"
-# For the calls that generate nothing. Above the time that a gateway waits for a silent verifier.
+# For calls that generate nothing. Longer than a gateway waits for an unresponsive verifier.
 QUERY_TIMEOUT = 15.0
 
 
@@ -61,7 +61,7 @@ def endpoint_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _first_key(text: str) -> str:
-    """Beside a gateway, PACELINE_API_KEY may list several."""
+    """PACELINE_API_KEY may hold a gateway's comma-separated list of keys; a client uses the first."""
     return secret(text.partition(",")[0])
 
 
@@ -98,10 +98,10 @@ def explain(error: PacelineError, address: str) -> Failure:
 
 
 def find_model(client: Client, name: str) -> Model:
-    """The model that `name` means, which may be empty while one is served."""
+    """The served model called `name`. An empty name means the only served model."""
     matches = [model for model in client.list_models(timeout=QUERY_TIMEOUT) if name in ("", model.id)]
     if len(matches) == 1:
         return matches[0]
-    # The gateway's refusal has the cause: an unknown name, several models, or none that is ready.
+    # Provoke the gateway's own error, which gives the cause: unknown name, several models, or none ready.
     client.tokenize("", model=name, timeout=QUERY_TIMEOUT)
     raise Failure("the served models have just changed; try again")

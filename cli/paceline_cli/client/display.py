@@ -19,15 +19,15 @@ def _takes_colour(stream: TextIO) -> bool:
 
 
 class Display:
-    """One for a whole conversation, so that a source keeps its colour."""
+    """Use one for a whole conversation, so that each draft source keeps its colour."""
 
     def __init__(self, colour: bool | None) -> None:
         self.colours_tokens = _takes_colour(sys.stdout) if colour is None else colour
         self._styles_notes = _takes_colour(sys.stderr) if colour is None else colour
         self._colours: dict[str, str] = {}
-        # Which stream has a line that is not ended: True for stderr.
+        # Where the last line still lacks its newline: True for stderr, False for stdout, None for neither.
         self._open_line: bool | None = None
-        # Of the latest answer, even if it was interrupted.
+        # The text of the latest answer, even if it was interrupted.
         self.text = ""
 
     def show(self, parts: Iterable[Response]) -> Response:

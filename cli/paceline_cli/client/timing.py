@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class Timing:
     token_ids: tuple[int, ...]
-    # The tokens that came after the first message with any. The first one's time is mostly the prefill.
+    # Excludes the tokens of the first message, whose time is mostly prefill.
     decoded_tokens: int
     first_token_seconds: float
     total_seconds: float
@@ -28,7 +28,7 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """Of several requests. A ratio with nothing under the line is None."""
+    """Statistics over several requests. A ratio is None if its denominator is 0."""
 
     completion_tokens: int
     # One request's speed: all decoded tokens over all decoding time.

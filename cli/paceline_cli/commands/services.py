@@ -33,7 +33,7 @@ from paceline_verifier.settings import VerifierSettings
 
 
 def server_settings(parameters: dict[str, Any]) -> ServerSettings:
-    """Read the flags and try the ports and certificates, so that a fault shows before any slow import."""
+    """Read the flags, and check the ports and certificates so that errors show before any slow import."""
     settings = ServerSettings(**SERVER.given(parameters))
     if "port" in parameters:
         available_port(settings.host, parameters["port"], "--port")

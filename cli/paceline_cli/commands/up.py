@@ -122,7 +122,7 @@ def _gpu_index(device: str) -> int | None:
 
 
 def _gateway_settings(parameters: dict[str, Any]) -> GatewaySettings:
-    """Its files are tried here, so that a fault in one is reported before any model loads."""
+    """Also reads the key and certificate files, so that errors in them show before any model loads."""
     settings = gateway_settings(parameters)
     read_keys(settings.api_keys, settings.api_key_file)
     public_identity(settings.ssl_certfile, settings.ssl_keyfile)

@@ -46,7 +46,7 @@ class StackPlan:
 
 
 async def run_stack(plan: StackPlan, supervisor: Supervisor, program: Sequence[str] = CHILD_COMMAND) -> None:
-    """Check the pair, start the services, announce them, and stay until one that is needed ends."""
+    """Check the models, start the services, print their addresses, and run until gateway or verifier ends."""
     if plan.check:
         click.echo("Checking that the models work together...", err=True)
         # In a child, so that this process never holds the memory of transformers.
@@ -81,7 +81,7 @@ async def run_stack(plan: StackPlan, supervisor: Supervisor, program: Sequence[s
 
 
 def _choose_ports(plan: StackPlan) -> list[int]:
-    """The HTTP port, and the gRPC ports of gateway, verifier and proposer. Held together, so they differ."""
+    """The HTTP port, then the gRPC ports of gateway, verifier and proposer. Bound together, so all differ."""
     host, free = plan.gateway.host, (_LOOPBACK, 0, "--grpc-port")
     wanted = [(host, plan.api.port, "--port"), (host, plan.gateway.grpc_port, "--grpc-port"), free, free]
     with ExitStack() as stack:
@@ -105,7 +105,7 @@ async def _wait_for_verifier(address: str, server: ServerSettings, with_proposer
 
 
 async def _wait_for_gateway(address: str, tls: bool) -> None:
-    """/health needs no key. The certificate goes unchecked: it is our child's, and for a public name."""
+    """Polls /health. The certificate is not verified: it is our own child's, issued for a public name."""
     unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
 
@@ -125,7 +125,7 @@ async def _wait_for_gateway(address: str, tls: bool) -> None:
 
 
 async def _outlive(proposers: Sequence[Child]) -> None:
-    """Never returns. Once the stack serves, losing the proposer costs speed and nothing else."""
+    """Warns when a proposer ends, and never returns: losing a proposer only costs speed."""
     for proposer in proposers:
         click.echo(f"Warning: {await proposer.ending()}. Serving goes on without its drafts.", err=True)
     await asyncio.Future()

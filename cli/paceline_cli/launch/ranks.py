@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def local_ranks(tp_size: int, pp_size: int) -> Iterator[ParallelConfig]:
-    """Runs this command line again for each. They meet through a private file, and talk on loopback."""
+    """Reruns this command line for each rank above 0. Ranks rendezvous through a file and use loopback."""
     count, ending = tp_size * pp_size, threading.Event()
     with tempfile.TemporaryDirectory(prefix="paceline-ranks-", ignore_cleanup_errors=True) as folder:
         rendezvous = f"file://{Path(folder, 'store')}"
@@ -28,7 +28,7 @@ def local_ranks(tp_size: int, pp_size: int) -> Iterator[ParallelConfig]:
             subprocess.Popen(
                 [*CHILD_COMMAND, *sys.argv[1:]],
                 stdin=subprocess.PIPE,  # see exit_with_parent
-                # Out of Ctrl-C's reach, and hung up by the system if it is frozen when this process ends.
+                # Its own group: Ctrl-C misses it, and if it is stopped when we exit, the OS sends it SIGHUP.
                 process_group=0,
                 env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "TQDM_DISABLE": "1"},
             )
@@ -46,10 +46,10 @@ def local_ranks(tp_size: int, pp_size: int) -> Iterator[ParallelConfig]:
 
 
 def leave_signals_to_rank_0() -> None:
-    """A launcher signals every rank at once. Rank 0 needs the others while it drains, and then ends them.
+    """Ignore the first SIGTERM or SIGINT: launchers signal all ranks, but rank 0 needs the rest to drain.
 
-    A second signal ends this rank all the same, since rank 0 may never come. A thread sees to that: the main
-    one waits in native code, where Python's handlers do not run.
+    A second signal exits, in case rank 0 never ends this rank. A thread handles that, because the main thread
+    blocks in native code, where Python's signal handlers do not run.
     """
     received, wake_up = os.pipe()
     os.set_blocking(wake_up, False)
@@ -68,7 +68,7 @@ def leave_signals_to_rank_0() -> None:
 
 
 def _watch(rank: int, child: "subprocess.Popen[bytes]", ending: threading.Event) -> None:
-    """The ranks' heartbeat does not cover the time before they have met."""
+    """Exits if a rank fails. The ranks' own heartbeat starts only after their rendezvous."""
     if (status := child.wait()) and not ending.is_set():
         log.error("rank %d ended with status %d, so the whole verifier stops", rank, status)
         os._exit(1)

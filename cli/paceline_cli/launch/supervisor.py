@@ -53,7 +53,7 @@ class Supervisor:
             for key, value in os.environ.items()
             if not key.startswith(VARIABLE_PREFIX) and key not in KEY_VARIABLES
         }
-        inherited.pop("RANK", None)  # a job runner's would make the verifier wait for ranks that never come
+        inherited.pop("RANK", None)  # an inherited RANK would make the verifier wait for other ranks
         process = await asyncio.create_subprocess_exec(
             *command,
             # Never written to: see exit_with_parent.

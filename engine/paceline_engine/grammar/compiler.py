@@ -1,4 +1,4 @@
-"""Compiles grammars in workers, and keeps the latest."""
+"""Compiles grammars in worker processes, and keeps an LRU cache of the results."""
 
 import asyncio
 import os
@@ -17,10 +17,11 @@ from paceline_engine.grammar.protocol import COMPILE_SECONDS, MEMORY_BYTES, Comp
 from paceline_engine.grammar.worker_handle import Worker, WorkerLost
 
 _GRAMMARS_KEPT, _BYTES_KEPT = 32, 256 << 20
-# A grammar first gets a short try, so that an ordinary one never queues behind long ones.
+# Each grammar first gets a short attempt. Only if that fails does it queue for a long one, so ordinary
+# grammars never wait behind slow ones.
 _QUICK_SECONDS, _QUICK_AT_ONCE, _LONG_AT_ONCE = 0.15, 4, 2
-_LONGEST_WAIT = 10.0  # for a long try
-# A fork takes about 5 ms. A grammar that compiles this fast gets no template: a worker compiles it again.
+_LONGEST_WAIT = 10.0  # seconds in the queue for a long attempt
+# A grammar that compiles this fast is "light": recompiling it beats keeping a process to fork (about 5 ms).
 _LIGHT_SECONDS = 0.015
 _IDLE_KEPT, _IDLE_BYTES = 4, 32 << 20
 _NO_PROCESS = "the verifier cannot start a process for this grammar"
@@ -29,7 +30,7 @@ _END = "<|end of grammar|>"
 
 @dataclass(frozen=True)
 class Template:
-    """A compiled grammar."""
+    """A compiled grammar, and the process that holds it, from which workers for requests are forked."""
 
     worker: Worker | None  # None for a light grammar
     start: State
@@ -42,7 +43,7 @@ class Template:
 
 
 class _CompileSlots:
-    """So many compilations at a time, of which a tenant has at most half."""
+    """Allows `width` compilations at a time, of which one tenant may have at most half."""
 
     def __init__(self, width: int) -> None:
         self._all = asyncio.Semaphore(width)
@@ -67,7 +68,7 @@ class Compiler:
     """For one tokenizer. A grammar's `source` is in llguidance's Lark syntax."""
 
     def __init__(self, tokenizer: Any, size: int, *, quick_only: bool = False) -> None:
-        """`size` is above every token id. `quick_only` refuses any grammar that needs a long try."""
+        """`size` is the vocabulary's. `quick_only` refuses a grammar that fails the short attempt."""
         self._tokenizer = tokenizer
         self._size = size
         self._quick_only = quick_only
@@ -75,8 +76,8 @@ class Compiler:
         self._starting = asyncio.Lock()
         self._problem = ""
         self._idle: list[Worker] = []
-        self._templates: dict[str, Template] = {}  # longest unused first
-        # Of the sources in use, by tenant too: a lock's holder may be waiting for its own tenant's turn.
+        self._templates: dict[str, Template] = {}  # least recently used first
+        # By (source, tenant), so that no tenant waits on a lock whose holder is queued behind another's work.
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self._quick, self._long = _CompileSlots(_QUICK_AT_ONCE), _CompileSlots(_LONG_AT_ONCE)
         self.token_bytes: list[bytes] = []  # by id; empty if llguidance cannot read the tokenizer
@@ -99,7 +100,7 @@ class Compiler:
             self._problem = problem and f"llguidance cannot read this model's tokenizer: {problem}"
 
     def stop(self) -> None:
-        """Ends every worker, unless the root has been lost: those of running requests then work on."""
+        """Kills all workers through the root's process group. If the root has died, leased ones run on."""
         while self._templates:
             self._templates.popitem()[1].close()
         while self._idle:
@@ -118,7 +119,7 @@ class Compiler:
             return await self._template(source, tenant)
 
     async def lease(self, source: str, tenant: str = "") -> Worker:
-        """A worker for the grammar's masks, to kill or to `give_back`. Raises GrammarError."""
+        """A worker with the grammar compiled. The caller must kill or `give_back` it. Raises GrammarError."""
         async with self._locks.setdefault((source, tenant), asyncio.Lock()):
             for _ in range(2):  # a cached template may have been killed since
                 template = await self._template(source, tenant)
@@ -134,7 +135,7 @@ class Compiler:
         raise CompilerBusy(_NO_PROCESS)
 
     def give_back(self, worker: Worker) -> None:
-        """Between its calls. It is used again, unless its grammar has left it large or slow."""
+        """Takes back a worker with no call in progress. It is reused unless it has grown or was reniced."""
         from_root = self._root and worker.parent is self._root[0]
         if (
             from_root
@@ -199,7 +200,7 @@ class Compiler:
 
 
 def _describe(tokenizer: Any, size: int) -> tuple[str, int, int | None]:
-    """llguidance needs an EOS token, and gets one that no model has."""
+    """Serialises the tokenizer for a worker. llguidance requires an EOS token, so a dummy one is added."""
     copy = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     copy.no_padding()
     copy.no_truncation()

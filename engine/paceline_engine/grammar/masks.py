@@ -1,4 +1,4 @@
-"""Follows outputs through their grammars. Workers compute the masks, and nobody has to wait for one."""
+"""Tracks each sequence's state in its grammar. Worker processes compute the token masks asynchronously."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
@@ -14,9 +14,9 @@ from paceline_engine.grammar.compiler import Compiler
 from paceline_engine.grammar.protocol import MASK_SECONDS, MEMORY_BYTES, CompilerBusy, GrammarError, State
 from paceline_engine.grammar.worker_handle import Worker, WorkerLost
 
-_TOTAL_BYTES = 1 << 30  # for all requests' workers, and the templates that they keep alive
+_TOTAL_BYTES = 1 << 30  # memory limit for all requests' workers and their templates
 _WATCH_SECONDS = 0.25
-# A worker that has used more CPU time than an ordinary grammar would gets the cores last.
+# A worker gets a CPU allowance, plus some for each mask. Past that, its scheduling priority is lowered.
 _FREE_SECONDS, _FREE_SECONDS_PER_MASK, _CPU_HOG_NICENESS = 0.05, 0.005, 15
 _OVER_LIMIT = f"it needs more than {MASK_SECONDS:g} s for a token, or more than {MEMORY_BYTES >> 20} MiB"
 _OVER_TOTAL = "memory for grammars has run out, and this one takes the most"
@@ -26,7 +26,7 @@ Path = tuple[int, ...]
 
 
 class Grammar:
-    """One output's place in a grammar. After a `push`, nothing is known until a `fetch` has ended."""
+    """One sequence's state in a grammar. After a `push`, no mask is available until a `fetch` completes."""
 
     def __init__(self, matchers: "_Matchers", start: State | None) -> None:
         self._matchers = matchers
@@ -49,7 +49,7 @@ class Grammar:
         return self._states.get((), State()).error
 
     def ends_after(self, tokens: int) -> bool:
-        """Whether the output's first `tokens` tokens are a whole text that nothing can follow."""
+        """Whether the output is now `tokens` long, and the grammar is complete and allows nothing more."""
         return tokens == self._length and self._states.get((), State()).exhausted
 
     def allowed(self, path: Sequence[int] = ()) -> tuple[NDArray[np.bool_], bool]:
@@ -71,7 +71,7 @@ class Grammar:
             self._states = {}
 
     def fetch(self, paths: Iterable[Sequence[int]] = ((),)) -> asyncio.Task[None]:
-        """Gets the state after the pushed tokens and each path. A failure shows in `allowed`."""
+        """Starts computing the mask after the pushed tokens plus each draft path. `allowed` raises errors."""
         tokens, self._unsent = self._unsent, []
         wanted = [tuple(path) for path in paths]
         self._fetching = self._matchers.ask(self._number, tokens, wanted, self._states)
@@ -82,7 +82,7 @@ class Grammar:
 
 
 class _Matchers:
-    """One worker, and the outputs that it follows. It starts when needed, and ends with the last of them."""
+    """A worker shared by some sequences. It is leased on first use, and released when the last one closes."""
 
     def __init__(self, compiler: Compiler, source: str, tenant: str, on_end: Callable[[], object]) -> None:
         self._compiler = compiler
@@ -91,12 +91,12 @@ class _Matchers:
         self._on_end = on_end
         self._numbers = count()
         self._members: set[int] = set()
-        self._left: list[int] = []  # the worker has yet to hear of these
+        self._left: list[int] = []  # closed sequences that the worker has not been told of
         self._call_lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._error, self._retry = "", False
         self.worker: Worker | None = None
-        self.cpu_allowed = 0.0  # seconds that the worker may have used before it counts as greedy
+        self.cpu_allowed = 0.0  # CPU seconds that the worker may use before it is reniced
 
     def join(self) -> int:
         self._members.add(number := next(self._numbers))
@@ -124,7 +124,7 @@ class _Matchers:
 
     def prepare(self) -> None:
         if not (self.worker or self._tasks):
-            self.ask(-1, [], [], {})  # no output has this number
+            self.ask(-1, [], [], {})  # no sequence has this number, so it only leases the worker
 
     def ask(
         self, number: int, tokens: list[int], paths: list[Path], into: dict[Path, State]
@@ -159,21 +159,21 @@ class _Matchers:
 
 
 class Grammars:
-    """All the grammars that a service follows with one tokenizer."""
+    """All of a service's open grammars for one tokenizer."""
 
     def __init__(self, compiler: Compiler) -> None:
         self.compiler = compiler
         self._groups: dict[Hashable, _Matchers] = {}
 
     def open(self, source: str, group: Hashable, tenant: str = "", start: State | None = None) -> Grammar:
-        """The outputs of one `group` and source share a worker, and so its fate. The caller closes each."""
+        """Sequences with the same `group` and source share a worker, and fail together. Close each one."""
         key = group, source
         if key not in self._groups:
             self._groups[key] = _Matchers(self.compiler, source, tenant, partial(self._groups.pop, key))
         return Grammar(self._groups[key], start)
 
     async def watch(self) -> NoReturn:
-        """Enforces the limits that span workers."""
+        """Renices workers that use much CPU, and enforces the memory limit on all workers together."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             for each in self._groups.values():
@@ -182,7 +182,10 @@ class Grammars:
             self._end_largest_while_over_total()
 
     def _end_largest_while_over_total(self) -> None:
-        """A template counts once, however many use it: leaving the cache does not free one that is in use."""
+        """Kills the largest worker of the tenant that uses the most memory, until the total fits.
+
+        A template that is in use counts once, even if the cache has evicted it: its process is still alive.
+        """
         held = {
             each: {each.worker, each.worker.parent or each.worker}
             for each in self._groups.values()

@@ -8,11 +8,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from paceline_engine.grammar.protocol import State
 
-# An object takes four items in a row for each optional property, and the default allows 2,000 items.
-# A verbose error would quote the output.
+# An object takes 4 Earley items per optional property, and llguidance's default is 2,000 items per row.
+# Verbose errors would quote the model's output.
 _LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=1_000_000, verbose_errors=False)
 _MOST_FORCED = 256  # more than any draft is deep
-# How llguidance says that it has reached one of its own limits, with advice that no client can follow.
+# llguidance's messages for its internal limits. They suggest settings that a client cannot change.
 _LIMIT_REACHED = re.compile(
     r"too many (items|states|expressions)|current row has|too big|schema too large|DNF too large|fuel"
     r"|TooComplex|too deeply nested|recursion limit|nest(ed|ing) (limit|paren)|stack level|panic",
@@ -27,7 +27,7 @@ def compile_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
 
 
 def state_after(matcher: LLMatcher, tokenizer: LLTokenizer, path: Sequence[int] = ()) -> State:
-    """Leaves the matcher where it was."""
+    """The grammar's state after `path`. The matcher is rolled back to where it was."""
     taken = matcher.try_consume_tokens(list(path)) if path else 0
     exhausted = matcher.is_stopped() and not matcher.is_error()
     forced = [] if path or matcher.is_stopped() else matcher.compute_ff_tokens()[:_MOST_FORCED]
@@ -41,7 +41,10 @@ def state_after(matcher: LLMatcher, tokenizer: LLTokenizer, path: Sequence[int] 
 
 
 def _spelled_out(mask: bytes, tokenizer: LLTokenizer) -> bytes:
-    """Where forced text reads like a special token, llguidance offers only that, and then refuses it."""
+    """Replaces a special token in the mask with the first ordinary token of its spelling.
+
+    If forced text spells a special token, llguidance allows only that token, and then refuses to consume it.
+    """
     bits = int.from_bytes(mask, "little")
     first = (bits & -bits).bit_length() - 1
     if first < 0 or not tokenizer.is_special_token(first):
@@ -53,7 +56,7 @@ def _spelled_out(mask: bytes, tokenizer: LLTokenizer) -> bytes:
 
 
 def _cause(error: str) -> str:
-    """Without the excerpts of the Lark source and the places in it, which the client has never seen."""
+    """Rewrites an error for clients, without references to the Lark source, which they never see."""
     if error.startswith("NoExtension"):
         return "no text can match it"
     first, *others = error.split("\n")

@@ -21,14 +21,14 @@ class CompilerBusy(GrammarError):
 
 
 class State(NamedTuple):
-    """What a grammar allows after some tokens. It knows no EOS token: the sampler adds those."""
+    """What a grammar allows after some tokens. The mask has no EOS tokens: the sampler adds those."""
 
     mask: bytes = b""  # a bit for each token that may come next
     accepting: bool = False  # the text may end here
-    exhausted: bool = False  # the text is whole, and nothing can follow it
+    exhausted: bool = False  # the text is complete, and nothing can follow it
     forced: Sequence[int] = ()  # the first of the tokens that must come next
     error: str = ""  # why there is no mask
-    retry: bool = False  # the error is no fault of the grammar's
+    retry: bool = False  # the error is temporary, and not caused by the grammar
 
 
 def encode(message: Any) -> bytes:

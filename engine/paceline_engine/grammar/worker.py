@@ -45,7 +45,7 @@ def serve_root(service: socket.socket) -> None:
 
 
 def _serve_grammars(tokenizer: LLTokenizer, start: LLMatcher | None, service: socket.socket) -> None:
-    """`start` is the current grammar, at its beginning. `matchers` has a copy of it for each output."""
+    """A worker's main loop. `start` is a matcher in its initial state, and each sequence gets a copy."""
 
     @lru_cache(_GRAMMARS_KEPT)
     def compiled(source: str) -> tuple[LLMatcher, State, float]:
@@ -104,7 +104,7 @@ def _serve_forks(service: socket.socket, serve: Callable[[socket.socket], None])
 
 
 def _confine() -> None:
-    """Children inherit all of this."""
+    """Sets the process's priority and resource limits, which its children inherit."""
     os.nice(_NICENESS)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps children
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,4 +1,4 @@
-"""A service's handle on one worker process."""
+"""The service's handle on one worker process. `worker.py` is the code that runs inside it."""
 
 import asyncio
 import socket
@@ -20,18 +20,18 @@ class WorkerLost(Exception):
 
 
 class Worker:
-    """It takes one call at a time. A call that is cancelled or fails kills it."""
+    """A worker process, which takes one call at a time. A cancelled or failed call kills the process."""
 
     def __init__(self, connection: socket.socket, parent: "Worker | None" = None) -> None:
         self._connection = connection
-        self.parent = parent  # it lives for as long as this one does, even if it is closed
+        self.parent = parent  # its process outlives this one, even after `close`
         self._process: psutil.Process | None = None
         self._initial_memory = 0
         self.reniced = False
 
     @classmethod
     def root(cls) -> tuple["Worker", subprocess.Popen[bytes]]:
-        """In a session of its own, so that Ctrl-C does not end it before the service has drained."""
+        """Starts the root worker, in its own session so that Ctrl-C does not kill it during the drain."""
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)
@@ -46,7 +46,7 @@ class Worker:
             raise WorkerLost from error
         ours.setblocking(False)
         child = Worker(ours, parent=self)
-        with theirs, suppress(OSError):  # the child's socket is then closed, which the read finds
+        with theirs, suppress(OSError):  # on failure `theirs` closes, so the call below sees EOF
             socket.send_fds(self._connection, [b"."], [theirs.fileno()])
         pid = await child.call(None)
         with suppress(psutil.Error):
@@ -69,7 +69,7 @@ class Worker:
 
     @property
     def alive(self) -> bool:
-        """Between calls, when there is nothing to read but the end of the socket."""
+        """Valid only between calls, when the socket is readable only if the worker has exited."""
         try:
             self._connection.recv(1, socket.MSG_PEEK)
         except OSError as error:
@@ -94,13 +94,13 @@ class Worker:
                 self._process.nice(niceness)
 
     def kill(self) -> None:
-        """A call in progress fails."""
+        """Kills the process. A call in progress raises WorkerLost."""
         with suppress(psutil.Error):
             if self._process:
                 self._process.kill()
 
     def close(self) -> None:
-        """Between calls. The process ends once its children have."""
+        """Call only between calls. The process exits once its children have."""
         self._connection.close()
 
     async def _read(self, size: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Who may call the gateway, how many calls may be open, and how long one may go unread."""
+"""Admission: checks API keys, limits open requests, and times out clients that stop reading."""
 
 import asyncio
 import hashlib
@@ -17,12 +17,12 @@ from paceline_gateway.settings import GatewaySettings
 from paceline_services.errors import RequestError, overloaded
 from paceline_services.serving.lifecycle import Lifecycle
 
-# The key of every caller of a gateway that has none.
+# Stands in for the caller's key on a gateway that has no API keys.
 ANYONE = Key("")
-# In one turn of the event loop. A burst of 1,000 would otherwise hold up health checks and open streams.
+# Requests started per event-loop iteration. Unpaced, a burst of 1,000 would stall health checks and streams.
 _STARTS_PER_ITERATION = 4
 
-# Awaits one write to the client. A call makes one at a time.
+# Awaits one write to the client under --send-timeout. A call must make one write at a time.
 TimedWrite: TypeAlias = Callable[[Awaitable[None]], Awaitable[None]]
 
 
@@ -33,7 +33,7 @@ class SlowReader(RequestError):
 
 
 class Admission:
-    """`method` is a metric label, so it is never a client's text."""
+    """Shared by both APIs. `method` becomes a metric label, so it must never be client-supplied."""
 
     def __init__(
         self, keys: Sequence[Key], settings: GatewaySettings, lifecycle: Lifecycle, metrics: GatewayMetrics
@@ -50,11 +50,11 @@ class Admission:
         metrics.open_requests.set_function(lambda: self._total)
 
     def identify(self, method: str, authorization: str) -> Key:
-        """The key in an Authorization header. Raises RequestError."""
+        """Returns the configured key that matches an Authorization header. Raises RequestError."""
         if not self._keys:
             return ANYONE
         scheme, _, offered = authorization.strip().partition(" ")
-        # Digests have one length, and every key is compared, so the time tells nothing of any key.
+        # Compare fixed-length digests of all keys, so that timing reveals nothing about any key.
         digest = _digest(offered.strip())
         matches = [key for known, key in self._keys if hmac.compare_digest(known, digest)]
         if scheme.lower() == "bearer" and matches:
@@ -67,7 +67,7 @@ class Admission:
 
     @asynccontextmanager
     async def admit(self, method: str, key: Key) -> AsyncIterator[TimedWrite]:
-        """Hold a place, and the drain, for one call. Raises RequestError."""
+        """Counts the call as open, for the limits and for a drain, until it ends. Raises RequestError."""
         with ExitStack() as held:
             try:
                 held.enter_context(self._lifecycle.admit())
@@ -82,7 +82,7 @@ class Admission:
 
     @asynccontextmanager
     async def _send_timeout(self) -> AsyncIterator[TimedWrite]:
-        """A write that blocks for too long, in any task, ends the whole block with SlowReader."""
+        """Raises SlowReader from the `with` block if a timed write, in any task, passes --send-timeout."""
         seconds, loop = self._settings.send_timeout, asyncio.get_running_loop()
         limit = asyncio.timeout(None)
 

@@ -1,4 +1,4 @@
-"""How many bytes of requests, and of answers, one tenant may have in a gateway, over HTTP and gRPC."""
+"""Per-tenant limits on the memory that requests and unsent answers take in a gateway, over both APIs."""
 
 import asyncio
 import gc
@@ -13,12 +13,12 @@ from paceline_services.protocol.limits import MAX_HTTP_ANSWER_BYTES
 
 # docs/api.md lists these limits.
 TENANT_REQUEST_BYTES = 4 * MAX_MESSAGE_BYTES
-TENANT_ANSWER_BYTES = MAX_HTTP_ANSWER_BYTES  # so an answer that is alone meets its own limit first
-_UNCHARGED_BYTES = 1 << 20  # of each request or answer
+TENANT_ANSWER_BYTES = MAX_HTTP_ANSWER_BYTES  # so a lone answer hits the per-answer limit first
+_UNCHARGED_BYTES = 1 << 20  # the first MiB of each request or answer is free
 _BYTES_PER_GC = 64 << 20
-_GC_DELAY_SECONDS = 0.05  # in which a failed request lets go of its exception
+_GC_DELAY_SECONDS = 0.05  # time for a failed request to drop its exception
 
-# Is told a request's or an answer's size so far, and raises RequestError if there is no room for it.
+# Takes a request's or an answer's total size so far. Raises RequestError if the tenant is over budget.
 Charge: TypeAlias = Callable[[int], None]
 
 
@@ -33,7 +33,7 @@ class ByteBudget:
 
     @contextmanager
     def account(self, tenant: str) -> Iterator[Charge]:
-        """Holds what one request is charged until the block ends."""
+        """Yields the Charge for one request or answer. Its bytes are released when the block ends."""
         held = 0
 
         def charge(size: int) -> None:
@@ -42,7 +42,7 @@ class ByteBudget:
             self._held[tenant] += due - held
             held = due
             if self._held[tenant] > self._limit:
-                self._release(tenant, held)  # this one is dropped, so the others need not be refused too
+                self._release(tenant, held)  # at once, so that the tenant's other requests survive
                 held = 0
                 raise overloaded(f"your {self._what} are at their limit of {self._limit >> 20} MiB together")
 
@@ -52,8 +52,8 @@ class ByteBudget:
             self._release(tenant, held)
 
     def _release(self, tenant: str, size: int) -> None:
-        """A failed request's memory stays in a cycle with its exception. Python's collector counts objects
-        and not bytes, so it might not run for gigabytes."""
+        """Also schedules garbage collections. A failed request's buffers are in a cycle with its exception,
+        and Python's collector counts objects, not bytes, so gigabytes could pile up."""
         self._held[tenant] -= size
         self._uncollected += size
         if self._uncollected > _BYTES_PER_GC:

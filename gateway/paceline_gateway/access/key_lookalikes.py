@@ -1,4 +1,4 @@
-"""Recognises the headings, rules and comments of other formats, which in a key file would pass for keys."""
+"""Detects headings, separators and comments in a key file, which would otherwise become guessable keys."""
 
 import re
 
@@ -11,12 +11,12 @@ _LABEL = re.compile(r"[\w./()*-]+:[*_]*")
 _LIST_ITEM = re.compile(r"\d{1,3}[.)]|[-+*>%!]+sk-.*|[*>%]+[A-Za-z_-]+")
 _COMMENT = re.compile(r"(?://|--|/\*|::|<!--|```|~~~).*|.*(?:\*/|-->)")
 _MARKUP = re.compile(r"<.*>|\(.*\)|([`|*~]).*\1")
-# Of 16, 20, 32 and 64 bytes.
+# The lengths of 16, 20, 32 and 64 bytes in base64.
 _UNPADDED_BASE64_LENGTHS = (22, 27, 43, 86)
 
 
 def mistaken_for_key(word: str) -> str | None:
-    """What the first word of a line looks like, if not like a key. The description never quotes it."""
+    """Describes what a line's first word looks like, without quoting it. None if it may be a key."""
     if not (letters := re.sub("[^a-z0-9]", "", word.lower())):
         return "a rule, a bullet or a comment mark"
     if _TITLE.fullmatch(letters):
@@ -31,10 +31,10 @@ def mistaken_for_key(word: str) -> str | None:
 
 
 def _is_random_token(word: str) -> bool:
-    """One base64 key in 4,096 starts with `//`, and one URL-safe key in as many with `--`."""
+    """Tells a random key from a comment: 1 base64 key in 4,096 starts with `//` (or `--` if URL-safe)."""
     if len(word) < 16 or not (re.search("[a-z]", word) and re.search("[A-Za-z0-9][A-Z]", word)):
         return False
     if re.fullmatch("[A-Za-z0-9+/]+={0,2}", word):
-        # `//` before a key of a usual length gives none of these.
+        # A key of a usual length that was commented out with `//` has none of these lengths.
         return len(word) % 4 == 0 or len(word) in _UNPADDED_BASE64_LENGTHS
     return bool(re.fullmatch(r"(?!--sk-)[\w-]+={0,2}", word))

@@ -1,4 +1,4 @@
-"""API keys, and the file that lists them. No error here quotes what may be a key."""
+"""API keys, and the file that lists them. Error messages never quote text that could be a key."""
 
 import hashlib
 import re
@@ -27,7 +27,7 @@ class Key:
 
     @property
     def tenant(self) -> str:
-        """Who shares a verifier with whom: the key's team, or else the key alone. Gateways agree on it."""
+        """The unit of fair sharing: the key's team, or else a hash of the key. Equal on every gateway."""
         if self.team or not self.secret:
             return self.team
         return "key:" + hashlib.sha256(self.secret.encode()).hexdigest()[:8]

@@ -1,4 +1,4 @@
-"""Shares out the time that goes into parsing and checking requests, so that large ones delay no others."""
+"""Rate-limits the CPU time spent parsing and validating large requests, so that they delay no others."""
 
 import asyncio
 import time
@@ -9,16 +9,16 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# Work runs without a pause until it is this far ahead of its share. Ordinary requests never get there.
+# Pauses shorter than this are put off, so ordinary traffic never sleeps.
 _BURST_SECONDS = 0.02
 # A request of up to this size never waits for another.
 _UNPACED_BYTES = 4096
-# Work on a request above this size runs in a thread, where the event loop can interrupt it.
+# Work on a request above this size runs in a thread, so that the event loop keeps running.
 _THREAD_BYTES = 256 * 1024
 
 
 class SizeFairLock:
-    """A lock for which sizes take turns: a request waits for at most one of each other power of two."""
+    """A lock with a queue per power-of-two size. The queues take turns, so small work is not starved."""
 
     def __init__(self) -> None:
         self._queues: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -35,7 +35,7 @@ class Pacer:
 
     def __init__(self) -> None:
         self._lock = SizeFairLock()
-        self._next_start = 0.0  # when the loop will have had as much time as the work so far
+        self._next_start = 0.0  # by then the loop has had as much free time as the work took
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
         """`size` is the request's, in bytes. Work in a thread is paced too, because it takes the GIL."""

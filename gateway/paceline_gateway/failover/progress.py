@@ -20,8 +20,8 @@ class Progress:
         self._cached_tokens = self._tokens = self._furthest = 0
         self.was_admitted = False
         self.complete = False
-        # Of the current attempt: whether it got further than any before, and whether its verifier was
-        # working on the request when it last spoke.
+        # For the current attempt. `advanced`: it produced a token beyond those of all earlier attempts.
+        # `being_processed`: the verifier's latest message showed the request as running, not queued.
         self.advanced = self.being_processed = False
 
     @property
@@ -33,7 +33,7 @@ class Progress:
         return bool(self._choices)
 
     def continues_on(self, fingerprint: str) -> bool:
-        """Only a begun answer is continued, and only by a verifier that says it computes the same."""
+        """Whether a verifier with this fingerprint can resume: output has begun, under the same one."""
         return bool(self._choices and fingerprint) and fingerprint == self._admitted.fingerprint
 
     @property
@@ -62,7 +62,7 @@ class Progress:
         return request
 
     async def take(self, reply: verifier_pb2.GenerateResponse) -> None:
-        """Hands the receiver its share of this message, which from now on counts as delivered."""
+        """Passes the message's output to the receiver, and records it as delivered."""
         self.being_processed = not reply.queued
         if reply.HasField("admitted") and not self._choices:
             self._admitted, self.was_admitted = reply.admitted, True
@@ -84,7 +84,7 @@ class Progress:
         await self._receiver.take(part)
 
     async def _set_prompt_logprobs_apart(self, choice: pb.Choice) -> None:
-        """A verifier that does not know `prompt_logprobs_apart` repeats them in every choice."""
+        """Handles an older verifier, which ignores `prompt_logprobs_apart` and puts them in every choice."""
         sampling = self._request.request.sampling
         if not sampling.HasField("prompt_logprobs"):
             return
@@ -102,4 +102,4 @@ class Progress:
         delivered.tool_calls += len(choice.tool_calls)
         delivered.finished = bool(choice.finish_reason)
         delivered.speculation.CopyFrom(speculation)
-        self._tokens += len(choice.token_ids) or delivered.finished  # a choice may ask for no token
+        self._tokens += len(choice.token_ids) or delivered.finished  # max_tokens=0 counts as progress

@@ -1,4 +1,4 @@
-"""Takes a request from verifier to verifier, until one finishes it or none can."""
+"""Retries a request on other verifiers, until one finishes it or none is left."""
 
 import asyncio
 import logging
@@ -25,12 +25,12 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-_PAUSE_SECONDS = 0.25, 0.75  # drawn at random, so that the streams of one verifier do not come back at once
+_PAUSE_SECONDS = 0.25, 0.75  # jittered, so that a lost verifier's streams do not all retry at once
 
 
 @dataclass(kw_only=True)
 class RetryState:
-    """One request's way through the fleet."""
+    """What the retry loop knows about one request."""
 
     request_id: str
     model: str
@@ -38,7 +38,8 @@ class RetryState:
     # As the client sent it. Both are None for a call that generates nothing.
     request: pb.GenerateStreamRequest | None = None
     progress: Progress | None = None
-    # Since its last progress: who has failed it, by address and instance; who was full; who was lost over it.
+    # Reset whenever the request makes progress. `tried`: the (address, instance) pairs that failed it.
+    # `full`: refusals by address. `lost_instances`: verifiers lost while running it, before a new token.
     tried: set[tuple[str, str]] = field(default_factory=set)
     full: dict[str, RequestError] = field(default_factory=dict)
     lost_instances: set[str] = field(default_factory=set)
@@ -58,7 +59,7 @@ class Failover:
         self._suspects = Suspects()
 
     async def run(self, state: RetryState, attempt: Callable[[VerifierLink], Awaitable[T]]) -> T:
-        """Raises RequestError: when no verifier is left, or one finds fault with the request."""
+        """Calls `attempt` until it succeeds. Raises RequestError for a bad request or no usable verifier."""
         while True:
             link = await self._next_link(state)
             if (progress := state.progress) and link.full_for(progress.tenant) and not progress.was_admitted:
@@ -90,7 +91,8 @@ class Failover:
                 await self._fleet.wait_for_rechecks()
                 rechecked = True
                 continue
-            # A request that is under way waits while some verifier serves. With none, it fails at once.
+            # Wait up to --resume-wait if the request is a suspect kept from the last verifier, or was already
+            # admitted once and the others are full. In any other case, fail at once.
             was_admitted = state.progress and state.progress.was_admitted
             state.waiting_since = state.waiting_since or time.monotonic()
             may_wait = time.monotonic() - state.waiting_since < self._resume_wait
@@ -101,17 +103,18 @@ class Failover:
             rechecked = False
 
     def _is_suspected(self, state: RetryState, ready: list[Replica]) -> bool:
-        """Raises RequestError for a request that has had its second chance."""
+        """Whether to keep the request from the last ready verifier. Raises RequestError after 2 crashes."""
         serving = {each.instance for each in ready}
         record = self._suspects.record(state.content) if state.content else Record()
-        # An instance that is serving again was only out of reach.
+        # An instance that is serving again did not crash: it was only unreachable.
         if len(crashed := record.lost - serving) > 1:
             message = (
                 "two verifiers were lost while they worked on this request, so it is suspected of crashing "
                 f"them; this gateway refuses it for {REMEMBERED_SECONDS // 60} minutes"
             )
             raise internal(message)
-        # Clients retry by themselves. A lone verifier is always the last, so it is not spared a retry.
+        # A client's own retry is still a suspect, unless the crashed verifier was the only one: a fleet of
+        # one has only a last verifier, so it could never serve the retry.
         return bool(state.lost_instances - serving or (crashed and record.others_were_ready))
 
     def _ready(self, model: str) -> list[Replica]:
@@ -120,8 +123,8 @@ class Failover:
     def _note_failure(
         self, state: RetryState, link: VerifierLink, instance: str, error: RequestError
     ) -> bool:
-        """Returns whether another verifier may do better."""
-        # A verifier that declines in good order says when to retry. One that has crashed or stalled does not.
+        """Records a failed attempt, and returns whether to retry."""
+        # A graceful refusal (full, draining) carries `retry_after`. A crash or a stall does not.
         graceful = error.retry_after is not None
         if error.status is grpc.StatusCode.RESOURCE_EXHAUSTED and graceful:
             state.full[link.address] = error
@@ -134,7 +137,7 @@ class Failover:
             link.recheck(error.message)
         if progress and progress.advanced:
             state.tried, state.full, state.lost_instances, state.waiting_since = set(), {}, set(), None
-            if not graceful:  # it may only have been the connection
+            if not graceful:  # perhaps only the connection broke, so this verifier stays eligible
                 return True
         elif content and progress and progress.being_processed and not graceful:
             logger.warning("request %s may have brought down verifier %s", state.request_id, link.address)

@@ -1,4 +1,4 @@
-"""The requests that verifiers were working on when they were lost."""
+"""Remembers requests that may crash verifiers, so that one such request cannot take down the fleet."""
 
 import hashlib
 import time
@@ -13,14 +13,14 @@ _REMEMBERED_REQUESTS = 4096
 
 @dataclass(frozen=True)
 class Record:
-    lost: frozenset[str] = frozenset()  # the instances that it may have brought down
-    others_were_ready: bool = False  # whether other verifiers were serving when the latest was lost
+    lost: frozenset[str] = frozenset()  # verifier instances lost while running the request
+    others_were_ready: bool = False  # at the time of the latest loss
     expiry: float = 0.0
 
 
 @dataclass(frozen=True)
 class Content:
-    """A request, as suspects are told apart. It is hashed at most once, and only while there are any."""
+    """Identifies a request by a hash of its bytes, which is computed only while there are suspects."""
 
     request: pb.GenerateStreamRequest
 
@@ -30,7 +30,7 @@ class Content:
 
 
 class Suspects:
-    """Known by their content, so that a client's own retries add up too. Verifiers are known by instance."""
+    """Keyed by request content, not id, so that crashes caused by a client's own retries count too."""
 
     def __init__(self) -> None:
         self._records: dict[bytes, Record] = {}  # oldest first

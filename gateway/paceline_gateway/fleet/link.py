@@ -1,4 +1,4 @@
-"""The gateway's channel to one verifier, and what it last heard on it."""
+"""The gateway's channel to one verifier, and that verifier's latest status."""
 
 import asyncio
 import logging
@@ -19,10 +19,10 @@ logger = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=grpc.aio.Call)
 
-_HEARTBEAT_SHARE = 0.4  # of the timeout
-# Calls that a verifier has yet to take up. gRPC hands a process its events in one queue, so a burst of calls
-# would keep health checks and polls waiting behind it, both here and there.
-# A tenant has a window of its own, so that its burst does not stand in line before the others.
+_HEARTBEAT_SHARE = 0.4  # the heartbeat interval, as a fraction of the timeout
+# The most calls that may await the verifier's first reply. gRPC has one event queue per process, so a larger
+# burst would delay health checks and status polls on both sides. The per-tenant limit keeps one tenant's
+# burst from blocking the others.
 _MAX_UNACKNOWLEDGED, _MAX_UNACKNOWLEDGED_PER_TENANT = 16, 8
 
 
@@ -34,7 +34,7 @@ class VerifierLink:
         self.status = pb.VerifierStatus(address=address, detail="connecting")
         self.instance = ""
         self.capacity = 0
-        # While this runs, the verifier is in doubt and gets no request.
+        # A status poll after a broken call. While it runs, the verifier gets no new request.
         self.rechecking: asyncio.Task[None] | None = None
         self._channel = channel
         self._stub = verifier_pb2_grpc.VerifierServiceStub(channel)
@@ -66,7 +66,7 @@ class VerifierLink:
         )
 
     def full_for(self, tenant: str) -> bool:
-        """Known without asking. In a burst its own refusal would wait behind all the earlier calls."""
+        """Whether the tenant's calls still awaiting a token fill the verifier. Asking is slow in a burst."""
         return 0 < self.capacity <= self._unanswered[tenant].count
 
     async def generate(
@@ -84,7 +84,7 @@ class VerifierLink:
             with self._open(self._stub.Generate(request, timeout=seconds_left)) as call:
                 async for reply in call:
                     unacknowledged.close()
-                    # Tokens are no sign of life: a slow client may be reading them long after a freeze.
+                    # Only heartbeats prove liveness: a slow client may read buffered tokens after a freeze.
                     if reply.HasField("response"):
                         unanswered.close()
                     else:
@@ -124,7 +124,7 @@ class VerifierLink:
         )
 
     def recheck(self, cause: str) -> None:
-        """A call has broken off, so ask at once whether the verifier is still there."""
+        """Polls the verifier at once after a call broke off, and routes nothing to it meanwhile."""
 
         async def check() -> None:
             try:
@@ -142,7 +142,7 @@ class VerifierLink:
         self._closing = True
         try:
             while self._requests.count:
-                await self.refresh()  # it may yet freeze
+                await self.refresh()  # cancels the calls if the verifier has frozen
                 await self._requests.wait_idle(self._timeout * _HEARTBEAT_SHARE)
         finally:
             await self._channel.close(grace=self._timeout)
@@ -162,7 +162,7 @@ class VerifierLink:
             task = asyncio.current_task()
             if task is None or task.cancelling():
                 raise
-            # Not the task but only the call was cancelled, which is how `refresh` ends it.
+            # `refresh` cancelled the call because the verifier is silent. The task itself was not cancelled.
             raise _unavailable(self._silence) from None
         finally:
             call.cancel()

@@ -2,7 +2,7 @@
 
 import random
 
-# For all verifiers together. benchmarks/fleet.py shows what that costs.
+# Over all verifiers together. benchmarks/fleet.py measures the CPU cost.
 _MAX_POLLS_PER_SECOND = 200
 
 

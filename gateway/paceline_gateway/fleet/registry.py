@@ -32,7 +32,7 @@ class Fleet:
         self._links: dict[str, VerifierLink] = {}
 
     async def follow(self, address: str, host: str = "") -> None:
-        """Keep the verifier at this address in the fleet, until cancelled."""
+        """Adds the verifier at this address to the fleet and polls it, until cancelled."""
         channel = open_channel(address, self._credentials, host)
         link = self._links[address] = VerifierLink(address, channel, self._settings.verifier_timeout)
         try:
@@ -56,7 +56,7 @@ class Fleet:
         await self._publish_readiness()
 
     async def wait_for_rechecks(self) -> None:
-        """Give the verifiers that are in doubt a moment to show that they are there."""
+        """Waits briefly for the status polls that `VerifierLink.recheck` has started."""
         if checks := [link.rechecking for link in self._links.values() if link.rechecking]:
             await asyncio.wait(checks, timeout=_RECHECK_WAIT_SECONDS)
 

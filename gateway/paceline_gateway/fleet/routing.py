@@ -24,7 +24,8 @@ class Replica:
     load: int
     # When this gateway last sent it a request. Only the order matters.
     last_used: float
-    # What it computes, and which start of its process this is. Both are empty until it has said.
+    # `fingerprint` identifies its weights and numerics, and `instance` changes at each restart. Both are
+    # empty until it has reported them.
     fingerprint: str = ""
     instance: str = ""
 
@@ -34,7 +35,7 @@ def resolve_model(requested: str, replicas: Iterable[Replica], allowed: Collecti
     models = sorted({replica.model for replica in replicas if replica.model})
     if allowed is not None:
         models = [model for model in models if model in allowed]
-        if requested and requested not in allowed:  # served or not, so that a key learns of no other model
+        if requested and requested not in allowed:  # even if unserved, so no model's name leaks
             message = (
                 f"this API key may not use {requested[:200]!r}; it may use: {', '.join(sorted(allowed))}"
             )
@@ -55,7 +56,10 @@ def resolve_model(requested: str, replicas: Iterable[Replica], allowed: Collecti
 
 
 def prefix_key(request: pb.GenerateStreamRequest) -> bytes:
-    """Equal for requests that start alike, and for the turns of one chat. Empty if too short to be cached."""
+    """The key for prefix-aware routing: equal for prompts that start alike, and for all turns of a chat.
+
+    Empty for a prompt that is too short to gain from the prefix cache.
+    """
     match request.WhichOneof("input"):
         case "chat":
             start = b""
@@ -77,11 +81,11 @@ def prefix_key(request: pb.GenerateStreamRequest) -> bytes:
 def choose_replica(
     model: str, replicas: Iterable[Replica], tried: Collection[str] = (), prefix: bytes = b""
 ) -> Replica | None:
-    """A ready replica of the model that was not tried.
+    """Chooses a ready replica of the model that has not been tried.
 
-    With a prefix, it is the prefix's favourite among those that are not overloaded. Rendezvous hashing makes
-    all gateways agree on that, and moves few prefixes when replicas come and go. Without one, it is the
-    least loaded, and equals take turns.
+    With a prefix, rendezvous hashing picks among those that are not overloaded: all gateways agree, and few
+    prefixes move when replicas come and go. Without one, the least loaded wins, and ties go to the least
+    recently used.
     """
     usable = [each for each in replicas if each.ready and each.model == model and each.address not in tried]
     lightest = min(usable, key=lambda each: (each.load, each.last_used), default=None)

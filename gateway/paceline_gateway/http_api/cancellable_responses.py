@@ -1,4 +1,4 @@
-"""Responses that do their work while the client waits, and drop it when the client leaves."""
+"""HTTP responses that generate their content as they are sent, and cancel that if the client disconnects."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,12 +10,12 @@ from paceline_gateway.http_api.encoded import Document
 from paceline_gateway.http_api.errors import as_api_error
 from paceline_gateway.http_api.shapes import JsonResponse, to_json
 
-# The second keeps nginx from holding chunks back.
+# x-accel-buffering stops nginx from buffering the chunks.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
 
 
 class _CancelledOnDisconnect(Response):
-    """The request's body must have been read."""
+    """Runs `_work` until it ends or the client disconnects. The request's body must already be read."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def wait_for_disconnect() -> None:
@@ -58,7 +58,7 @@ class WholeResponse(_CancelledOnDisconnect):
 
 
 class EventStream(_CancelledOnDisconnect):
-    """Server-sent events. The headers wait for the first, so that a failure before it has its own status."""
+    """Server-sent events. Headers go out with the first event, so an earlier failure gets its own status."""
 
     def __init__(self, produce: Callable[[Callable[[object], Awaitable[None]]], Awaitable[None]]) -> None:
         super().__init__()
@@ -104,6 +104,6 @@ async def _send_document(send: Send, document: Document, *, more_body: bool, end
     batch = next(batches)
     for following in batches:
         await send({"type": "http.response.body", "body": batch, "more_body": True})
-        await asyncio.sleep(0)  # `send` waits only for a client that is slower than we are
+        await asyncio.sleep(0)  # let other tasks run: `send` yields only if the client is slow
         batch = following
     await send({"type": "http.response.body", "body": batch + end, "more_body": more_body})

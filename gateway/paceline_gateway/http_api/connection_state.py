@@ -1,4 +1,4 @@
-"""Follows one HTTP request, and tells its connection whether it is idle or busy."""
+"""Marks an HTTP request's connection as idle (evictable) or busy, and times out stalled bodies."""
 
 import asyncio
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ from paceline_services.network.connections import HEADER_SECONDS, Connection
 
 # Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
 KEEP_ALIVE_SECONDS = 75
-# The part of the port's connections that requests may keep busy. The rest let health checks in.
+# The fraction of connections that may be busy with requests. The rest stay available for health checks.
 BUSY_SHARE = 3 / 4
-# The slowest that a body may arrive.
+# A body has stalled if this many bytes take longer than this to arrive.
 _STALL_BYTES, _STALL_SECONDS = 1024, 10.0
 
 
 class ConnectionTracker:
-    """A connection is busy only from the end of a body that `receive` has read to the end of its answer."""
+    """Wraps one request's ASGI `receive` and `send`. Busy lasts from the body's end to the response's."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._connection: Connection = scope["state"]["connection"]
@@ -54,7 +54,7 @@ class ConnectionTracker:
 
     async def send(self, message: Message) -> None:
         await self._send(message)
-        # Not later than this: the connection's next request may begin before this one's handler returns.
+        # Mark it idle here, not in `end`: the next request may begin before this handler returns.
         if message["type"] == "http.response.body" and not message.get("more_body"):
             self._answered = True
             # The rest of an unread body is discarded for a while, so that its sender can read the answer.
@@ -62,7 +62,7 @@ class ConnectionTracker:
             self._connection.mark_idle(HEADER_SECONDS if unread else KEEP_ALIVE_SECONDS)
 
     def end(self) -> None:
-        """uvicorn closes a connection whose answer was cut only once the client has read what was sent."""
+        """Sets a deadline after a cut-off response: uvicorn would wait for the client to read the rest."""
         if not self._answered:
             self._connection.mark_idle(HEADER_SECONDS)
 

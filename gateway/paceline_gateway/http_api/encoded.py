@@ -1,6 +1,6 @@
-"""JSON that is encoded bit by bit as an answer grows.
+"""JSON that is encoded incrementally as an answer grows.
 
-As Python objects a large answer takes ten times its size, and encoding it at once holds the event loop.
+As Python objects a large answer takes ten times its size, and encoding it at once blocks the event loop.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ class _Encoded:
         self.size = 0  # in bytes
 
     def copy(self) -> Self:
-        """The two share the memory of what they hold so far."""
+        """The copy shares the bytes written so far, and can be extended independently."""
         self._seal()
         other = type(self)()
         other._full, other.size = self._full.copy(), self.size
@@ -62,7 +62,7 @@ class EncodedList(_Encoded):
 
 
 class Document:
-    """A JSON object or array, as pieces of bytes that it shares with the encoded values in it."""
+    """A JSON object or array, as a list of byte pieces. Its members' pieces are shared, not copied."""
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.pieces = pieces

@@ -1,4 +1,4 @@
-"""Runs uvicorn in the gateway's event loop, on its connections, and leaves signals and the drain to it."""
+"""Runs uvicorn inside the gateway's event loop. The gateway accepts connections and handles signals."""
 
 import asyncio
 import logging
@@ -59,7 +59,7 @@ class _Server(uvicorn.Server):
             await asyncio.get_running_loop().connect_accepted_socket(protocol, connection, ssl=self._tls)
 
     async def close(self, pool: ConnectionPool) -> None:
-        """In place of `shutdown`, which always sleeps, and logs a traceback for each request that it cuts."""
+        """Replaces uvicorn's `shutdown`, which always sleeps, and logs a traceback per cancelled request."""
         state = self.server_state
         for protocol in list(state.connections):
             if not protocol.transport.is_closing():
@@ -95,13 +95,13 @@ async def serve_http(
     )
     config.load()
     server = _Server(config, tls)
-    # Even a silent TLS connection gets a buffer of this size, by default 256 KiB. A record holds 16 KiB.
+    # asyncio allocates this buffer even for an idle TLS connection (default 256 KiB). A record is 16 KiB.
     sslproto.SSLProtocol.max_size = 32 * 1024
-    # Memory bounds the connections too, where descriptors are plentiful.
+    # Where file descriptors are plentiful, this still bounds the memory of connections.
     wanted = max(_MIN_CONNECTIONS, math.ceil(max_open_requests / BUSY_SHARE))
     pool = ConnectionPool("HTTP", min(wanted, descriptors_for(HTTP_SHARE)), server.take)
     with listen(host, port, "--port") as listener, _few_warnings():
-        # Connections inherit this. asyncio sets it only on sockets of its own making, and a chunk would wait.
+        # Accepted sockets inherit this; asyncio sets it only on its own. Nagle would delay stream chunks.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         clock = asyncio.create_task(server.serve([]))  # keeps the Date header current
         try:

@@ -1,4 +1,4 @@
-"""What every HTTP request passes through: its id, its key, the headers of its response, and the count."""
+"""Wraps every HTTP route: request id, authentication, admission, response headers and metrics."""
 
 import time
 from contextlib import AsyncExitStack, suppress
@@ -29,7 +29,7 @@ _HEADERS = [
 # Everything else needs a key. The pages ask for one when the API refuses them.
 _PUBLIC = ("/health", "/", "/docs", "/openapi.json")
 _PUBLIC_FOLDER = "/static/"
-# These hold a place while they run, from before their body is read.
+# These count as open requests, from before their body is read until they end.
 _ADMITTED_ROUTES = ("/v1/completions", "/v1/chat/completions", "/tokenize")
 _PIECE_BYTES = 64 * 1024
 
@@ -60,7 +60,7 @@ class HttpApi:
         try:
             with in_openai_terms():
                 name = request_id(Headers(scope=scope).get(REQUEST_ID_KEY) or name)
-                with suppress(SlowReader):  # it would not read an error either
+                with suppress(SlowReader):  # the client is not reading, so send it no error
                     await self._serve(name, scope, tracker, receive, send_with_headers)
         except ApiError as error:
             await error.response()(scope, receive, send_with_headers)
@@ -100,7 +100,7 @@ class HttpApi:
 
 
 async def _send_in_pieces(send: Send, timed_write: TimedWrite, message: Message) -> None:
-    """uvicorn buffers a write of any size and waits only before the next, out of reach of every limit."""
+    """Splits large writes: uvicorn would buffer one whole and return, evading the timeout and budgets."""
     body, start = message.get("body", b""), 0
     while len(body) - start > _PIECE_BYTES:
         await timed_write(send({**message, "body": body[start : start + _PIECE_BYTES], "more_body": True}))

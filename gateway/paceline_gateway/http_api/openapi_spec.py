@@ -20,7 +20,7 @@ ANSWER_OR_STREAM: dict[int | str, dict[str, Any]] = {
 
 
 def request_body(body: type[Body]) -> dict[str, Any]:
-    """Handlers read their own bodies: FastAPI's parser lets through NaN and lone surrogates."""
+    """Declares a route's body. Handlers parse it themselves, as FastAPI accepts NaN and lone surrogates."""
     schema = {"$ref": _SCHEMAS.format(model=body.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes and their handlers."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +34,7 @@ class Context:
     started: int
     call: Call
     charge_body: Charge
-    charge_copies: Charge  # of a list's options
+    charge_copies: Charge  # for the copy of the options that each running prompt of a list gets
 
     @staticmethod
     def of(request: Request) -> "Context":

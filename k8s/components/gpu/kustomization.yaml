@@ -5,7 +5,7 @@ kind: Component
 images:
   - {name: paceline-model-cpu, newName: paceline-model-cuda}
 
-# Not auto: a pod that cannot see its GPU must fail, and not crawl along on its CPU.
+# The device is not `auto`: a pod that cannot see its GPU must fail instead of falling back to its CPU.
 configMapGenerator:
   - {name: paceline-verifier, behavior: merge, literals: [PACELINE_DEVICE=cuda]}
   - {name: paceline-proposer, behavior: merge, literals: [PACELINE_DEVICE=cuda]}

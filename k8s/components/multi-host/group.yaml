@@ -1,7 +1,7 @@
 # Turns the verifier's Deployment into a LeaderWorkerSet, so that both kinds of pod keep its settings.
 - {op: replace, path: /apiVersion, value: leaderworkerset.x-k8s.io/v1}
 - {op: replace, path: /kind, value: LeaderWorkerSet}
-# The controller makes a Service of this name that lists every pod, so it cannot be paceline-verifier.
+# The controller creates a Service with this name over all ranks, so it must not be paceline-verifier.
 - {op: replace, path: /metadata/name, value: paceline-group}
 - {op: remove, path: /spec/selector}
 - {op: remove, path: /spec/strategy}
@@ -16,6 +16,6 @@
 - {op: remove, path: /spec/template/spec/containers/0/startupProbe}
 - {op: remove, path: /spec/template/spec/containers/0/readinessProbe}
 - {op: remove, path: /spec/template/spec/containers/0/livenessProbe}
-# A worker that is deleted along with its leader computes until the leader has drained.
+# Delays a worker's SIGTERM, so that it keeps computing while its leader drains.
 - {op: replace, path: /spec/template/spec/containers/0/lifecycle/preStop/sleep/seconds, value: 75}
 - {op: move, from: /spec/template, path: /spec/leaderWorkerTemplate/workerTemplate}

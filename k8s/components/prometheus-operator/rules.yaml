@@ -24,7 +24,7 @@ spec:
             summary: No gateway has a ready verifier.
             description: Every request fails. `paceline status` gives each verifier's reason.
 
-        # A code has no series until it first occurs, so the failures are what the other codes leave.
+        # Computed as 1 - the share of other codes, because an error code has no series until it first occurs.
         - alert: PacelineRequestsFail
           expr: |
             1 - (

@@ -1,4 +1,4 @@
-"""Accepts a port's connections, and keeps those that only wait for their client from crowding out others."""
+"""Accepts a port's connections up to a limit, and evicts idle ones to make room for new ones."""
 
 import asyncio
 import errno
@@ -13,22 +13,22 @@ from paceline_services.telemetry.logs import OnceAMinute
 
 logger = logging.getLogger(__name__)
 
-# For a new connection's TLS handshake and its request's headers together.
+# The time allowed for a new connection's TLS handshake and request headers together.
 HEADER_SECONDS = 10.0
 _BACKLOG = 2048
 # The most connections that are accepted, or evicted, in one turn of the event loop.
 _BATCH = 64
 _PAUSE_SECONDS = 0.005
-# A new connection gets time to speak before it can be evicted. The time grows with the pool, so that a
-# small one still works through its backlog at 1,000 connections a second.
+# A new connection cannot be evicted during a grace period, so that it can send its request. The period scales
+# with the pool's size, so that even a small pool can turn over 1,000 connections a second.
 _GRACE_SECONDS_PER_SLOT, _MAX_GRACE_SECONDS = 0.001, 0.25
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Connection(socket.socket):
-    """An accepted socket. It is idle, which means waiting for its client, or else queued or busy.
+    """An accepted socket, in one of three states: idle (waiting for its client), queued or busy.
 
-    Call its own methods and `close` only on the event loop.
+    Call `close` and the methods defined here only from the event loop.
     """
 
     def __init__(self, accepted: socket.socket, pool: "ConnectionPool") -> None:
@@ -37,7 +37,7 @@ class Connection(socket.socket):
         self._deadline: asyncio.TimerHandle | None = None
 
     def mark_idle(self, seconds: float | None) -> None:
-        """Hang up after `seconds`, or sooner if the pool needs the place."""
+        """Hang up after `seconds`, or sooner if the pool is full."""
         if self._reset():
             loop = asyncio.get_running_loop()
             self.pool.idle[self] = loop.time()
@@ -49,11 +49,11 @@ class Connection(socket.socket):
             self.pool.busy.add(self)
 
     def mark_queued(self) -> None:
-        """For a short wait that is the server's doing: it is not hung up on, and does not count as busy."""
+        """For a short wait inside the server: the connection is neither evictable nor counted as busy."""
         self._reset()
 
     def hang_up(self) -> None:
-        """Whatever reads or writes the socket then sees its end, and closes it."""
+        """Shuts the socket down. Its reader or writer then sees EOF, and closes it."""
         self._reset()
         with suppress(OSError):  # the client has hung up first
             self.shutdown(socket.SHUT_RDWR)
@@ -74,13 +74,13 @@ class Connection(socket.socket):
 
 
 class ConnectionPool:
-    """Holds at most `limit` connections. A further one takes the place of the longest idle."""
+    """Holds at most `limit` connections. When it is full, those idle longest are evicted."""
 
     def __init__(self, name: str, limit: int, serve: Callable[[Connection], None]) -> None:
         self.limit = limit
         self.open: set[Connection] = set()
         self.busy: set[Connection] = set()
-        # Since when, oldest first.
+        # When each became idle, oldest first.
         self.idle: OrderedDict[Connection, float] = OrderedDict()
         self._name = name
         self._serve = serve
@@ -124,6 +124,6 @@ class ConnectionPool:
         for connection, since in list(islice(self.idle.items(), min(_BATCH, self.limit // 2))):
             if self._loop.time() - since >= grace:
                 connection.hang_up()
-        # The listener stays readable until a place is free, and the loop would spin.
+        # Pause the listener: it stays readable while the pool is full, so the loop would spin.
         self._loop.remove_reader(listener)
         self._pause = self._loop.call_later(_PAUSE_SECONDS, self._watch, listener)

@@ -1,4 +1,4 @@
-"""Follows the addresses behind a list of names. gRPC never polls DNS, so new replicas would stay unseen."""
+"""Service discovery by polling DNS. gRPC never polls it, so new replicas would go unnoticed."""
 
 import asyncio
 import logging
@@ -30,8 +30,8 @@ async def follow_addresses(
 ) -> NoReturn:
     """Keep one `follow` task running for each address of the HOST:PORT targets, until cancelled.
 
-    A task is cancelled when its address goes, and started again at the next look-up if it ends by itself.
-    A name with no address is followed as it is, so that its failure shows where a dead server's would.
+    A task is cancelled when its address leaves DNS, and restarted at the next look-up if it ends by itself. A
+    name that does not resolve is passed to `follow` unchanged, so that it shows up as an unreachable server.
     """
     addresses = {target: {target} for target in targets}
     tasks: dict[str, asyncio.Task[None]] = {}
@@ -53,7 +53,7 @@ async def _look_up(target: str, previous: set[str], resolve: Resolver) -> set[st
     try:
         ips = set(await resolve(host))
     except (OSError, UnicodeError) as error:
-        # A DNS outage says nothing about the servers.
+        # During a DNS outage the servers may be fine, so keep the previous addresses.
         temporary = isinstance(error, OSError) and error.errno == socket.EAI_AGAIN
         return previous if temporary else {target}
     # A name with both families (localhost, a dual-stack pod) lists each server twice.

@@ -3,7 +3,7 @@
 import resource
 from contextlib import suppress
 
-# The part of the descriptors that each port's connections may take. Together they leave 3/16 for the
+# The fraction of the descriptors that each port's connections may take. Together they leave 3/16 for the
 # links to other services and for files. A service without an HTTP port gives that share to gRPC.
 HTTP_SHARE = 1 / 2
 GRPC_SHARE = 1 / 4

@@ -1,4 +1,4 @@
-"""Where a service computes, and whether two services get in each other's way."""
+"""Which host, CPUs and GPU a service uses, and whether two services compete for them."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""A stable subset of a name's addresses, so that streams grow with the fleet and not with its square."""
+"""Picks a stable subset of a name's addresses, so that a fleet's links grow linearly, not quadratically."""
 
 import hashlib
 import heapq

@@ -14,7 +14,7 @@ from paceline_services.settings import ServerSettings
 
 @dataclass(frozen=True)
 class Identity:
-    """A certificate chain and its key. With `authorities`, peers must show a certificate of theirs too."""
+    """A certificate chain and its key. With `authorities`, peers need a certificate signed by one of them."""
 
     context: ssl.SSLContext  # for an HTTPS server
     chain: bytes
@@ -75,7 +75,7 @@ def _identity(prefix: str, certfile: str, keyfile: str, authorities: bytes | Non
 
 def _read(flag: str, path: str) -> bytes:
     try:
-        # Bundles name their certificates in comments, in any script.
+        # CA bundles may have non-ASCII comments, which `ssl` rejects.
         return decode_text(Path(path).expanduser().read_bytes()).encode("ascii", errors="ignore")
     except OSError as error:
         raise SetupError(f"cannot read {flag} {path}: {error.strerror}") from None

@@ -23,13 +23,13 @@ SERVER_OPTIONS = (
     # Past 1,000 calls in a burst gRPC would cancel some at random, health checks too, and give no cause.
     ("grpc.server.max_pending_requests", 16_384),
     ("grpc.server.max_pending_requests_hard_limit", 32_768),
-    # So it would those that have waited 30 s for a busy event loop, which takes up one call a turn.
+    # gRPC would also cancel calls that have waited 30 s for a busy event loop to accept them.
     ("grpc.server_max_unrequested_time_in_server", 3600),
     # Below the keepalive time, or the server closes streams with too_many_pings.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    # gRPC cannot evict a connection, so a silent one keeps its place this long. The default is two minutes.
+    # gRPC cannot evict connections, so one with no handshake holds a slot this long (default: 2 minutes).
     ("grpc.server_handshake_timeout_ms", 5_000),
-    # A connection without calls. Its client connects again for the next one.
+    # Close a connection that has had no call for this long. Its client reconnects for the next one.
     ("grpc.max_connection_idle_ms", 75_000),
 )
 
@@ -48,8 +48,8 @@ CHANNEL_OPTIONS = (
 def open_channel(
     address: str, credentials: grpc.ChannelCredentials | None = None, host: str = ""
 ) -> grpc.aio.Channel:
-    """If the address was looked up, `host` is its name, which the server's certificate must then have."""
-    # The scheme keeps a host named like one ("unix", "dns") from being read as one.
+    """`host` is the DNS name that `address` came from, if any. The server's certificate must match it."""
+    # Without the explicit scheme, gRPC would take a host named "unix" or "dns" for a scheme.
     target = f"dns:///{address}"
     if credentials is None:
         return grpc.aio.insecure_channel(target, options=CHANNEL_OPTIONS)

@@ -1,4 +1,4 @@
-"""Bounds on what a request's options come to when multiplied, and on the size of an answer."""
+"""Limits on an answer's size, and on options whose costs multiply, such as n x tokens x logprobs."""
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
@@ -6,16 +6,16 @@ from paceline_services.errors import invalid_argument
 # docs/api.md lists these limits. A token's logprob and each of its alternatives count as one logprob each.
 MAX_LOGPROBS = 1 << 23  # 512 prompts of 8,000 tokens, scored as lm-eval does it, stay below this
 MAX_HTTP_ANSWER_BYTES = 512 << 20
-# A gRPC message is serialised in one call. These have room for 131,072 tokens with 20 alternatives.
+# Lower, as a gRPC message is serialised in one blocking call. 131,072 tokens with 20 alternatives fit.
 MAX_GRPC_LOGPROBS = 3_000_000
 MAX_GRPC_ANSWER_BYTES = 96 << 20
-# max_tokens is often far above what the model writes, so no more than this is held against a request.
+# max_tokens is often far above the real output length, so the up-front estimate caps it at this.
 _COUNTED_OUTPUT_TOKENS = 4096
 _MAX_ECHO_BYTES, _MAX_ECHOES_BYTES = 8 << 20, 64 << 20
 _MAX_STOP_CHARACTERS = 1 << 20
 _MAX_PREDICTIONS_CHARACTERS = 1 << 22
 
-# How many logprobs are converted between two turns of an event loop: a millisecond or two of work.
+# How many logprobs to convert before yielding to the event loop: a millisecond or two of work.
 SLICE_LOGPROBS = 512
 
 
@@ -24,7 +24,7 @@ def tokens_in_slice(alternatives: int) -> int:
 
 
 def count_logprobs(sampling: pb.SamplingOptions, prompt_tokens: int, prompts: int, *, whole: bool) -> int:
-    """`prompt_tokens` is the sum over the prompts. A stream's output is not kept, and so is not counted."""
+    """Estimates the logprobs held in memory: streamed output is not held. `prompt_tokens` is the total."""
     count = prompt_tokens * (1 + sampling.prompt_logprobs) if sampling.HasField("prompt_logprobs") else 0
     if whole and sampling.HasField("logprobs"):
         count += prompts * min(sampling.max_tokens, _COUNTED_OUTPUT_TOKENS) * (1 + sampling.logprobs)
@@ -43,7 +43,7 @@ def check_logprobs(
 
 
 def check_grpc_logprobs(sampling: pb.SamplingOptions, prompt_tokens: int, *, whole: bool) -> None:
-    """A whole answer is one message. In a stream, each choice's prompt logprobs are in one."""
+    """Limits one gRPC message: the whole answer or, in a stream, one choice's prompt logprobs."""
     check_logprobs(sampling, prompt_tokens, whole=whole)
     count = count_logprobs(sampling, prompt_tokens, 1, whole=whole) // (1 if whole else sampling.n or 1)
     if count > MAX_GRPC_LOGPROBS:
@@ -77,7 +77,7 @@ def check_stops(sampling: pb.SamplingOptions, prompts_at_once: int) -> None:
 
 
 def check_predictions(prediction: pb.Prediction, prompts: int) -> None:
-    """For a list of prompts: each is a request to a verifier, which tokenizes the prediction again."""
+    """Limits a prompt list: each prompt is its own verifier request, and tokenizes the prediction again."""
     if prompts * (characters := len(prediction.content)) > _MAX_PREDICTIONS_CHARACTERS:
         raise invalid_argument(
             "prediction",
@@ -87,7 +87,7 @@ def check_predictions(prediction: pb.Prediction, prompts: int) -> None:
 
 
 def check_growth(size: int, limit: int) -> None:
-    """For an answer that the gateway holds, whose size was not known beforehand."""
+    """Limits a buffered answer as it grows, since its size cannot be known up front."""
     if size > limit:
         raise invalid_argument(
             "sampling.max_tokens",

@@ -171,7 +171,7 @@ def _validate_structure(output: pb.StructuredOutput) -> None:
 
 @lru_cache(maxsize=4)
 def _validate_schema(text: str) -> None:
-    """Remembers the last that passed: the prompts of a list each come with the same one."""
+    """Cached, because every prompt of a list carries the same schema."""
     _validate_object("structured_output.json_schema", text)
 
 

@@ -1,4 +1,4 @@
-"""Whether a service is alive, whether it takes requests, and which ones it still has to finish."""
+"""A service's liveness, readiness and graceful drain."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2
 from paceline_services.errors import unavailable
 from paceline_services.serving.tally import Tally
 
-# The health service that says whether the process should be kept. The empty name says whether it is ready.
+# The gRPC health service name for liveness. The empty name is readiness.
 LIVENESS = "liveness"
 
 
@@ -24,7 +24,7 @@ class Lifecycle:
         self.draining = False
         self.was_ready = False
         self.alive = True
-        # Called when the drain's time is up, to end what is still open with a status of the service's own.
+        # Called when the drain ends, so that the service can fail still-open requests with its own status.
         self.at_drain_end: list[Callable[[], None]] = []
 
     @property
@@ -48,7 +48,7 @@ class Lifecycle:
 
     @asynccontextmanager
     async def watching(self, seconds: float, stalled: Callable[[], None]) -> AsyncIterator[None]:
-        """Watch a step. A thread cannot be stopped, so past `seconds` all health fails until it ends."""
+        """A watchdog for one step. Past `seconds`, calls `stalled` and fails health checks until it ends."""
         alarms: list[asyncio.Task[None]] = []
 
         async def alarm() -> None:
@@ -73,7 +73,7 @@ class Lifecycle:
 
     @contextmanager
     def admit(self) -> Iterator[None]:
-        """Hold the drain open for one request. Raises RequestError once the drain has begun."""
+        """Counts a request as open, so that a drain waits for it. Raises RequestError during a drain."""
         if self.draining:
             raise unavailable("this server is shutting down")
         with self._requests.hold():

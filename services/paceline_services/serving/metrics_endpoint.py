@@ -15,7 +15,7 @@ from paceline_services.telemetry.logs import OnceAMinute
 
 logger = logging.getLogger(__name__)
 
-# Each has a thread.
+# Kept low, because each connection gets a thread.
 _MAX_CONNECTIONS = 16
 
 # Seconds, from one token on a GPU to a long answer on a CPU.

@@ -1,4 +1,4 @@
-"""Runs a service as the whole of a process."""
+"""Runs a service as a process's main program: signal handling and exit."""
 
 import asyncio
 import gc
@@ -20,7 +20,7 @@ from paceline_services.telemetry.json_logs import adopt_library_loggers
 
 logger = logging.getLogger(__name__)
 
-# After the drain, the time that threads get to end. A stalled step's never does.
+# After the drain, the time that threads get to end. The thread of a stalled step never would.
 _EXIT_SECONDS = 5.0
 
 
@@ -33,7 +33,7 @@ def run_service(build: Callable[[Server], Service], settings: ServerSettings) ->
     if settings.log_format == "json":
         adopt_library_loggers()
     raise_descriptor_limit()
-    gc.freeze()  # a full collection stops the event loop, and need not walk the libraries
+    gc.freeze()  # full collections block the event loop, so exclude the libraries' objects
     asyncio.run(_serve(build, settings))
 
 

@@ -1,4 +1,4 @@
-"""Decodes the gRPC requests of callers who are not trusted, within limits and with errors in our words."""
+"""Parses untrusted gRPC requests within limits, with errors that name the field at fault."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -12,8 +12,8 @@ from paceline_services.errors import RequestError, invalid_argument
 
 M = TypeVar("M", bound=Message)
 
-# Decoding holds the interpreter's lock, and an empty part of two bytes takes 100 bytes of memory.
-# A packed list of numbers counts as one field, and its numbers have a limit of their own.
+# Parsing holds the GIL, and a 2-byte empty submessage takes 100 bytes of memory, so fields are counted first.
+# A packed list counts as one field, and its numbers count toward MAX_NUMBERS.
 MAX_FIELDS, MAX_NUMBERS = 1 << 18, 6 << 20
 _UNCHECKED_BYTES = 32 * 1024
 _CONTINUING = bytes(range(128, 256))  # every byte of a varint but its last
@@ -25,10 +25,10 @@ _FIXED_BYTES = {1: 8, 3: 0, 4: 0, 5: 4}
 
 
 def add_undecoded(servicer: object, server: grpc.aio.Server, service: ServiceDescriptor) -> None:
-    """Serve each method as `servicer.Method(requests, context)`, which is to call `read_request`.
+    """Register a servicer whose methods read and parse their own request, by calling `read_request`.
 
-    gRPC would read and decode a single request before any check, and answer a faulty one with UNKNOWN.
-    It leaves a stream of requests to the method, and on the wire the two are the same.
+    gRPC parses a unary request before the method can check anything, and answers a malformed one with
+    UNKNOWN. So each method is registered as client-streaming, which is identical on the wire.
     """
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
     for method in service.methods:
@@ -88,9 +88,9 @@ async def _check(data: bytes, kind: type[Message]) -> None:
 
 
 def _walk(data: memoryview, descriptor: Descriptor, path: str) -> Iterator[int]:
-    """Yields 0 for each field at any depth, and the length of each packed list. Raises at a fault.
+    """Yields 0 for each field at any depth, and the length of each packed list. Raises if it is malformed.
 
-    No request's type contains itself.
+    The recursion is bounded, because no request type contains itself.
     """
     position = 0
     seen: dict[str, int] = {}

@@ -41,7 +41,7 @@ S = TypeVar("S", bound=Service)
 
 
 class Server:
-    """What a service is built with: its lifecycle, its metrics registry and a place for its servicers."""
+    """Passed to a service's constructor, which registers its servicers, metrics and extra ports here."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
@@ -57,9 +57,10 @@ class Server:
         self._service_names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
 
     def guard(self, identity: Identity | None, missing_flags: str) -> None:
-        """Set the gRPC port's TLS, which is mutual TLS unless a service says otherwise.
+        """Set the gRPC port's TLS identity. The default is the mutual TLS one; the gateway overrides it.
 
-        `missing_flags` would keep strangers from using the port. It is empty if something does.
+        `missing_flags` names the flags that would authenticate callers, for a start-up warning. It is empty
+        if callers are authenticated already.
         """
         self._credentials = identity.for_server() if identity else None
         self._missing_flags = missing_flags
@@ -73,7 +74,7 @@ class Server:
         self.lifecycle.report_as(descriptor.full_name)
 
     def add_listener(self, listen: Callable[[str], AbstractAsyncContextManager[None]]) -> None:
-        """Serve on a further port. `listen(host)` is entered with the others, and left after the drain."""
+        """Add a port. The context `listen(host)` is entered at start-up, and exited after the drain."""
         self.listeners.append(listen)
 
     async def start(self) -> int:
@@ -120,7 +121,7 @@ class Server:
 
 
 def _grpc_server(share: float) -> grpc.aio.Server:
-    """Past its share of the file descriptors, it closes each new connection at once."""
+    """A server that closes new connections at once when it has used its `share` of file descriptors."""
     limit = ("grpc.max_allowed_incoming_connections", descriptors_for(share))
     return grpc.aio.server(options=(*SERVER_OPTIONS, limit))
 

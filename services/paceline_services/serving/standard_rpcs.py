@@ -1,4 +1,4 @@
-"""gRPC's health and reflection services. Anyone may call them, so their requests are decoded with care."""
+"""gRPC's health and reflection services. They need no key, so their requests are parsed as untrusted."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager

@@ -32,7 +32,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def adopt_library_loggers() -> None:
-    """transformers, torch and others give their loggers plain handlers as they are imported."""
+    """Routes library logs to our handler. transformers and torch add plain-text handlers on import."""
     for logger in list(logging.root.manager.loggerDict.values()):
         if isinstance(logger, logging.Logger):
             for handler in [each for each in logger.handlers if type(each) is logging.StreamHandler]:

@@ -1,4 +1,4 @@
-"""Logging, and making text from outside safe to show."""
+"""Logging setup, and escaping of untrusted text."""
 
 import logging
 import os
@@ -13,12 +13,12 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey. Tabs and newlines stay."""
+    """Escape terminal control characters, except tabs and newlines."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class OnceAMinute:
-    """For messages that a client can cause at will. Each is remembered, so none may hold a client's text."""
+    """Rate-limits log messages that clients can trigger. It stores each, so none may hold client text."""
 
     def __init__(self) -> None:
         self._last: dict[str, float] = {}
@@ -38,7 +38,7 @@ class EscapingFormatter(logging.Formatter):
         return super().formatMessage(record).replace("\n", "\\n")
 
     def format(self, record: logging.LogRecord) -> str:
-        # Only a traceback has more lines; indented, they cannot pass for records either.
+        # Only a traceback has more lines. Indent them, so that they cannot be mistaken for records.
         return printable(super().format(record)).replace("\n", "\n    ")
 
 

@@ -1,4 +1,4 @@
-"""One service's part in one request, as a log line and a span. No prompt or output goes into either."""
+"""The log line and trace span that a service emits for each request. Neither holds a prompt or output."""
 
 import asyncio
 import logging
@@ -40,7 +40,7 @@ class RequestRecord:
             logger.info("%s %s: %s", self._operation, self.request_id, text, extra=extra)
 
 
-# The request that this task works for. Threads from `asyncio.to_thread` inherit it.
+# The request that the current task is serving. Threads from `asyncio.to_thread` inherit it.
 current_record: ContextVar[RequestRecord | None] = ContextVar("current_record", default=None)
 
 
@@ -51,7 +51,7 @@ def current_traceparent() -> str:
 
 @contextmanager
 def recording(operation: str, request_id: str, traceparent: str) -> Iterator[RequestRecord]:
-    """Makes a record current for the block. Unless the block sets the field `code`, its ending does."""
+    """Makes a record current for the block. Its `code` field defaults to the block's final status."""
     record, code = RequestRecord(operation, request_id, traceparent), grpc.StatusCode.UNKNOWN
     token = current_record.set(record)
     try:

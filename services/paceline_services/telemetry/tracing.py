@@ -36,7 +36,7 @@ def collector_url(text: str) -> str:
 
 @contextmanager
 def exporting_spans(service: str, endpoint: str) -> Iterator[None]:
-    """Turns tracing on for this process. A thread sends the spans, and drops them if nobody takes them."""
+    """Turns tracing on for this process. A thread exports spans, and drops them if the collector is down."""
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
@@ -55,7 +55,7 @@ def exporting_spans(service: str, endpoint: str) -> Iterator[None]:
 
 
 class Span:
-    """Starts as it is made. Without tracing it only hands its parent on, so the trace stays whole."""
+    """Starts on construction. With tracing off it only forwards its parent, so the trace is not broken."""
 
     def __init__(self, name: str, parent: str) -> None:
         # In W3C's form, for the next service. As that standard asks, a malformed parent is ignored.

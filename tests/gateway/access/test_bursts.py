@@ -1,4 +1,4 @@
-"""Calls that wait in the gateway for a verifier to take them up."""
+"""Bursts of calls, which queue in the gateway until a verifier acknowledges them."""
 
 import asyncio
 
@@ -30,7 +30,7 @@ async def test_a_tenants_lists_share_a_bound_on_running_prompts_and_each_has_one
     monkeypatch.setattr("paceline_gateway.http_api.openai.answers._EXTRA_PROMPTS", 5)
     fake = paused()
     async with http_over(fake) as stack:
-        for _ in range(2):  # the first round gives its places back
+        for _ in range(2):  # the second round shows that the first released its slots
             fake.resume.clear()
             fake.requests.clear()
             lists = asyncio.gather(

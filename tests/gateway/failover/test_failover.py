@@ -224,7 +224,7 @@ async def test_a_verifier_that_died_unnoticed_costs_no_request():
         await stack.stops[0]()
         assert len(await read_all(stack.stub.GenerateStream(STREAM_HELLO))) == 3
         assert (await stack.stub.Tokenize(pb.TokenizeRequest(prompt="ab"))).token_ids == [97, 98]
-        # Only the first found it out.
+        # Only the first request tried the dead verifier.
         assert (
             stack.gateway.registry.get_sample_value("paceline_gateway_retries_total", {"model_name": "tiny"})
             == 1

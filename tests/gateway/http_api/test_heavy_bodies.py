@@ -43,7 +43,7 @@ def test_the_counter_counts_what_a_parser_finds_wherever_the_chunks_end(value, s
 
 @pytest.fixture
 def no_parsing_here(monkeypatch):
-    """In this process, a parse becomes a 500. The worker process has its own parser."""
+    """Makes any parse in this process fail with a 500. The worker process is not affected."""
     monkeypatch.setattr(parsing, "from_json", None)
 
 

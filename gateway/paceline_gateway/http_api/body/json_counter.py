@@ -1,10 +1,10 @@
-"""Counts what a JSON text holds, as it arrives and without parsing it."""
+"""Counts the containers, strings and commas of a JSON body as it arrives, without parsing it."""
 
 _OTHER_BYTES = bytes(range(256)).translate(None, b'"[{,')
 
 
 class JsonCounter:
-    """Text inside strings counts for nothing. In invalid JSON, the counts are right up to the first fault."""
+    """Ignores brackets and commas inside strings. For invalid JSON, counts hold up to the first error."""
 
     def __init__(self) -> None:
         self.size = 0

@@ -1,4 +1,4 @@
-"""From the bytes of a request to a checked body, and on to what its handler makes of it."""
+"""Parses and validates a request body, and converts it with the route's translator."""
 
 import codecs
 import logging
@@ -27,7 +27,7 @@ T = TypeVar("T")
 _BODY_SECONDS = 120
 _MAX_LOGGED_NAMES = 100
 _MAX_NAME_CHARACTERS = 64
-# The most that is parsed in this process, where it takes up to about 50 ms.
+# A body within all three limits is parsed in this process, in up to about 50 ms.
 _LIGHT_BYTES, _LIGHT_ITEMS, _LIGHT_COMMAS = 1 << 20, 1 << 14, 1 << 16
 _WORKER_LOST = "the process that parses large bodies has ended, or could not start"
 
@@ -44,7 +44,7 @@ class BodyReader:
     async def translate(
         self, request: Request, kind: type[B], translator: Callable[[B], T], charge: Charge | None = None
     ) -> T:
-        """`translator` and its result may be pickled, so the result should consist of few Python objects."""
+        """Returns `translator(body)`. It may run in the worker, so its result should be cheap to pickle."""
         content, counter = await receive_body(request, _BODY_SECONDS, charge)
         if _is_light(counter):
             result, unknown = await self._pacer.run(counter.size, partial(_parse, content, kind, translator))
@@ -60,7 +60,7 @@ class BodyReader:
         return result
 
     def _log_unknown(self, name: str) -> None:
-        """Each name once, and only so many, so that clients cannot fill the log."""
+        """Logs each name once, up to a limit, so that clients cannot fill the log."""
         if name not in self._logged and len(self._logged) < _MAX_LOGGED_NAMES:
             self._logged.add(name)
             last = "; no more will be logged" if len(self._logged) == _MAX_LOGGED_NAMES else ""
@@ -73,7 +73,7 @@ def _is_light(counter: JsonCounter) -> bool:
 
 
 def _parse(content: bytearray, kind: type[B], translator: Callable[[B], T]) -> tuple[T, list[str]]:
-    """Also returns the names of the first unknown fields."""
+    """Returns the translated body, and the names of its first unknown fields."""
     body = _validate(_decode(content), kind)
     unknown: dict[str, None] = {}
     for path, part in _walk(body, ""):
@@ -118,7 +118,7 @@ def _walk(body: Body, path: str) -> Iterator[tuple[str, Body]]:
 
 
 def _explain(errors: list[ErrorDetails], data: dict[str, Any]) -> ApiError:
-    """A union fails once for each member. Those that got furthest into the value say what was meant."""
+    """Builds one error. pydantic reports a union once per member; the deepest path is the likely intent."""
     located = [(_locate(error, data), error) for error in errors if error["loc"][0] == errors[0]["loc"][0]]
     path = max(
         (steps for steps, _ in located),

@@ -1,4 +1,4 @@
-"""Takes in the bytes of a body, within the limits that can be checked without parsing it."""
+"""Reads a request body, and enforces the limits that need no parsing."""
 
 import asyncio
 
@@ -46,7 +46,7 @@ async def receive_body(
 
 
 def _check_headers(request: Request) -> None:
-    # Any site can make a browser post a form here, but not JSON. `curl -d` needs no header.
+    # Against CSRF: any site can make a browser post a form here, but not JSON. curl sends no Origin.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if "origin" in request.headers and media_type != "application/json":
         raise ApiError(415, "a request from a web page must have Content-Type: application/json")
@@ -60,5 +60,5 @@ def _check_counts(counter: JsonCounter) -> None:
         raise ApiError(400, f"the body must hold at most {MAX_CONTAINERS:,} JSON objects and lists")
     if counter.strings > MAX_STRINGS:
         raise ApiError(400, f"the body must hold at most {MAX_STRINGS:,} JSON strings, counting keys")
-    if counter.commas >= MAX_VALUES:  # lists and objects that hold values are not counted
+    if counter.commas >= MAX_VALUES:  # n commas separate at least n + 1 values
         raise ApiError(400, f"the body must hold at most {MAX_VALUES:,} JSON values")
