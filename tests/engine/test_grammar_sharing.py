@@ -47,8 +47,8 @@ async def test_templates_in_use_count_toward_the_total_even_out_of_the_cache(
 
 
 async def test_a_tenant_does_not_wait_for_a_grammar_that_is_in_the_queue_of_another(grammars):
-    source, lane = 'start: "yes"', grammars.compiler._quick
-    async with lane.turn("busy"), lane.turn("busy"):
+    source, slots = 'start: "yes"', grammars.compiler._quick
+    async with slots.hold("busy"), slots.hold("busy"):
         queued = asyncio.create_task(grammars.compiler.compile(source, "busy"))
         await asyncio.sleep(0)
         template = await asyncio.wait_for(grammars.compiler.compile(source, "other"), 20)
