@@ -1,4 +1,4 @@
-"""API keys, and the file that lists them. No error here quotes what may be a key."""
+"""API keys, and the file that lists them. Error messages never quote text that could be a key."""
 
 import hashlib
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paceline_gateway.access.not_keys import mistaken_for_key
+from paceline_gateway.access.key_lookalikes import mistaken_for_key
 from paceline_services.errors import SetupError
 from paceline_services.files import decode_text
 
@@ -27,7 +27,7 @@ class Key:
 
     @property
     def tenant(self) -> str:
-        """Who shares a verifier with whom: the key's team, or else the key alone. Gateways agree on it."""
+        """The unit of fair sharing: the key's team, or else a hash of the key. Equal on every gateway."""
         if self.team or not self.secret:
             return self.team
         return "key:" + hashlib.sha256(self.secret.encode()).hexdigest()[:8]

@@ -1,4 +1,4 @@
-"""Runs a service as the whole of a process."""
+"""Runs a service as a process's main program: signal handling and exit."""
 
 import asyncio
 import gc
@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from paceline_services.network.addresses import join_address
-from paceline_services.network.descriptors import raise_descriptor_limit
+from paceline_services.network.file_descriptors import raise_descriptor_limit
 from paceline_services.serving.server import Server, Service, serving
 from paceline_services.settings import ServerSettings
 from paceline_services.telemetry.json_logs import adopt_library_loggers
 
 logger = logging.getLogger(__name__)
 
-# After the drain, the time that threads get to end. A stalled step's never does.
+# After the drain, the time that threads get to end. The thread of a stalled step never would.
 _EXIT_SECONDS = 5.0
 
 
@@ -33,7 +33,7 @@ def run_service(build: Callable[[Server], Service], settings: ServerSettings) ->
     if settings.log_format == "json":
         adopt_library_loggers()
     raise_descriptor_limit()
-    gc.freeze()  # a full collection stops the event loop, and need not walk the libraries
+    gc.freeze()  # full collections block the event loop, so exclude the libraries' objects
     asyncio.run(_serve(build, settings))
 
 
