@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 
 ERROR_DOMAIN = "paceline"
+CONTEXT_LENGTH_EXCEEDED = "CONTEXT_LENGTH_EXCEEDED"
 _DETAILS_KEY = "grpc-status-details-bin"
 # A message travels in the trailers three times, and clients drop trailers above 8 KiB.
 _MAX_MESSAGE_BYTES = 1000
@@ -22,21 +23,31 @@ class ListenError(SetupError):
 
 
 class RequestError(Exception):
-    """One request cannot be served. `field` is the path of the request field at fault, if one is."""
+    """One request cannot be served. `field` is the path of the request field at fault, if one is.
+
+    `message` is for people. Code reads `reason`, which is the status's name unless a finer one is given.
+    """
 
     def __init__(
-        self, status: grpc.StatusCode, field: str | None, message: str, *, retry_after: float | None = None
+        self,
+        status: grpc.StatusCode,
+        field: str | None,
+        message: str,
+        *,
+        reason: str = "",
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.field = field
         self.message = message
+        self.reason = reason or status.name
         self.retry_after = retry_after
 
 
-def invalid_argument(field: str, problem: str) -> RequestError:
+def invalid_argument(field: str, problem: str, reason: str = "") -> RequestError:
     """The message is the field's name followed by `problem`, as in "must be at least 1, got 0"."""
-    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, field, f"{field} {problem}")
+    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, field, f"{field} {problem}", reason=reason)
 
 
 def unavailable(message: str) -> RequestError:
@@ -65,23 +76,33 @@ async def abort(
 
 
 def read_error(error: grpc.aio.AioRpcError) -> RequestError:
-    """Undoes `abort`. A failure of the transport has no field and no `retry_after`."""
+    """The inverse of `abort`. A transport failure has no `field` and no `retry_after`."""
     result = RequestError(error.code(), None, error.details() or error.code().name)
     for key, value in error.trailing_metadata() or ():
         if key == _DETAILS_KEY:
             for detail in status_pb2.Status.FromString(value).details:
                 if detail.Unpack(bad := error_details_pb2.BadRequest()) and bad.field_violations:
-                    result.field = bad.field_violations[0].field
+                    violation = bad.field_violations[0]
+                    result.field = violation.field
+                    result.reason = violation.reason or _reason_from_legacy_message(result)
                 elif detail.Unpack(retry := error_details_pb2.RetryInfo()):
                     result.retry_after = retry.retry_delay.ToTimedelta().total_seconds()
     return result
+
+
+def _reason_from_legacy_message(error: RequestError) -> str:
+    """Older verifiers send no reason. Older gateways match these words too, so our messages keep them."""
+    too_long = error.field in ("prompt", "tokens", "chat") and "the context" in error.message
+    return CONTEXT_LENGTH_EXCEEDED if too_long else error.reason
 
 
 def _to_status(error: RequestError) -> status_pb2.Status:
     message = _clip(error.message)
     details: list[Message] = [error_details_pb2.ErrorInfo(reason=error.status.name, domain=ERROR_DOMAIN)]
     if error.field:
-        violation = error_details_pb2.BadRequest.FieldViolation(field=error.field, description=message)
+        violation = error_details_pb2.BadRequest.FieldViolation(
+            field=error.field, description=message, reason=error.reason
+        )
         details.append(error_details_pb2.BadRequest(field_violations=[violation]))
     if error.retry_after is not None:
         details.append(error_details_pb2.RetryInfo(retry_delay=timedelta(seconds=error.retry_after)))
@@ -92,7 +113,7 @@ def _to_status(error: RequestError) -> status_pb2.Status:
 
 
 def _clip(message: str) -> str:
-    """The dots count, so a message that one service has clipped passes through the next unchanged."""
+    """The limit includes the "...", so clipping a message again in the next service changes nothing."""
     encoded = message.encode(errors="replace")
     if len(encoded) > _MAX_MESSAGE_BYTES:
         encoded = encoded[: _MAX_MESSAGE_BYTES - 3] + b"..."

@@ -62,6 +62,14 @@ async def test_both_ways_round_give_the_same_answers_and_accept_drafts(fleet):
         assert verifier.metric("spec_decode_num_accepted_tokens_total") > 20
 
 
+@pytest.mark.parametrize("gateway_version", VERSIONS)
+@pytest.mark.parametrize("prompt", [[5] * 2048, "x" * 100_000], ids=["tokens", "characters"])
+def test_a_prompt_past_the_context_keeps_its_error_code(fleet, gateway_version, prompt):
+    url = f"{fleet.gateways[gateway_version].url}/v1/completions"
+    refusal = httpx2.post(url, json={"prompt": prompt}, trust_env=False)
+    assert refusal.json()["error"]["code"] == "context_length_exceeded"
+
+
 def test_every_route_and_field_is_still_described(fleet):
     def described(gateway):
         api = get(f"{gateway.url}/openapi.json").json()

@@ -10,7 +10,7 @@ import grpc
 
 from paceline_gateway.http_api.shapes import ErrorResponse, JsonResponse
 from paceline_gateway.service import FAULT
-from paceline_services.errors import RequestError
+from paceline_services.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from paceline_services.network.transport import MAX_MESSAGE_BYTES
 
 logger = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ def _translate(error: RequestError, parameters: Mapping[str, str]) -> ApiError:
     code = None
     if error.status is grpc.StatusCode.NOT_FOUND and error.field == "model":
         code = "model_not_found"
-    elif error.field in ("prompt", "tokens", "chat") and "the context" in error.message:
+    elif error.reason == CONTEXT_LENGTH_EXCEEDED:
         code = "context_length_exceeded"  # clients shorten their history on this
     headers = {} if error.retry_after is None else {"retry-after": str(math.ceil(error.retry_after))}
     if error.status is grpc.StatusCode.UNAUTHENTICATED:

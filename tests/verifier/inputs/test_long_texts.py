@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.errors import RequestError
+from paceline_services.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from paceline_verifier.inputs.admission import Admission
 from paceline_verifier.inputs.long_texts import run_by_size
 from paceline_verifier.settings import VerifierSettings
@@ -32,6 +32,17 @@ def calling(*arguments):
 def test_too_much_is_refused_with_the_limit(make, problem):
     with pytest.raises(RequestError, match=problem):
         ids_of(prompter_of(byte_level(), CHATML), make())
+
+
+@pytest.mark.parametrize(
+    ("text", "max_characters"), [("x" * 101, 100), ("🙂" * 270_000, 1 << 20)], ids=["characters", "tokens"]
+)
+def test_a_text_past_the_context_has_that_reason_and_the_words_that_older_gateways_match(
+    text, max_characters
+):
+    with pytest.raises(RequestError, match="the context") as raised:
+        prompter_of(byte_level(), CHATML).prompt(pb.TokenizeRequest(prompt=text), max_characters)
+    assert raised.value.reason == CONTEXT_LENGTH_EXCEEDED
 
 
 def test_a_text_of_long_tokens_is_bounded_in_bytes():

@@ -11,7 +11,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_engine.sampling.noise import noise_key
 from paceline_engine.sampling.processors import Penalties
 from paceline_engine.sampling.sampler import Sampling
-from paceline_services.errors import invalid_argument
+from paceline_services.errors import CONTEXT_LENGTH_EXCEEDED, invalid_argument
 from paceline_services.protocol import limits
 from paceline_services.telemetry.request_records import current_traceparent
 from paceline_verifier.api.resuming import as_admitted
@@ -187,6 +187,7 @@ class Admission:
                 field,
                 f"has {len(prompt)} tokens; the context is {self._max_model_len} tokens, "
                 f"so a prompt may have at most {self._max_model_len - 1}",
+                CONTEXT_LENGTH_EXCEEDED,
             )
         for index, token in enumerate(prompt):
             if token >= self._vocabulary_size:

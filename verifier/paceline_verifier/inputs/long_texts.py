@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from paceline_services.errors import invalid_argument
+from paceline_services.errors import CONTEXT_LENGTH_EXCEEDED, invalid_argument
 
 T = TypeVar("T")
 
@@ -49,7 +49,9 @@ class TextLimit:
     def check_characters(self, text: str) -> None:
         if len(text) > self.max_characters:
             most = f"no more than {self.max_characters:,} can fit the context"
-            raise invalid_argument(self.field, f"has {len(text):,} characters; {most}")
+            raise invalid_argument(
+                self.field, f"has {len(text):,} characters; {most}", CONTEXT_LENGTH_EXCEEDED
+            )
 
     def check(self, text: str) -> None:
         self.check_characters(text)
@@ -59,9 +61,8 @@ class TextLimit:
         count, most = 0, max(_MAX_TOKENS, self.context * 9 // 8)  # cuts between slices add tokens
         for part in slices(text):
             if (count := count + self.count_tokens(part)) > most:
-                raise invalid_argument(
-                    self.field, f"has more than {most:,} tokens, and cannot fit the context"
-                )
+                problem = f"has more than {most:,} tokens, and cannot fit the context"
+                raise invalid_argument(self.field, problem, CONTEXT_LENGTH_EXCEEDED)
 
     def _check_bytes(self, size: int, most: int) -> None:
         if size > most:
