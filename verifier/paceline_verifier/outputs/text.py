@@ -9,7 +9,11 @@ _LONGEST_CHARACTER = 4  # bytes
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded together with the piece before it."""
+    """Incremental decoding. A token's text depends on its neighbours, so the previous piece is decoded too.
+
+    Not tokenizers' DecodeStream: that raises on a stray byte under byte fallback, repeats a prompt that ends
+    inside a character, cannot flush, and takes no tokenizer written in Python.
+    """
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
