@@ -4,7 +4,8 @@ import random
 import pytest
 
 from paceline_verifier.outputs import markup as module
-from paceline_verifier.outputs.markup import MARKERS, Call, Markup
+from paceline_verifier.outputs.markup import MARKERS, Markup
+from paceline_verifier.outputs.tool_calls import Call
 
 TOOLS = {"add", "now"}
 ADD = '{"name": "add", "arguments": {"a": 1e999, "b": "} \\" </tool_call>"}}'
@@ -93,13 +94,13 @@ def test_how_a_text_is_cut_changes_nothing():
 
 
 def test_a_long_lead_to_a_call_is_not_read_again_for_each_token(monkeypatch):
-    read, end_of = [], module._end_of
+    read, end_of = [], module.match_end
 
     def counting(pattern, text, start=0):
         read.append((end := end_of(pattern, text, start)) - start)
         return end
 
-    monkeypatch.setattr(module, "_end_of", counting)
+    monkeypatch.setattr(module, "match_end", counting)
     answer = "[TOOL_CALLS] [" * 200 + ADD
     assert parsed(answer) == ("", "", [ADDED])
     assert sum(read) < 3 * len(answer)

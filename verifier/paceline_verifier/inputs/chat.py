@@ -13,7 +13,7 @@ from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
-from paceline_verifier.outputs.markup import CALL, END_CALL, END_RESULT, RESULT
+from paceline_verifier.outputs.dialects.hermes import CALL, END_CALL, END_RESULT, RESULT
 
 Message = dict[str, Any]
 

@@ -1,29 +1,24 @@
-"""Takes reasoning and tool calls out of a chat's text as it grows, however the text is cut."""
+"""Splits a chat's streamed text into content, reasoning and tool calls, regardless of chunking."""
 
-import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from paceline_verifier.outputs.dialects import DIALECTS
 from paceline_verifier.outputs.text import start_of_partial
+from paceline_verifier.outputs.tool_calls import Call, CallReader, match_end
 
 THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-RESULT, END_RESULT = "<tool_response>", "</tool_response>"
-# As Hermes and Qwen, Granite, Mistral and Llama 3 write them. Llama 3 also starts an answer with bare JSON.
-_OPENERS = (CALL, "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>")
-MARKERS = (THINK, END_THINK, END_CALL, *_OPENERS)
+# Every dialect is recognised for every model. A call that starts the answer needs no opener.
+_OPENERS = sorted({each.opener for each in DIALECTS})
+_CLOSERS = sorted({each.closer for each in DIALECTS if each.closer})
+_READERS = {each.call_prefix: each.reader for each in DIALECTS}
+MARKERS = (THINK, END_THINK, *_CLOSERS, *_OPENERS)
 
 _OPENER = re.compile("|".join(map(re.escape, _OPENERS)))
-_TRAILER = re.compile(rf"(?:[\s,;\]]|{END_CALL})*")
-_LEAD = re.compile(rf"(?:{_OPENER.pattern}|{END_CALL}|[\s,;\[\]])*")
-_BETWEEN_MEMBERS = re.compile(r"[\s{}:,]*")
-
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: str  # a JSON object, as the model wrote it
+_CLOSER = "|".join(map(re.escape, _CLOSERS))
+_TRAILER = re.compile(rf"(?:{_CLOSER}|[\s,;\]])*")
+_LEAD = re.compile(rf"(?:{_OPENER.pattern}|{_CLOSER}|[\s,;\[\]])*")
 
 
 @dataclass
@@ -34,19 +29,19 @@ class Parts:
 
 
 class Markup:
-    """Each state takes what it can from `_held`, and returns whether the next state should go on.
+    """A state machine. Each state consumes what it can of `_held`, and returns False when it needs more text.
 
-    What only looks like a call, because it is broken, cut short or names no tool, comes out as text.
+    A call that is malformed, is cut short or names no offered tool comes out as plain text.
     """
 
     def __init__(self, tools: Collection[str], *, may_reason: bool, reasoning: bool = False) -> None:
-        """`reasoning` says that the prompt has opened the reasoning already."""
+        """`reasoning` is true if the prompt already ends in <think>."""
         self._tools = tools
         self._state = self._reasoning if reasoning else self._start if may_reason else self._answer
         self._held = ""
         self._lead_read = 0  # how much of `_held` is known to be markers and punctuation
         self._after_call = False
-        self._object = _ObjectScanner(0)
+        self._reader: CallReader  # of the call that starts at `_lead_read`
 
     def push(self, text: str, *, last: bool = False) -> Parts:
         parts = Parts()
@@ -97,24 +92,25 @@ class Markup:
         return False
 
     def _lead(self, parts: Parts) -> bool:
-        """Where a call may start: markers, a list's punctuation, and then an object."""
-        end = _end_of(_LEAD, self._held, self._lead_read)
-        if self._held.startswith("{", end):
-            self._object, self._state = _ObjectScanner(end), self._call
-            return True
-        # A "[" may be a list's, or the start of a marker.
+        """Skips markers and a list's punctuation, up to where a call may start."""
+        end = match_end(_LEAD, self._held, self._lead_read)
+        for prefix, reader in _READERS.items():
+            if self._held.startswith(prefix, end):
+                self._lead_read, self._reader, self._state = end, reader(), self._call
+                return True
+        # Wait if the rest could grow into a marker or a call. A final "[" may open a list or a marker.
         rests = (self._held[end:], self._held[max(0, end - 1) :])
-        if any(marker.startswith(rest) for marker in (*_OPENERS, END_CALL) for rest in rests):
+        if any(marker.startswith(rest) for marker in (*_OPENERS, *_CLOSERS, *_READERS) for rest in rests):
             self._lead_read = end - 1 if self._held.endswith("[", 0, end) else end
             return False
         self._release(parts, end)
         return True
 
     def _call(self, parts: Parts) -> bool:
-        end = self._object.end_in(self._held)
+        end = self._reader.end_in(self._held, self._lead_read)
         if end is None:
             return False
-        call = _read_call(self._held[self._object.start : end])
+        call = self._reader.parse(self._held[self._lead_read : end])
         if call and call.name in self._tools:
             parts.calls.append(call)
             self._take(end)
@@ -124,67 +120,12 @@ class Markup:
         return True
 
     def _release(self, parts: Parts, count: int) -> None:
-        """What was held is text after all, except for the punctuation that closed the call before it."""
+        """Emits held text that was not a call, without the punctuation that closed the previous call."""
         text = self._take(count)
-        parts.text += text[_end_of(_TRAILER, text) :] if self._after_call else text
+        parts.text += text[match_end(_TRAILER, text) :] if self._after_call else text
         self._after_call, self._state = False, self._text
 
     def _take(self, count: int) -> str:
         taken, self._held = self._held[:count], self._held[count:]
         self._lead_read = 0
         return taken
-
-
-class _ObjectScanner:
-    """Finds where the braces that open at `start` close, reading each character of a growing text once."""
-
-    def __init__(self, start: int) -> None:
-        self.start = self._at = start
-        self._depth = 0
-        self._in_string = False
-
-    def end_in(self, text: str) -> int | None:
-        while self._at < len(text):
-            character = text[self._at]
-            self._at += 2 if self._in_string and character == "\\" else 1
-            if character == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string and character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if not self._depth:
-                    return self._at
-        return None
-
-
-def _read_call(text: str) -> Call | None:
-    try:
-        fields = json.loads(text, parse_constant=_refuse, parse_int=str.encode)
-        written = dict(_members(text))
-    except (ValueError, RecursionError):
-        return None
-    key = "arguments" if "arguments" in fields else "parameters"
-    if key not in fields and fields.keys() - {"name", "id", "type"}:
-        return None  # other data, which a call without arguments would lose
-    if isinstance(fields.get("name"), str) and isinstance(fields.get(key, {}), dict):
-        return Call(fields["name"], written.get(key, "{}"))
-    return None
-
-
-def _members(text: str) -> Iterator[tuple[str, str]]:
-    """A valid object's keys and the text of their values. Parsing and printing would round its numbers."""
-    decoder, at = json.JSONDecoder(parse_int=str), 0
-    while (at := _end_of(_BETWEEN_MEMBERS, text, at)) < len(text):
-        key, at = decoder.raw_decode(text, at)
-        start = text.index(":", at) + 1
-        start += len(text[start:]) - len(text[start:].lstrip())
-        _, at = decoder.raw_decode(text, start)
-        yield key, text[start:at]
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
-
-
-def _end_of(pattern: re.Pattern[str], text: str, start: int = 0) -> int:
-    found = pattern.match(text, start)
-    return found.end() if found else start

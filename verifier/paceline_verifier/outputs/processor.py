@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from paceline_services.protocol.limits import tokens_in_slice
 from paceline_verifier.outputs.logprobs import Logprob
-from paceline_verifier.outputs.markup import Call, Markup
+from paceline_verifier.outputs.markup import Markup
 from paceline_verifier.outputs.text import Detokenizer, StopScanner
+from paceline_verifier.outputs.tool_calls import Call
 from paceline_verifier.request import Request
 
 _UNREAD_SECONDS = 10.0
