@@ -64,7 +64,7 @@ class PromptLogprobs:
 
 
 class ChoiceWriter:
-    """One choice of a stream. It remembers what its earlier parts held."""
+    """Translates one choice part by part, and carries its text offset and tool call index between parts."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class ChoiceWriter:
         prompt: PromptLogprobs | None,
     ) -> None:
         self._index = index
-        self._chat = request.HasField("chat")
+        self.chat = request.HasField("chat")
         self._with_logprobs = request.sampling.HasField("logprobs")
         self._with_spans = request.speculation.return_spans
         self._with_token_ids = with_token_ids
@@ -83,14 +83,14 @@ class ChoiceWriter:
 
     def opening(self) -> shapes.Choice:
         """A chat's first chunk."""
-        result = self._common(pb.Choice())
+        result = self.common_fields(pb.Choice())
         result["logprobs"] = None
         result["delta"] = {"role": "assistant", "content": ""}
         return result
 
     def part(self, choice: pb.Choice) -> shapes.Choice:
-        result = self._common(choice)
-        if self._chat:
+        result = self.common_fields(choice)
+        if self.chat:
             delta: shapes.AssistantMessage = {"content": choice.text} if choice.text else {}
             if choice.reasoning:
                 delta["reasoning"] = delta["reasoning_content"] = choice.reasoning
@@ -100,79 +100,64 @@ class ChoiceWriter:
             result["delta"] = delta
         return result
 
-    def _common(self, choice: pb.Choice) -> shapes.Choice:
+    def common_fields(self, choice: pb.Choice) -> shapes.Choice:
+        """All but a chat's `delta` or `message`: the fields that streamed and whole answers share."""
         reason = _FINISH_REASONS.get(choice.finish_reason)
         result: shapes.Choice = {"index": self._index, "logprobs": None, "finish_reason": reason}
-        if not self._chat:
+        if not self.chat:
             result["text"] = choice.text
         if self._with_logprobs:
             result["logprobs"] = self._logprobs(choice)
         if self._with_token_ids:
             result["token_ids"] = list(choice.token_ids)
         if self._with_spans:
-            result["spans"] = _spans(choice)
+            result["spans"] = [{"text": span.text, "source": span.source} for span in choice.spans]
         return result
 
     def _logprobs(self, choice: pb.Choice) -> shapes.ChatLogprobs | shapes.CompletionLogprobs:
-        if self._chat:
+        if self.chat:
             return _chat_logprobs(choice)
         tokens = list(choice.logprobs)
         return _completion_logprobs(tokens, self._offsets.of(token.token_bytes for token in tokens))
 
 
-class WholeChoice(ChoiceWriter):
-    """One choice of a whole answer, which it keeps as encoded JSON."""
+class WholeChoice:
+    """One choice of a non-streamed answer. It joins a writer's parts, and keeps them as encoded JSON."""
 
-    def __init__(
-        self,
-        index: int,
-        request: pb.GenerateStreamRequest,
-        with_token_ids: bool,
-        prompt: PromptLogprobs | None,
-    ) -> None:
-        super().__init__(index, request, with_token_ids, prompt)
-        self._text, self._reasoning = EncodedString(), EncodedString()
-        self._token_ids, self._spans, self._tool_calls = EncodedList(), EncodedList(), EncodedList()
-        self._lists: dict[str, EncodedList] = {}
-        if self._with_logprobs:
-            self._lists = {"content": EncodedList()} if self._chat else _copy(prompt or PromptLogprobs())
+    def __init__(self, writer: ChoiceWriter, prompt: PromptLogprobs | None) -> None:
+        self._writer = writer
+        self._text, self._reasoning, self._tool_calls = EncodedString(), EncodedString(), EncodedList()
+        fields = writer.common_fields(pb.Choice())
+        self._lists = {name: EncodedList() for name, value in fields.items() if isinstance(value, list)}
+        self._logprobs: dict[str, EncodedList] = {}
+        if fields["logprobs"]:
+            self._logprobs = {"content": EncodedList()} if writer.chat else _copy(prompt or PromptLogprobs())
         self._finish_reason = pb.FINISH_REASON_UNSPECIFIED
 
     @property
     def size(self) -> int:
-        size = self._text.size + 2 * self._reasoning.size + self._tool_calls.size
-        return (
-            size + self._token_ids.size + self._spans.size + sum(each.size for each in self._lists.values())
-        )
+        lists = (self._tool_calls, *self._lists.values(), *self._logprobs.values())
+        return self._text.size + 2 * self._reasoning.size + sum(each.size for each in lists)
 
     def add(self, choice: pb.Choice) -> None:
         self._finish_reason = choice.finish_reason
         self._text.extend(choice.text)
-        if self._chat:
+        if self._writer.chat:
             self._reasoning.extend(choice.reasoning)
             self._tool_calls.extend([_tool_call(call) for call in choice.tool_calls])
-        if self._with_logprobs:
-            _extend(self._lists, self._logprobs(choice))
-        if self._with_token_ids:
-            self._token_ids.extend(list(choice.token_ids))
-        if self._with_spans:
-            self._spans.extend(_spans(choice))
+        fields = self._writer.common_fields(choice)
+        _extend(self._lists, fields)
+        _extend(self._logprobs, fields["logprobs"])
 
     def document(self) -> Document:
-        """A shapes.Choice."""
-        logprobs = {**self._lists, "refusal": None} if self._chat else self._lists
-        result: dict[str, object] = {
-            "index": self._index,
-            "logprobs": Document.of_object(logprobs) if self._with_logprobs else None,
-            "finish_reason": _FINISH_REASONS.get(self._finish_reason),
-        }
-        if not self._chat:
+        """The encoded shapes.Choice."""
+        fields = self._writer.common_fields(pb.Choice(finish_reason=self._finish_reason))
+        result: dict[str, object] = {**fields, **self._lists}
+        if logprobs := fields["logprobs"]:
+            result["logprobs"] = Document.of_object({**logprobs, **self._logprobs})
+        if not self._writer.chat:
             result["text"] = self._text
-        if self._with_token_ids:
-            result["token_ids"] = self._token_ids
-        if self._with_spans:
-            result["spans"] = self._spans
-        if self._chat:
+        else:
             reasoning = self._reasoning if self._reasoning.size else None
             message: dict[str, object] = {
                 "role": "assistant",
@@ -198,13 +183,9 @@ def _copy(prompt: PromptLogprobs) -> dict[str, EncodedList]:
     return {name: each.copy() for name, each in prompt.lists.items()}
 
 
-def _extend(lists: dict[str, EncodedList], logprobs: Any) -> None:
+def _extend(lists: dict[str, EncodedList], fields: Any) -> None:
     for name, each in lists.items():
-        each.extend(logprobs[name])
-
-
-def _spans(choice: pb.Choice) -> list[shapes.Span]:
-    return [{"text": span.text, "source": span.source} for span in choice.spans]
+        each.extend(fields[name])
 
 
 def _completion_logprobs(tokens: Sequence[pb.TokenLogprob], offsets: list[int]) -> shapes.CompletionLogprobs:

@@ -67,6 +67,9 @@ class _Choices:
         self._size += size
         self._held.add(size)
 
+    def _writer(self, index: int) -> ChoiceWriter:
+        return ChoiceWriter(self._first_index + index, self._request, self._with_token_ids, self._prompt)
+
 
 class WholeChoices(_Choices):
     whole = True
@@ -100,8 +103,7 @@ class WholeChoices(_Choices):
     async def _begin(self, delta: pb.Choice) -> WholeChoice:
         if self._prompt:
             await self._prompt.place(delta)
-        index = self._first_index + delta.index
-        self._choices[delta.index] = WholeChoice(index, self._request, self._with_token_ids, self._prompt)
+        self._choices[delta.index] = WholeChoice(self._writer(delta.index), self._prompt)
         return self._choices[delta.index]
 
 
@@ -138,6 +140,5 @@ class StreamedChoices(_Choices):
             await self._send(part, delta, choice)
 
     def _begin(self, index: int) -> ChoiceWriter:
-        writer = ChoiceWriter(self._first_index + index, self._request, self._with_token_ids, self._prompt)
-        self._writers[index] = writer
+        self._writers[index] = writer = self._writer(index)
         return writer
