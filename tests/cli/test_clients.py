@@ -101,11 +101,13 @@ async def test_status_shows_why_a_proposer_was_refused():
 async def test_bench_reports_as_a_table_and_as_json():
     fake = FakeVerifier(weight_bytes=10**9, kv_bytes_used=10**8, resident_memory_bytes=2 * 10**9)
     table = (await paceline(fake, "bench")).stdout
-    for expected in ("Decode", "Outputs: identical", "ABOVE the bound of 1.90 GB"):
+    for expected in ("Decode", "Outputs: identical", "2.00 GB resident, with weights of 1.00 GB and 0.10 GB"):
         assert expected in table
+    assert "bound" not in table
     report = json.loads((await paceline(fake, "bench", "--json", "--concurrency=4")).stdout)
     assert (report["model"], report["num_prompts"], report["outputs_identical"]) == ("tiny", 8, True)
     assert (report["on"]["acceptance_rate"], report["off"]["acceptance_rate"]) == (0.5, None)
+    assert [(use["bound_bytes"], use["within_bound"]) for use in report["memory"]] == [(1_900_000_000, False)]
 
 
 @pytest.mark.slow

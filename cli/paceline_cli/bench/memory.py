@@ -10,10 +10,9 @@ from paceline import AsyncClient
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.client.connection import QUERY_TIMEOUT
 
-# A verifier should need no more than its weights with this margin, its KV pages in use, and the runtime.
-WEIGHT_MARGIN = 1.2
-RUNTIME_BYTES = 600_000_000
-
+# `bound_bytes` is what a verifier should need: its weights with this margin, its KV in use, and the runtime.
+# It and `within_bound` appear only in the JSON, for scripts that already read them.
+_WEIGHT_MARGIN, _RUNTIME_BYTES = 1.2, 600_000_000
 _SAMPLE_SECONDS = 1.0
 
 
@@ -67,7 +66,7 @@ class PeakMemory:
 def _peak(samples: list[pb.VerifierStatus]) -> MemoryUse:
     resident = max(sample.resident_memory_bytes for sample in samples)
     kv = max(sample.kv_bytes_used for sample in samples)
-    bound = round(WEIGHT_MARGIN * samples[-1].weight_bytes) + kv + RUNTIME_BYTES
+    bound = round(_WEIGHT_MARGIN * samples[-1].weight_bytes) + kv + _RUNTIME_BYTES
     return MemoryUse(
         address=samples[-1].address,
         backend=samples[-1].backend,

@@ -7,7 +7,6 @@ from rich.table import Table
 from rich.text import Text
 
 from paceline_cli.bench.comparison import Category, Comparison
-from paceline_cli.bench.memory import RUNTIME_BYTES, WEIGHT_MARGIN
 from paceline_cli.client.timing import ratio
 from paceline_services.telemetry.logs import printable
 
@@ -32,9 +31,7 @@ def show(result: Comparison) -> None:
         click.echo(printable(f"Verifier {use.address}: {use.backend}"))
         click.echo(
             f"  Peak memory: {_gb(use.resident_bytes)} resident, "
-            f"with weights of {_gb(use.weight_bytes)} and {_gb(use.kv_bytes)} of KV in use.\n"
-            f"  That is {'within' if use.within_bound else 'ABOVE'} the bound of {_gb(use.bound_bytes)} "
-            f"({WEIGHT_MARGIN} x weights + KV + {RUNTIME_BYTES / 1e9} GB)."
+            f"with weights of {_gb(use.weight_bytes)} and {_gb(use.kv_bytes)} of KV in use."
         )
 
 
