@@ -1,15 +1,17 @@
 """Real gateways, verifiers and proposers, inside the test's own process and on free ports."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from unittest.mock import patch
 
 import grpc
 import pytest
 
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1 import generation_pb2_grpc
+from paceline_engine.cost import StepCost
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.app import Gateway
 from paceline_gateway.settings import GatewaySettings
@@ -22,14 +24,23 @@ from paceline_verifier.app import Verifier
 from paceline_verifier.settings import VerifierSettings
 from tests.services.eventually import eventually
 
-# With tiny models speculation never pays, so a test that needs drafts must insist on them.
-ALWAYS_DRAFT = {
-    "speculation_budget": "fixed",
-    "prompt_lookup": False,
-    "speculate_ahead": "off",
-    "num_speculative_tokens": 4,
-    "max_draft_wait": 20.0,
-}
+
+class PinnedCost(StepCost):
+    """A cost model that learns nothing, so that the machine's speed and load decide nothing."""
+
+    def observe(self, *step, **details):
+        pass
+
+
+# Drafting does not pay with tiny models, so services report the costs of a pair for which it does. Nothing
+# runs slower. The seconds are this many so that real delays are negligible, and no draft misses its deadline.
+LARGE_TARGET = PinnedCost(floor=1000.0, per_row=1000.0 / 64)
+SMALL_DRAFT = PinnedCost(floor=2.0, per_row=2.0 / 16)
+
+_ONLY_AWAITED_DRAFTS = {"prompt_lookup": False, "speculate_ahead": "off", "num_speculative_tokens": 4}
+DRAFTS_PAY = {"step_cost": LARGE_TARGET, "max_draft_wait": 600.0}
+ADAPTIVE_POLICY = _ONLY_AWAITED_DRAFTS | DRAFTS_PAY
+FIXED_POLICY = _ONLY_AWAITED_DRAFTS | {"speculation_budget": "fixed", "max_draft_wait": 20.0}
 # One KV page of a tiny Llama in fp32.
 TINY_PAGE_BYTES = 2 * 2 * (16 + 16) * 32 * 4
 
@@ -40,24 +51,28 @@ def engine(**changes):
 
 
 @asynccontextmanager
-async def _started(service, settings, port=0):
-    async with serving(
-        partial(service, settings), ServerSettings(grpc_port=port, drain_timeout=0)
-    ) as running:
-        await running.wait_ready()
+async def _started(service, settings, port=0, step_cost=None):
+    """`step_cost` replaces the cost that the service would measure."""
+    pinned = patch(f"{service.__module__}.measure_cost", return_value=step_cost)
+    async with AsyncExitStack() as exits:
+        with pinned if step_cost else nullcontext():
+            server = ServerSettings(grpc_port=port, drain_timeout=0)
+            running = await exits.enter_async_context(serving(partial(service, settings), server))
+            await running.wait_ready()
         yield running
 
 
-def proposer(*models, port=0, **engine_changes):
-    return _started(Proposer, ProposerSettings(models=models, engine=engine(**engine_changes)), port)
+def proposer(*models, port=0, step_cost=None, **engine_changes):
+    settings = ProposerSettings(models=models, engine=engine(**engine_changes))
+    return _started(Proposer, settings, port, step_cost)
 
 
 @asynccontextmanager
-async def verifier(model, *proposers, wait_for=pb.PROPOSER_STATE_READY, **settings):
+async def verifier(model, *proposers, wait_for=pb.PROPOSER_STATE_READY, step_cost=None, **settings):
     """`proposers` are addresses, or have one. Yields once all are in the state `wait_for`, if any."""
     addresses = tuple(getattr(each, "address", each) for each in proposers)
     settings = VerifierSettings(model=model, proposers=addresses, **({"engine": engine()} | settings))
-    async with _started(Verifier, settings) as running:
+    async with _started(Verifier, settings, step_cost=step_cost) as running:
         if wait_for is not None:
             await eventually(lambda: proposer_states(running) == [wait_for] * len(addresses))
         yield running
@@ -177,7 +192,8 @@ async def gateway(*verifiers, **settings):
 async def serve(target, *drafts, proposers=(), draft_engine=None, **settings):
     """A gateway, a verifier with these settings, and one proposer for `drafts` beside any `proposers`."""
     async with AsyncExitStack() as exits:
-        own = [await exits.enter_async_context(proposer(*drafts, **(draft_engine or {})))] if drafts else []
+        options = {"step_cost": SMALL_DRAFT if settings.get("step_cost") else None} | (draft_engine or {})
+        own = [await exits.enter_async_context(proposer(*drafts, **options))] if drafts else []
         running = await exits.enter_async_context(verifier(target, *own, *proposers, **settings))
         stack = await exits.enter_async_context(gateway(running))
         stack.proposer = own[0] if own else None
@@ -185,8 +201,16 @@ async def serve(target, *drafts, proposers=(), draft_engine=None, **settings):
 
 
 def drafting(target, *drafts, **settings):
-    """`serve`, with a tree drafted, awaited and verified in every round."""
-    return serve(target, *drafts, **(ALWAYS_DRAFT | settings))
+    """`serve`, with the adaptive policy that users run, at step costs that make drafting pay."""
+    return serve(target, *drafts, **(ADAPTIVE_POLICY | settings))
+
+
+def fixed_drafting(target, *drafts, **settings):
+    """`serve`, with a full tree from every source in every round, right or wrong.
+
+    For tests that count rounds or nodes, or that need a poor draft to be asked again and again.
+    """
+    return serve(target, *drafts, **(FIXED_POLICY | settings))
 
 
 async def failure(call):

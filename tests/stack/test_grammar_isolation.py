@@ -20,7 +20,7 @@ from paceline_services.errors import read_error
 from paceline_services.network.transport import open_channel
 from paceline_verifier.core import committing
 from tests.services.eventually import eventually
-from tests.stack.harness import drafting, failure, request
+from tests.stack.harness import failure, fixed_drafting, request
 from tests.stack.prompts import TOKENIZER, prompt_of, reference
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -34,7 +34,8 @@ LETTERS = {"structured_output": {"regex": "[a-z]{300}"}, "max_tokens": 300, "tem
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def stack(tiny):
-    async with drafting(tiny(), tiny()) as stack:
+    # With real step costs: the time that a step waits for a mask follows from them.
+    async with fixed_drafting(tiny(), tiny()) as stack:
         stack.grammars = stack.verifier.service.api.loaded.grammars
         (drafter,) = stack.proposer.service.worker.drafters.values()
         stack.draft_grammars = drafter.grammars

@@ -11,7 +11,8 @@ from tests.gateway.http_client import COMPLETIONS, client_for
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, open_requests
 from tests.stack.harness import (
-    ALWAYS_DRAFT,
+    ADAPTIVE_POLICY,
+    SMALL_DRAFT,
     Client,
     drafting,
     engine,
@@ -107,7 +108,10 @@ async def test_streams_dropped_while_a_draft_is_awaited_leave_nothing(tiny):
         await may_reply.wait()
         return asked.reply([1, 2])
 
-    async with scripted(held_back) as fake, drafting(tiny(tokenizer=endless()), proposers=[fake]) as stack:
+    async with (
+        scripted(held_back, step_seconds=SMALL_DRAFT.floor) as fake,
+        drafting(tiny(tokenizer=endless()), proposers=[fake]) as stack,
+    ):
         calls = start_streams(stack, 8, 0)
         await eventually(lambda: fake.sessions and open_requests(stack) == 8)
         await drop(stack, calls)
@@ -117,8 +121,10 @@ async def test_streams_dropped_while_a_draft_is_awaited_leave_nothing(tiny):
 
 
 async def test_a_verifier_that_goes_away_leaves_nothing_on_its_proposer(tiny):
-    async with proposer(tiny()) as drafts, AsyncExitStack() as doomed:
-        target = await doomed.enter_async_context(verifier(tiny(tokenizer=endless()), drafts, **ALWAYS_DRAFT))
+    async with proposer(tiny(), step_cost=SMALL_DRAFT) as drafts, AsyncExitStack() as doomed:
+        target = await doomed.enter_async_context(
+            verifier(tiny(tokenizer=endless()), drafts, **ADAPTIVE_POLICY)
+        )
         async with gateway(target) as stack:
             with holding(stack, lambda spans: spans[0].parents) as gate:
                 calls = start_streams(stack, 4, 0)

@@ -3,7 +3,7 @@
 import pytest
 import pytest_asyncio
 
-from tests.stack.harness import drafting
+from tests.stack.harness import fixed_drafting
 from tests.stack.models import save_reciter
 from tests.stack.prompts import TOKENIZER, accepted
 
@@ -16,7 +16,9 @@ TEXT = TOKENIZER.encode(f">{LINE}#{LINE}")
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def stack(tmp_path_factory):
-    async with drafting(save_reciter(tmp_path_factory.mktemp("reciter"), TEXT), prompt_lookup=True) as stack:
+    async with fixed_drafting(
+        save_reciter(tmp_path_factory.mktemp("reciter"), TEXT), prompt_lookup=True
+    ) as stack:
         yield stack
 
 
@@ -55,6 +57,8 @@ async def test_a_prediction_that_diverges_is_followed_again_where_it_rejoins(sta
 
 
 async def test_a_request_drafts_only_from_the_sources_that_it_names(stack):
+    assert await accepted_of_line(stack, ">", prediction=LINE, speculation={"drafts": ["prediction"]}) == 32
+    assert await accepted_of_line(stack, f">{LINE}#", speculation={"drafts": ["lookup"]}) == 32
     assert await accepted_of_line(stack, ">", prediction=LINE, speculation={"drafts": ["lookup"]}) == 0
     assert await accepted_of_line(stack, f">{LINE}#", speculation={"drafts": ["prediction"]}) == 0
     assert await accepted_of_line(stack, f">{LINE}#", prediction=LINE, speculation=False) == 0

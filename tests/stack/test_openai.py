@@ -1,4 +1,4 @@
-"""The official `openai` package, as it is, against a stack that drafts in every round."""
+"""The official `openai` package, as it is, against a stack that drafts."""
 
 import re
 from typing import Literal
@@ -69,6 +69,7 @@ async def test_a_list_of_prompts_times_n_equals_each_prompt_alone_whole_and_stre
         whole = await client.completions.create(prompt=listed, **options)
         assert [(choice.index, choice.text) for choice in whole.choices] == list(enumerate(expected))
         assert whole.usage.total_tokens == sum(answer.usage.total_tokens for answer in alone)
+        assert whole.speculation["accepted_tokens"]
     streamed = [""] * 6
     async for chunk in await client.completions.create(prompt=prompts, stream=True, **options):
         streamed[chunk.choices[0].index] += chunk.choices[0].text
@@ -105,6 +106,7 @@ async def test_a_chat_stream_accumulates_to_the_whole_answer_without_speculation
         async for event in stream:
             if event.type == "chunk":
                 openai.types.chat.ChatCompletionChunk.model_validate(event.chunk.to_dict())
+                totals = event.chunk.to_dict().get("speculation")
         streamed = stream.current_completion_snapshot
     for joined, choice in zip(streamed.choices, whole.choices, strict=True):
         assert (joined.message.content, joined.finish_reason) == (
@@ -114,7 +116,7 @@ async def test_a_chat_stream_accumulates_to_the_whole_answer_without_speculation
         assert joined.logprobs.content == choice.logprobs.content
         assert {len(token.top_logprobs) for token in choice.logprobs.content} == {2}
     assert streamed.usage.total_tokens == whole.usage.total_tokens
-    assert whole.speculation["rounds"] == 0
+    assert whole.speculation["rounds"] == 0 < totals["accepted_tokens"]
 
 
 async def test_usage_in_every_chunk_ends_at_the_total_and_a_repeated_prompt_is_cached(client):

@@ -13,7 +13,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.sampling.sampler import Sampling, distribution, top_tokens
 from tests.gateway.joining import join_parts
-from tests.stack.harness import TINY_PAGE_BYTES, drafting, engine, failure, request, serve
+from tests.stack.harness import TINY_PAGE_BYTES, drafting, engine, failure, fixed_drafting, request, serve
 from tests.stack.prompts import EOS, TOKENIZER, VOCABULARY, prompt_of, reference
 from tests.tiny import greedy_reference, reference_model
 
@@ -150,6 +150,7 @@ async def test_choices_under_one_seed_differ_and_the_first_is_the_lone_answer(st
     assert len({tuple(choice.token_ids) for choice in answer.choices}) == 5
     assert list(answer.choices[0].token_ids) == (await stack.plain(prompt, **options)).tokens
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (100, 5 * 24)
+    assert answer.speculation.accepted_tokens
 
 
 async def test_more_choices_than_fit_at_once_all_finish(stack, tiny):
@@ -173,7 +174,7 @@ async def test_unseeded_calls_differ_also_after_a_restart(tiny):
 async def test_a_draft_that_is_the_target_is_always_right_under_every_option(tiny):
     options = {"temperature": 1, "seed": 5, "min_p": 0.1, "repetition_penalty": 1.5, "frequency_penalty": 1}
     options |= {"logit_bias": {EOS: 100, 5: 4}, "min_tokens": 21, "max_tokens": 21}
-    async with drafting(tiny(), tiny(), speculative_width=1) as stack:
+    async with fixed_drafting(tiny(), tiny(), speculative_width=1) as stack:
         for structure in (None, {"regex": r"( [a-z]{2,5})+"}):
             stats = (await stack.generate(PROMPT, structured_output=structure, **options)).speculation
             assert stats.accepted_tokens == stats.drafted_tokens == 16

@@ -9,7 +9,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_services.network.transport import open_channel
 from paceline_services.protocol.drafts import PROTOCOL_VERSION
 from tests.stack.gate import in_one_batch
-from tests.stack.harness import drafting, engine, failure, metric, proposer
+from tests.stack.harness import drafting, engine, failure, fixed_drafting, metric, proposer
 from tests.stack.models import endless, save_padded, swapped
 from tests.stack.prompts import EOS, VOCABULARY, accepted, prompt_of, reference
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
@@ -47,7 +47,7 @@ async def test_drafting_continues_past_the_drafts_context(tiny, family, length):
     # With a window of 8, a Mistral that has dropped old context still agrees with the target.
     config = {"sliding_window": 8} if family == "mistral" else {}
     target, prompt = tiny(family, tokenizer=endless(), **config), prompt_of(length)
-    async with drafting(
+    async with fixed_drafting(
         target, tiny(family, max_position_embeddings=64, **config), speculative_width=1
     ) as stack:
         answer = await stack.generate(prompt, max_tokens=51)
@@ -70,7 +70,9 @@ async def test_an_answer_ends_at_exactly_the_end_of_the_context(tiny):
 
 async def test_identical_prompts_with_trees_all_reach_the_sequence_limit(tiny):
     target, limit = tiny("opt", tokenizer=endless()), {"max_model_len": 128}
-    async with drafting(target, tiny("opt", noise=0.01), engine=engine(**limit), draft_engine=limit) as stack:
+    async with fixed_drafting(
+        target, tiny("opt", noise=0.01), engine=engine(**limit), draft_engine=limit
+    ) as stack:
         prompt = prompt_of(70)
         answers = await in_one_batch(stack, [stack.generate(prompt, max_tokens=None) for _ in range(16)])
     assert [each.tokens for each in answers] == [reference(target, prompt, 58)] * 16

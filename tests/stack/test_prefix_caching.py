@@ -1,6 +1,6 @@
 from tests.services.eventually import eventually
 from tests.stack.gate import in_one_batch
-from tests.stack.harness import drafting, engine, metric
+from tests.stack.harness import drafting, engine, fixed_drafting, metric
 from tests.stack.models import endless
 from tests.stack.prompts import accepted, prompt_of, reference
 
@@ -30,7 +30,7 @@ async def test_whole_pages_of_an_earlier_request_are_reused_and_change_no_token(
 async def test_verifier_and_proposer_share_a_prefix_only_under_one_salt(tiny, monkeypatch):
     # How many rows go to hunches depends on the measured cost of a step.
     monkeypatch.setattr("paceline_proposer.echo.Echo.after", lambda self, path: [])
-    async with drafting(tiny(), tiny(), speculative_width=1) as stack:
+    async with fixed_drafting(tiny(), tiny(), speculative_width=1) as stack:
 
         async def run(salt):
             """The tokens that the verifier found cached, and those that the draft had to read."""

@@ -6,7 +6,16 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_services.network.addresses import available_port
 from tests.services.eventually import eventually
 from tests.stack.gate import in_one_batch
-from tests.stack.harness import ALWAYS_DRAFT, drafting, gateway, metric, proposer, proposer_states, verifier
+from tests.stack.harness import (
+    ADAPTIVE_POLICY,
+    SMALL_DRAFT,
+    fixed_drafting,
+    gateway,
+    metric,
+    proposer,
+    proposer_states,
+    verifier,
+)
 from tests.stack.models import endless
 from tests.stack.prompts import accepted, prompt_of, reference
 from tests.stack.scripted import scripted
@@ -22,7 +31,7 @@ async def test_sessions_spread_over_the_replicas_and_stay_there(tiny):
     async with (
         scripted() as one,
         scripted() as other,
-        drafting(tiny(tokenizer=endless()), proposers=[one, other]) as stack,
+        fixed_drafting(tiny(tokenizer=endless()), proposers=[one, other]) as stack,
     ):
         await in_one_batch(stack, [stack.generate(each) for each in PROMPTS])
     assert len(prompts_seen(one)) == len(prompts_seen(other)) == 4
@@ -33,7 +42,7 @@ async def test_sessions_spread_over_the_replicas_and_stay_there(tiny):
 async def test_new_sessions_avoid_a_replica_that_other_verifiers_keep_busy(tiny):
     async with scripted() as busy, scripted() as quiet:
         busy.foreign_sessions = 20
-        async with drafting(tiny(tokenizer=endless()), proposers=[busy, quiet]) as stack:
+        async with fixed_drafting(tiny(tokenizer=endless()), proposers=[busy, quiet]) as stack:
             await stack.together(PROMPTS)
     assert (len(prompts_seen(busy)), len(prompts_seen(quiet))) == (0, 8)
 
@@ -42,7 +51,9 @@ async def test_a_replica_that_starts_later_takes_work(tiny):
     port = available_port("127.0.0.1", 0, "")
     async with (
         scripted() as early,
-        drafting(tiny(tokenizer=endless()), proposers=[early, f"127.0.0.1:{port}"], wait_for=None) as stack,
+        fixed_drafting(
+            tiny(tokenizer=endless()), proposers=[early, f"127.0.0.1:{port}"], wait_for=None
+        ) as stack,
     ):
         await eventually(lambda: pb.PROPOSER_STATE_READY in proposer_states(stack.verifier))
         await stack.together(PROMPTS)
@@ -57,9 +68,9 @@ async def test_a_replica_that_starts_later_takes_work(tiny):
 async def test_one_proposer_drafts_for_two_verifiers_in_one_step(tiny):
     model = tiny(tokenizer=endless())
     async with (
-        proposer(model) as shared,
-        verifier(model, shared, served_model_name="one", **ALWAYS_DRAFT) as one,
-        verifier(model, shared, served_model_name="other", **ALWAYS_DRAFT) as other,
+        proposer(model, step_cost=SMALL_DRAFT) as shared,
+        verifier(model, shared, served_model_name="one", **ADAPTIVE_POLICY) as one,
+        verifier(model, shared, served_model_name="other", **ADAPTIVE_POLICY) as other,
         gateway(one, other) as stack,
     ):
         drafter, streams = shared.service.worker.drafters[model], []

@@ -10,7 +10,15 @@ from paceline_engine.cost import StepCost
 from paceline_verifier import app
 from tests.services.collector import collecting
 from tests.services.eventually import eventually
-from tests.stack.harness import drafting, failure, proposer, proposer_states, request, verifier
+from tests.stack.harness import (
+    drafting,
+    failure,
+    fixed_drafting,
+    proposer,
+    proposer_states,
+    request,
+    verifier,
+)
 from tests.stack.models import endless
 from tests.stack.processes import started
 
@@ -45,7 +53,7 @@ async def test_saved_and_spent_time_follow_the_cost_of_a_step(tiny, monkeypatch)
     monkeypatch.setattr(cost, "observe", lambda *step: None)
     monkeypatch.setattr(app, "measure_cost", lambda runner: cost)
     model = tiny(tokenizer=endless())
-    async with drafting(model, model, speculative_width=1) as stack:
+    async with fixed_drafting(model, model, speculative_width=1) as stack:
         await stack.plain("one")
         assert stack.metric("spec_decode_saved_seconds_total") == 0
         assert stack.metric("spec_decode_spent_seconds_total") == 0

@@ -17,7 +17,8 @@ from paceline_services.network.transport import open_channel
 from paceline_verifier.fingerprint import fingerprint
 from tests.gateway.joining import join_parts
 from tests.stack.harness import (
-    ALWAYS_DRAFT,
+    ADAPTIVE_POLICY,
+    SMALL_DRAFT,
     engine,
     failure,
     gateway,
@@ -74,8 +75,8 @@ async def undisturbed_and_equal(stack, prompt, **options):
 async def stack(tiny):
     model = tiny(max_position_embeddings=1024)
     async with (
-        proposer(tiny(noise=0.01)) as drafts,
-        verifier(model, drafts, **ALWAYS_DRAFT) as one,
+        proposer(tiny(noise=0.01), step_cost=SMALL_DRAFT) as drafts,
+        verifier(model, drafts, **ADAPTIVE_POLICY) as one,
         verifier(model, prompt_lookup=False) as other,
         gateway(one, other) as stack,
     ):

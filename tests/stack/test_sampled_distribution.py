@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from paceline_verifier.core import acceptance
-from tests.stack.harness import drafting, serve
+from tests.stack.harness import drafting, fixed_drafting, serve
 from tests.stack.models import editing, endless
 from tests.stack.prompts import accepted, prompt_of
 from tests.tiny import reference_model, save_tiny
@@ -81,7 +81,7 @@ async def test_answers_have_the_targets_joint_distribution_and_a_planted_bias_sh
 
 async def test_deep_drawn_trees_are_accepted_whole_when_the_draft_is_the_target(tiny):
     model = tiny(tokenizer=EIGHT)
-    async with drafting(model, model, acceptance="rejection") as stack:
+    async with fixed_drafting(model, model, acceptance="rejection") as stack:
         answers = await stack.together([PROMPT] * 8, temperature=1, max_tokens=41)
         assert stack.metric("spec_decode_replies_total", outcome="invalid") == 0
     assert [each.speculation.accepted_tokens for each in answers] == [32] * 8

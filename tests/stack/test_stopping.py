@@ -4,7 +4,7 @@ import pytest
 import pytest_asyncio
 
 from paceline.v1 import generation_pb2 as pb
-from tests.stack.harness import drafting
+from tests.stack.harness import fixed_drafting
 from tests.stack.models import save_reciter
 from tests.stack.prompts import EOS, TOKENIZER, accepted
 from tests.stack.scripted import knowing, scripted, when_awaited
@@ -23,7 +23,7 @@ async def stack(tmp_path_factory):
     target = save_reciter(tmp_path_factory.mktemp("reciter"), TEXT)
     async with (
         scripted(when_awaited(knowing(TEXT))) as fake,
-        drafting(target, proposers=[fake], num_speculative_tokens=8) as stack,
+        fixed_drafting(target, proposers=[fake], num_speculative_tokens=8) as stack,
     ):
         yield stack
 
@@ -52,6 +52,7 @@ async def test_no_part_of_a_stop_string_is_streamed(stack, depth):
     call = stack.stream(COUNTING[:1], stop=["ve si", "three fox"], speculation={"max_depth": depth})
     parts = [part async for part in call]
     assert "".join(part.choices[0].text for part in parts) == " two three four fi"
+    assert bool(parts[-1].speculation.accepted_tokens) == bool(depth)
     assert [part.HasField("usage") for part in parts] == [False] * (len(parts) - 1) + [True]
 
 
@@ -66,6 +67,8 @@ async def test_drafts_past_eos_are_neither_emitted_nor_counted_as_accepted(stack
 async def test_characters_cut_at_any_token_join_to_the_full_decode(stack, depth):
     for count in range(1, len(SPLIT) + 1):
         call = stack.stream(TEXT[:SPLIT_AT], max_tokens=count, speculation={"max_depth": depth})
-        texts = [part.choices[0].text async for part in call]
+        parts = [part async for part in call]
+        assert bool(parts[-1].speculation.accepted_tokens) == (depth > 0 and count > 2)
+        texts = [part.choices[0].text for part in parts]
         assert "".join(texts) == TOKENIZER.decode(SPLIT[:count])
         assert "\N{REPLACEMENT CHARACTER}" not in "".join(texts[:-1])

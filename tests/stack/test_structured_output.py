@@ -10,7 +10,7 @@ import pytest_asyncio
 
 from paceline.v1 import generation_pb2 as pb
 from tests.gateway.joining import join_parts
-from tests.stack.harness import drafting, failure, request, serve
+from tests.stack.harness import SMALL_DRAFT, drafting, failure, fixed_drafting, request, serve
 from tests.stack.models import save_reciter
 from tests.stack.prompts import EOS, TOKENIZER, prompt_of
 from tests.stack.scripted import knowing, scripted, when_awaited
@@ -50,7 +50,9 @@ async def choice_of(stack, prompt, **options):
     """It must be the same whole without drafts, and streamed with them."""
     options = {"temperature": 1, "seed": 0} | options
     (plain,) = (await stack.stub.Generate(request(prompt, speculation=False, **options))).choices
-    assert list(join_parts([part async for part in stack.stream(prompt, **options)]).choices) == [plain]
+    drafted = join_parts([part async for part in stack.stream(prompt, **options)])
+    assert list(drafted.choices) == [plain]
+    assert drafted.speculation.drafted_tokens
     return plain
 
 
@@ -101,7 +103,10 @@ async def test_forced_tokens_are_drafts_that_need_no_proposer(tiny):
 
 
 async def test_drafts_that_break_the_grammar_or_run_past_its_end_change_nothing(tiny):
-    async with scripted() as fake, drafting(tiny(), proposers=[fake], num_speculative_tokens=7) as stack:
+    async with (
+        scripted() as fake,
+        fixed_drafting(tiny(), proposers=[fake], num_speculative_tokens=7) as stack,
+    ):
         plain = await stack.plain(PROMPT, **JSON)
         jsonschema.validate(json.loads(plain.text), SCHEMA)
         only = {"drafts": ["scripted"]}
@@ -252,7 +257,7 @@ async def test_reasoning_and_a_call_of_the_models_own_come_in_their_fields(tmp_p
     target = save_reciter(tmp_path, text, tokenizer)
     template = "?{{ '<think>' if opened }}"
     async with (
-        scripted(when_awaited(knowing(text))) as fake,
+        scripted(when_awaited(knowing(text)), step_seconds=SMALL_DRAFT.floor) as fake,
         drafting(target, proposers=[fake], chat_template=template) as stack,
     ):
         for variables in ("", '{"opened": true}'):

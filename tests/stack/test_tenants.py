@@ -12,7 +12,8 @@ from paceline_verifier.inputs import compiling
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, open_requests
 from tests.stack.harness import (
-    ALWAYS_DRAFT,
+    ADAPTIVE_POLICY,
+    SMALL_DRAFT,
     TINY_PAGE_BYTES,
     engine,
     failure,
@@ -117,8 +118,8 @@ async def test_late_masks_change_no_token_of_teams_that_preempt_each_other(tiny,
     }
     limits = engine(kv_cache_memory_bytes=8 * TINY_PAGE_BYTES, max_model_len=256, max_num_seqs=4)
     async with (
-        proposer(tiny()) as drafts,
-        verifier(tiny(), drafts, engine=limits, **ALWAYS_DRAFT) as shared,
+        proposer(tiny(), step_cost=SMALL_DRAFT) as drafts,
+        verifier(tiny(), drafts, engine=limits, **ADAPTIVE_POLICY) as shared,
         gateway(shared, api_key_file=str(tmp_path / "keys")) as stack,
     ):
         alone = [await stack.stub.Generate(call, **as_user(key)) for key, call in calls.items()]

@@ -10,7 +10,7 @@ from paceline.internal.v1 import draft_pb2
 from paceline.v1 import generation_pb2 as pb
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, in_one_batch
-from tests.stack.harness import drafting, proposer, proposer_states
+from tests.stack.harness import SMALL_DRAFT, drafting, fixed_drafting, proposer, proposer_states
 from tests.stack.models import endless
 from tests.stack.prompts import VOCABULARY, accepted, prompt_of, reference
 from tests.stack.scripted import knowing, scripted, when_awaited
@@ -49,7 +49,7 @@ async def drafting_resumes(stack, model):
 
 
 async def test_bad_drafts_are_counted_and_harm_neither_their_request_nor_its_neighbour(model, truth):
-    async with scripted() as fake, drafting(model, proposers=[fake]) as stack:
+    async with scripted() as fake, fixed_drafting(model, proposers=[fake]) as stack:
         for name, lie in LIES.items():
             fake.script = truth
             await drafting_resumes(stack, model)
@@ -70,7 +70,10 @@ async def test_bad_drafts_are_counted_and_harm_neither_their_request_nor_its_nei
 
 
 async def test_a_proposer_that_always_lies_is_set_aside_until_it_mends(model, truth):
-    async with scripted(LIES["NaN"]) as fake, drafting(model, proposers=[fake]) as stack:
+    async with (
+        scripted(LIES["NaN"], step_seconds=SMALL_DRAFT.floor) as fake,
+        drafting(model, proposers=[fake]) as stack,
+    ):
         assert (await stack.generate(PROMPT)).tokens == reference(model, PROMPT)
         assert stack.metric("spec_decode_replies_total", outcome="invalid") >= 2
         assert stack.metric("spec_decode_num_draft_tokens_total") == 0
@@ -81,7 +84,7 @@ async def test_a_proposer_that_always_lies_is_set_aside_until_it_mends(model, tr
 async def test_a_reply_sent_twice_is_used_once(model, truth):
     async with (
         scripted(when_awaited(lambda asked: [truth(asked)] * 2)) as fake,
-        drafting(model, proposers=[fake]) as stack,
+        fixed_drafting(model, proposers=[fake]) as stack,
     ):
         answer = await stack.generate(PROMPT)
         assert answer.tokens == reference(model, PROMPT)
@@ -97,7 +100,10 @@ async def test_a_proposer_that_replies_late_is_not_waited_for_and_used_again_onc
         await may_reply.wait()
         return truth(asked)
 
-    async with scripted(held_back) as fake, drafting(model, proposers=[fake], max_draft_wait=0.2) as stack:
+    async with (
+        scripted(held_back, step_seconds=SMALL_DRAFT.floor) as fake,
+        drafting(model, proposers=[fake], max_draft_wait=0.2) as stack,
+    ):
         with holding(stack, lambda spans: spans[0].start == len(PROMPT) + 5) as gate:
             answer = asyncio.create_task(stack.generate(PROMPT))
             await gate.reached()
@@ -109,7 +115,7 @@ async def test_a_proposer_that_replies_late_is_not_waited_for_and_used_again_onc
 
 async def test_a_proposer_that_never_replies_is_given_up_and_used_again_once_it_does(model, truth):
     async with (
-        scripted(lambda asked: None) as fake,
+        scripted(lambda asked: None, step_seconds=SMALL_DRAFT.floor) as fake,
         drafting(model, proposers=[fake], max_draft_wait=0.2) as stack,
     ):
         for _ in range(4):
@@ -126,7 +132,7 @@ async def test_a_forgotten_session_is_opened_again_with_the_whole_context(model,
             asked.reply(outcome=draft_pb2.TREE_OUTCOME_UNKNOWN_SESSION) if in_second_round else truth(asked)
         )
 
-    async with scripted(forgetful) as fake, drafting(model, proposers=[fake]) as stack:
+    async with scripted(forgetful) as fake, fixed_drafting(model, proposers=[fake]) as stack:
         answer = await stack.generate(PROMPT)
     assert answer.tokens == reference(model, PROMPT)
     _, reopening = (asked.request for asked in fake.asked if asked.request.HasField("open"))
@@ -140,7 +146,7 @@ async def test_a_crash_during_a_round_changes_no_token_and_the_stream_is_opened_
             raise RuntimeError("out of memory")
         return truth(asked)
 
-    async with scripted(crash_once) as fake, drafting(model, proposers=[fake]) as stack:
+    async with scripted(crash_once) as fake, fixed_drafting(model, proposers=[fake]) as stack:
         assert (await stack.generate(PROMPT)).tokens == reference(model, PROMPT)
         await drafting_resumes(stack, model)
         assert fake.streams == 2
@@ -149,7 +155,7 @@ async def test_a_crash_during_a_round_changes_no_token_and_the_stream_is_opened_
 async def test_a_request_drafts_on_with_a_proposer_that_restarts_in_its_middle(model, truth):
     async with AsyncExitStack() as first, AsyncExitStack() as later:
         fake = await first.enter_async_context(scripted(truth, name=model))
-        stack = await later.enter_async_context(drafting(model, proposers=[fake], speculative_width=1))
+        stack = await later.enter_async_context(fixed_drafting(model, proposers=[fake], speculative_width=1))
         with holding(stack, lambda spans: spans[0].parents) as gate:
             answer = asyncio.create_task(stack.generate(PROMPT))
             await gate.reached()
@@ -170,7 +176,7 @@ async def test_the_metrics_of_drafts_that_are_half_right_say_so(model):
             [*tokens[:2], *((token + 1) % VOCABULARY for token in tokens[2:])] if len(tokens) == 4 else []
         )
 
-    async with scripted(when_awaited(half_right)) as fake, drafting(model, proposers=[fake]) as stack:
+    async with scripted(when_awaited(half_right)) as fake, fixed_drafting(model, proposers=[fake]) as stack:
         idle = [sample for family in stack.verifier.registry.collect() for sample in family.samples]
         assert not any(math.isnan(sample.value) for sample in idle)
         assert stack.metric("generation_tokens_total") == stack.metric("request_success_total") == 0
