@@ -1,9 +1,11 @@
 import json
 import random
+from itertools import permutations
 
 import pytest
 
 from paceline_verifier.outputs import markup as module
+from paceline_verifier.outputs.dialects import DIALECTS
 from paceline_verifier.outputs.markup import MARKERS, Markup
 from paceline_verifier.outputs.tool_calls import Call
 
@@ -64,6 +66,14 @@ def test_calls_are_read_as_each_family_writes_them(answer, text, calls):
 )
 def test_what_is_no_call_stays_text(answer):
     assert parsed([answer]) == parsed(answer) == (answer, "", [])
+
+
+def test_dialects_do_not_shadow_each_other():
+    """All are recognised at once, so each prefix must mean one thing."""
+    for one, other in permutations(DIALECTS, 2):
+        assert one.call_prefix != other.call_prefix or one.reader is other.reader
+    for one, other in permutations({*MARKERS, *(each.call_prefix for each in DIALECTS)}, 2):
+        assert not one.startswith(other)
 
 
 def test_without_tools_a_call_is_text():
