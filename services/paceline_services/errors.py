@@ -1,5 +1,6 @@
 """Expected failures, and how they travel over gRPC."""
 
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -22,27 +23,22 @@ class ListenError(SetupError):
     """A service cannot open one of its ports."""
 
 
+@dataclass(eq=False)
 class RequestError(Exception):
     """One request cannot be served. `field` is the path of the request field at fault, if one is.
 
-    `message` is for people. Code reads `reason`, which is the status's name unless a finer one is given.
+    `message` is for people. Code reads `reason`: by default the status's name. It travels with `field`.
     """
 
-    def __init__(
-        self,
-        status: grpc.StatusCode,
-        field: str | None,
-        message: str,
-        *,
-        reason: str = "",
-        retry_after: float | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.field = field
-        self.message = message
-        self.reason = reason or status.name
-        self.retry_after = retry_after
+    status: grpc.StatusCode
+    field: str | None
+    message: str
+    reason: str = ""
+    retry_after: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__init__(self.message)
+        self.reason = self.reason or self.status.name
 
 
 def invalid_argument(field: str, problem: str, reason: str = "") -> RequestError:
@@ -100,9 +96,7 @@ def _to_status(error: RequestError) -> status_pb2.Status:
     message = _clip(error.message)
     details: list[Message] = [error_details_pb2.ErrorInfo(reason=error.status.name, domain=ERROR_DOMAIN)]
     if error.field:
-        violation = error_details_pb2.BadRequest.FieldViolation(
-            field=error.field, description=message, reason=error.reason
-        )
+        violation = {"field": error.field, "description": message, "reason": error.reason}
         details.append(error_details_pb2.BadRequest(field_violations=[violation]))
     if error.retry_after is not None:
         details.append(error_details_pb2.RetryInfo(retry_delay=timedelta(seconds=error.retry_after)))

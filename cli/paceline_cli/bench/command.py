@@ -123,7 +123,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _check_outputs(source: Path | None, json_path: Path | None, plot_path: Path | None) -> None:
-    """Fail now and not after the run, and leave the files as they are."""
+    """Checks before the run that the output files can be written, without changing them."""
     if plot_path and plot_path.suffix.lower() not in plot.SUFFIXES:
         raise click.UsageError(f"--plot must name a file that ends in one of {', '.join(plot.SUFFIXES)}")
     for path in filter(None, (json_path, plot_path)):

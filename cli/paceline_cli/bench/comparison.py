@@ -26,8 +26,7 @@ class Request:
 class Batch:
     """Requests that were sent at the same time."""
 
-    # The index of its first request.
-    start: int
+    start: int  # the index of its first request
     speculation: bool
     timings: list[Timing]
     seconds: float
@@ -53,10 +52,8 @@ class Comparison:
     on_throughput_tokens_per_second: float | None
     off_throughput_tokens_per_second: float | None
     outputs_identical: bool
-    # The indices of the requests whose tokens differed.
-    differing: list[int]
-    # Empty if no prompt has one.
-    categories: list[Category]
+    differing: list[int]  # the indices of the requests whose tokens differed
+    categories: list[Category]  # empty if no prompt has a category
     memory: list[MemoryUse]
 
 
@@ -75,7 +72,7 @@ def build_requests(
 
 
 def _as_input(content: str | Messages, model: Model) -> str | Messages:
-    """A lone user's message goes through the chat template if there is one, and else is text to continue."""
+    """A single user message is sent as a chat if the model has a template, and otherwise as raw text."""
     match content:
         case str(text) if model.has_chat_template:
             return [{"role": "user", "content": text}]

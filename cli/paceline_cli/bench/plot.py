@@ -12,7 +12,7 @@ _OFF, _ON = "#a6adb5", "#1f6fb5"
 
 
 def draw(result: Comparison, title: str, path: Path) -> None:
-    # Here, because the import takes longer than most commands do.
+    # Imported here, because it takes longer than most commands do.
     from matplotlib.figure import Figure
 
     largest = sorted(result.categories, key=lambda each: -each.prompts)[:_MAX_CATEGORIES]

@@ -161,7 +161,7 @@ def _text(value: Any, name: str) -> str:
 
 
 def _messages(messages: Any, key: str) -> Messages:
-    """Without the answer at the end, which a data set for training has."""
+    """Drops trailing assistant messages, which training data sets have."""
     if not isinstance(messages, list):
         raise ValueError(f'"{key}" must be a list of messages, not {_shown(messages)}')
     for number, message in enumerate(messages, 1):

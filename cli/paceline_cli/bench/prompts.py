@@ -19,7 +19,7 @@ class Prompt:
 
 
 def select(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
-    """One of each category in turn, so that a few prompts of a sorted file still cover it; then again."""
+    """Round-robin over the categories, so that a small count covers them all. Prompts repeat as needed."""
     categories = defaultdict(list)
     for prompt in prompts:
         categories[prompt.category].append(prompt)

@@ -58,7 +58,7 @@ class ApiError(Exception):
         self.headers = headers
 
     def __reduce__(self) -> tuple[type["ApiError"], tuple[object, ...]]:
-        """One may be raised in the process that parses heavy bodies."""
+        """Makes it picklable, since the worker process that parses large bodies may raise one."""
         return ApiError, (self.status, self.message, self.param, self.code, self.headers)
 
     def body(self) -> ErrorResponse:
@@ -88,7 +88,7 @@ def too_large(what: str) -> ApiError:
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """Anything but an ApiError is a fault of ours: it is logged, and the client learns nothing of it."""
+    """Anything but an ApiError is a bug: it is logged, and the client gets a 500 with no details."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, ApiError):
@@ -99,7 +99,7 @@ def as_api_error(error: BaseException) -> ApiError:
 
 @contextmanager
 def in_openai_terms(parameters: Mapping[str, str] | None = None) -> Iterator[None]:
-    """Turn the core's failures into ApiError. `parameters` says which ones this request's paths came from."""
+    """Turns RequestError into ApiError. `parameters` maps field paths to this request's parameter names."""
     try:
         yield
     except RequestError as error:

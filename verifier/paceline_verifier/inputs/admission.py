@@ -26,7 +26,7 @@ from paceline_verifier.speculation.sources.lookup import NgramIndex
 
 _UNREAD_ENTRIES = 250_000  # tokens and logprobs of one request
 _PREDICTION_PIECE = 1 << 15  # characters
-_TOKENIZE_CHARACTERS = 1 << 20  # at least; people tokenize to learn by how much a text is too long
+_TOKENIZE_CHARACTERS = 1 << 20  # Tokenize accepts at least this, so that clients can measure a long text
 
 
 class Admission:
@@ -45,7 +45,7 @@ class Admission:
     def admit(
         self, call: verifier_pb2.GenerateRequest, drafts: Collection[str], compiled: Compiled | None = None
     ) -> list[Request]:
-        """One for each choice. Raises RequestError. `drafts` are the draft models that a request may name."""
+        """One Request for each choice. Raises RequestError. `drafts` are the models that it may name."""
         message, options, resuming = call.request, call.request.sampling, call.HasField("resume")
         prompt = list(call.resume.admitted.prompt) if resuming else self.tokenize(message)
         self._check_prompt(prompt, message.WhichOneof("input") or "input")
@@ -108,7 +108,7 @@ class Admission:
     def _with_output(
         self, request: Request, message: pb.GenerateStreamRequest, *, constrained: bool
     ) -> Request:
-        """`constrained`: a grammar rules the output from its first token, which leaves no place to reason."""
+        """`constrained`: a grammar applies from the first token, so the model cannot reason first."""
         options, chat, prompt = message.sampling, message.chat, list(request.prompt)
         echo = message.prompt
         if options.echo and message.HasField("tokens"):
@@ -151,12 +151,12 @@ class Admission:
         )
 
     def _predicted(self, text: str) -> tuple[int, ...]:
-        """Tokenizes piece by piece, and stops at two contexts. A seam can only cost a wrong guess."""
+        """Tokenizes in pieces, up to twice the context length. A bad split costs only a rejected draft."""
         tokens: list[int] = []
         start, most = 0, 2 * self._max_model_len
         while start < min(len(text), self._max_characters) and len(tokens) < most:
             end = start + _PREDICTION_PIECE
-            if end < len(text):  # a token seldom runs on from a word into a space
+            if end < len(text):  # split before a space, which is usually a token boundary
                 end = max(text.rfind(" ", start, end), start + _PREDICTION_PIECE // 2)
             piece = self._prompter.encode(text[start:end])
             tokens += [token for token in piece if token < self._vocabulary_size]
@@ -164,7 +164,7 @@ class Admission:
         return tuple(tokens[:most])
 
     def _with_shared_work(self, request: Request, prompts_at_once: int) -> Request:
-        """Does once what is the same for every choice. The prompts of a list share what may go unread."""
+        """Builds what all choices share, and splits the unread limit among a list's running prompts."""
         looks_up = request.max_depth and self._settings.prompt_lookup and request.may_use(LOOKUP)
         has_sessions = request.max_depth and self._settings.proposers
         return replace(

@@ -21,7 +21,7 @@ _HOW_TO_CALL = (
     f'To call one, reply with {CALL}{{"name": "its name", "arguments": {{"argument": "value"}}}}{END_CALL}. '
     "Its result will come in the next message. If none of them helps, answer in plain text."
 )
-# The variable, not a message's key. Some templates render past calls and still never list the tools.
+# Matches the variable `tools`, not a message's key. Some templates render past calls but never list tools.
 _USES_TOOLS = re.compile(r"""(?<![\w.'"])tools\b""")
 
 # docs/api.md lists these limits.
@@ -67,13 +67,13 @@ def read(chat: pb.Chat) -> Conversation:
 def render(tokenizer: Any, template: str | None, conversation: Conversation) -> str:
     """`template` replaces the tokenizer's own. Raises RequestError."""
     messages, tools, variables = conversation.messages, conversation.tools or None, conversation.variables
-    # One of these is the template itself, which a client must never set.
+    # These names include `chat_template`, which a client must never set.
     if taken := variables.keys() & {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}:
         raise invalid_argument("chat.chat_template_kwargs", f"must not set {min(taken)}")
     try:
         template = tokenizer.get_chat_template(template, tools)
         if "tool" not in str(template) or (tools and not _USES_TOOLS.search(str(template))):
-            messages, tools = _spelled_out(messages, tools), None
+            messages, tools = _with_tools_as_text(messages, tools), None
         with _time_limit() if len(messages) > _UNTIMED_MESSAGES else nullcontext():
             text = tokenizer.apply_chat_template(
                 messages,
@@ -90,9 +90,9 @@ def render(tokenizer: Any, template: str | None, conversation: Conversation) -> 
 
 @contextmanager
 def _time_limit() -> Iterator[None]:
-    """Stops this thread's template. Some look through all the messages again for each one.
+    """Limits the CPU time of rendering in this thread. Some templates are quadratic in the messages.
 
-    Jinja has no time limit, but it calls a function for each attribute that a template reads.
+    Jinja has no time limit, but each attribute read is a function call, which a profile hook can interrupt.
     """
     deadline, calls = time.thread_time() + _RENDER_SECONDS, itertools.count()
 
@@ -109,7 +109,7 @@ def _time_limit() -> Iterator[None]:
 
 
 def _check_calls(chat: pb.Chat) -> None:
-    """Before any parsing, which holds the GIL and takes about 100 bytes for each value."""
+    """Runs before JSON parsing, which holds the GIL and takes about 100 bytes for each value."""
     if (count := sum(len(message.tool_calls) for message in chat.messages)) > _MAX_CALLS:
         raise invalid_argument("chat.messages", f"must hold at most {_MAX_CALLS:,} tool calls, got {count:,}")
     arguments = "".join(call.arguments for message in chat.messages for call in message.tool_calls)
@@ -141,7 +141,7 @@ def _parsed(call: pb.ToolCall) -> Any:
     """Templates expect an object. A client may send back broken arguments that some model once wrote."""
     try:
         arguments = json.loads(call.arguments or "{}")
-        json.dumps(arguments, ensure_ascii=False).encode()  # the tokenizer fails on half a character
+        json.dumps(arguments, ensure_ascii=False).encode()  # the tokenizer fails on a lone surrogate
     except (ValueError, RecursionError):
         return call.arguments
     return call.arguments if _is_too_deep(arguments) else arguments
@@ -156,8 +156,8 @@ def _is_too_deep(value: Any) -> bool:
     return depth > _MAX_ARGUMENT_DEPTH
 
 
-def _spelled_out(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
-    """For a template that knows no tools: the tools, the calls and their results as ordinary text."""
+def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+    """For a template without tool support: writes tools, calls and results into the messages' text."""
     plain = []
     results: dict[int, list[str]] = {}  # to append, by index in `plain`
     for message in messages:

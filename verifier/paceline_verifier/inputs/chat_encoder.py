@@ -13,8 +13,8 @@ from paceline_verifier.inputs.masking import Rendered
 
 
 @dataclass(frozen=True)
-class _Stretch:
-    """What lies between two of the template's control tokens."""
+class _Segment:
+    """The text between two of the template's control tokens."""
 
     tokens: slice
     text: str
@@ -22,7 +22,7 @@ class _Stretch:
 
 
 class ChatEncoder:
-    """The model's tokenizer reads the whole text. Stretches with a typed control token are read again."""
+    """Tokenizes the whole chat, then re-encodes as plain text each segment with a typed control token."""
 
     def __init__(self, tokenizer: Any, controls: ControlTokens) -> None:
         self._tokenizer = tokenizer
@@ -42,19 +42,19 @@ class ChatEncoder:
                 problem = "hold a control token, which this model's tokenizer cannot read as text: remove it"
                 raise invalid_argument("chat.messages", problem)
             return tokens
-        stretches = self._with_typed_tokens(rendered, tokens, encoded.encodings[0])
-        del encoded  # hundreds of bytes a token
-        if not stretches:
+        segments = self._with_typed_tokens(rendered, tokens, encoded.encodings[0])
+        del encoded  # it holds hundreds of bytes for each token
+        if not segments:
             return tokens
         result, done = [], 0
-        for stretch, as_text in zip(stretches, self._plain.encode(stretches), strict=True):
-            result += tokens[done : stretch.tokens.start] + as_text
-            done = stretch.tokens.stop
+        for segment, as_text in zip(segments, self._plain.encode(segments), strict=True):
+            result += tokens[done : segment.tokens.start] + as_text
+            done = segment.tokens.stop
         return result + tokens[done:]
 
-    def _with_typed_tokens(self, rendered: Rendered, tokens: list[int], encoding: Any) -> list[_Stretch]:
+    def _with_typed_tokens(self, rendered: Rendered, tokens: list[int], encoding: Any) -> list[_Segment]:
         spellings, text = self._controls.spellings, rendered.text
-        stretches = []
+        segments = []
         first_token = first_character = 0
         after: AddedToken | None = None
         typed = False
@@ -64,11 +64,11 @@ class ChatEncoder:
             # Offsets may leave out the spaces that a token swallows.
             part = part.lstrip() if after and after.rstrip else part
             part = part.rstrip() if before and before.lstrip else part
-            stretches.append(_Stretch(slice(first_token, end_token), part, after))
+            segments.append(_Segment(slice(first_token, end_token), part, after))
 
         for at in (at for at, token in enumerate(tokens) if token in spellings):
             token, (start, end) = tokens[at], encoding.token_to_chars(at)
-            # This also fails for a look-alike that the tokenizer normalised into the token.
+            # A look-alike that the tokenizer normalised into the token counts as typed too.
             if spellings[token] not in rendered.masked[start:end]:
                 typed = True
                 continue
@@ -77,7 +77,7 @@ class ChatEncoder:
             first_token, first_character, after, typed = at + 1, end, self._added[token], False
         if typed:
             close(len(tokens), len(text), None)
-        return stretches
+        return segments
 
 
 class _PlainTokenizer:
@@ -91,16 +91,16 @@ class _PlainTokenizer:
         self._backend.normalizer, self._backend.pre_tokenizer = original.normalizer, original.pre_tokenizer
         added = tokenizer.added_tokens_decoder
         ordinary = {index: token for index, token in added.items() if index not in controls.spellings}
-        # One of these stands for the token before a text, on which a sentencepiece prefix space depends.
+        # Placeholders for the control token before a segment: sentencepiece's prefix space depends on it.
         self._leads = {normalized: f"<{secrets.token_hex(12)}>" for normalized in (False, True)}
         leads = [AddedToken(lead, normalized=normalized) for normalized, lead in self._leads.items()]
         self._backend.add_tokens([*ordinary.values(), *leads])
         self._original_ids = {self._backend.token_to_id(each.content): at for at, each in ordinary.items()}
 
-    def encode(self, stretches: list[_Stretch]) -> Iterator[list[int]]:
-        texts = [(self._leads[each.after.normalized] if each.after else "") + each.text for each in stretches]
-        for stretch, text, encoding in zip(stretches, texts, self._backend.encode_batch(texts), strict=True):
-            yield list(self._tokens(text, encoding, first=1 if stretch.after else 0))
+    def encode(self, segments: list[_Segment]) -> Iterator[list[int]]:
+        texts = [(self._leads[each.after.normalized] if each.after else "") + each.text for each in segments]
+        for segment, text, encoding in zip(segments, texts, self._backend.encode_batch(texts), strict=True):
+            yield list(self._tokens(text, encoding, first=1 if segment.after else 0))
 
     def _tokens(self, text: str, encoding: Any, first: int) -> Iterator[int]:
         model = self._backend.model
@@ -108,7 +108,7 @@ class _PlainTokenizer:
             if token in self._original_ids:
                 yield self._original_ids[token]
             elif token in self._spellings and not self._is_unknown_text(token, text, encoding, at):
-                # The base vocabulary has it too, as sentencepiece's has </s>.
+                # The base vocabulary has this control token too (as with </s>), so encode it by character.
                 yield from (piece.id for each in model.id_to_token(token) for piece in model.tokenize(each))
             else:
                 yield token

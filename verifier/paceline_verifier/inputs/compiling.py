@@ -11,14 +11,14 @@ from paceline_engine.grammar.protocol import CompilerBusy, GrammarError
 from paceline_services.errors import invalid_argument, overloaded
 from paceline_verifier.inputs.structure import grammar_of
 
-# Each proposer compiles the grammar again, and a released one does so between its steps.
+# Proposers get only cheap grammars: each compiles it again, and older ones block their steps to do so.
 _DRAFT_SECONDS, _DRAFT_CHARACTERS = 0.05, 32 * 1024
-_INLINE_BYTES = 16 * 1024  # a larger request's grammar is written in a thread
+_INLINE_BYTES = 16 * 1024  # above this, the grammar's source is built in a thread
 
 
 @dataclass(frozen=True)
 class Compiled:
-    grammars: list[Grammar]  # at their start, one for each choice
+    grammars: list[Grammar]  # one for each choice, in its initial state
     for_drafts: str  # the source, if proposers can afford to compile it
 
 
@@ -28,7 +28,7 @@ async def compile_grammar(
     cleanup: ExitStack,
     in_thread: Callable[[Callable[[], tuple[str, str]]], Awaitable[tuple[str, str]]],
 ) -> Compiled | None:
-    """None if any text will do. `cleanup` gets to close the grammars. Raises RequestError."""
+    """None if the output is unconstrained. `cleanup` will close the grammars. Raises RequestError."""
     message = call.request
     size = message.structured_output.ByteSize() + sum(each.ByteSize() for each in message.chat.tools)
     write = partial(grammar_of, message)

@@ -38,12 +38,12 @@ class ControlTokens:
         return self._pattern.findall(text)
 
     def allowed_to(self, role: str) -> Collection[str]:
-        """An assistant sends back its own markup, and a system prompt may explain it. Neither ends a turn."""
+        """The control tokens that this role may hold: reasoning and tool markup, not turn markers."""
         return self._by_role.get(role, ())
 
 
 def _is_markup(token: str, written: str) -> bool:
-    """For a token that is not marked special. `written` is the template's text."""
+    """Whether a token that is not marked special is still a control token. `written` is the template."""
     if token in (*MARKERS, RESULT, END_RESULT) or _BARRED.fullmatch(token):
         return True
     return bool(_BRACKETED.fullmatch(token)) and not _HTML.fullmatch(token) and token in written

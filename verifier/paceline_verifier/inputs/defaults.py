@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# transformers' bookkeeping, and its switch for sampling, which vLLM does not read either.
+# Ignored without a warning: transformers' bookkeeping, and `do_sample`, which vLLM ignores too.
 _HARMLESS = ("transformers_version", "use_cache", "cache_implementation", "do_sample")
 
 

@@ -10,18 +10,18 @@ from paceline_services.errors import CONTEXT_LENGTH_EXCEEDED, invalid_argument
 T = TypeVar("T")
 
 SHORT_BYTES = 1 << 17
-_SLICE_CHARACTERS = SHORT_BYTES // 4  # so that a slice is a short text
+_SLICE_CHARACTERS = SHORT_BYTES // 4  # so that a slice has at most SHORT_BYTES
 # docs/api.md lists these limits. The last two grow with a very long context.
 _UNCOUNTED_BYTES = 1 << 20
 _MAX_TOKENS = 1 << 19
 _MAX_BYTES, _BYTES_PER_TOKEN = 1 << 22, 8
 
-# A thread and not a lock, because malloc keeps freed memory for the thread that had it.
+# One thread rather than a lock: malloc keeps freed memory per thread, so each thread would keep its peak.
 _long_work = ThreadPoolExecutor(1, "long-text")
 
 
 def run_by_size(size: int, work: Callable[[], T]) -> T:
-    """Runs work on a few bytes at once, and work on many after any other such work."""
+    """Runs small work in the calling thread. Large work runs one job at a time, to bound memory."""
     return work() if size <= SHORT_BYTES else _long_work.submit(work).result()
 
 
@@ -43,7 +43,7 @@ class TextLimit:
         return max(_MAX_BYTES, _BYTES_PER_TOKEN * self.context)
 
     def check_unrendered(self, size: int) -> None:
-        """A chat may be larger than its text, as templates leave out earlier reasoning."""
+        """A chat gets twice the limit of its rendered text, as templates may drop earlier reasoning."""
         self._check_bytes(size, 2 * self._max_bytes)
 
     def check_characters(self, text: str) -> None:

@@ -33,7 +33,7 @@ class Rendered:
 def mask_typed_tokens(
     conversation: Conversation, text: str, render: Callable[[Conversation], str], controls: ControlTokens
 ) -> Rendered:
-    """`text` is `render(conversation)`. It is kept, unless a typed token steered the template's own."""
+    """`text` is `render(conversation)`. It is kept, unless a typed token changed the template's output."""
     found = controls.find(text)
     mask = _Mask(controls, text, found)
     # A template may look for a tag in a message. One that is part of no control token does no harm.
@@ -46,7 +46,7 @@ def mask_typed_tokens(
     if len(masked := rendered.masked) == len(text) and rendered.text.lower() == text.lower():
         return Rendered(text, masked)  # a filter may have changed the case of a masked letter
     if tags != harmless:
-        # Let the template see the tokens that it looks for, if all that it does is cut them out.
+        # Unmask the tokens that the template searches for, if it uses them only to strip text.
         masked = render(mask.conversation(conversation, tags))
         if controls.find(masked) == own:
             return mask.unmask(masked)
@@ -54,7 +54,7 @@ def mask_typed_tokens(
 
 
 class _Mask:
-    """The stand-ins of one chat: characters that its text does not have."""
+    """Swaps a client's characters for stand-ins, which are characters that the chat does not contain."""
 
     def __init__(self, controls: ControlTokens, text: str, found: list[str]) -> None:
         self._controls = controls
@@ -93,7 +93,7 @@ class _Mask:
         return masked
 
     def _function(self, holder: dict[str, Any]) -> dict[str, Any]:
-        """Of a tool or a call."""
+        """Masks the `function` of a tool or a tool call."""
         return holder | {"function": {key: self._json(value) for key, value in holder["function"].items()}}
 
     def _json(self, value: Any) -> Any:
@@ -113,7 +113,7 @@ class _Mask:
                 if tag in text:
                     masked = masked.replace(self._without_edges(tag), tag)
         elif (word := text.strip()) and len(word) < len(self._found) and word.casefold() in self._found:
-            # The middle of a token, whose edges the template may add: "<" + key + ">".
+            # This may be the middle of a token whose edges the template adds: "<" + key + ">".
             masked = text.replace(word[0], self._stand_in(word[0]), 1)
         return masked
 

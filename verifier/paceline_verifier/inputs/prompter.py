@@ -27,7 +27,7 @@ def is_long(message: Input) -> bool:
 
 
 class Prompter:
-    """It is made before the weights load, so that a bad flag fails early."""
+    """The tokenizer and chat template. Built before the weights load, so that a bad flag fails early."""
 
     def __init__(self, checkpoint: Checkpoint, settings: VerifierSettings) -> None:
         self._tokenizer: Any = checkpoint.tokenizer
@@ -62,7 +62,7 @@ class Prompter:
         return self.decode([each for each in tokens if each not in self._hidden_in_chat], special_tokens=True)
 
     def prompt(self, message: Input, max_characters: int) -> list[int]:
-        """A longer text is refused unread: tokenizing megabytes takes seconds."""
+        """Text over `max_characters` is refused without being tokenized, which could take seconds."""
         field = message.WhichOneof("input") or "input"
         limit = TextLimit(field, max_characters, max_characters // self.longest_token, self._count)
         if isinstance(message, pb.GenerateStreamRequest) and field == "tokens":

@@ -10,12 +10,12 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
 from paceline_verifier.inputs.chat import allows_parallel_calls, offered_tools, parameters_of
 
-# One layout: free whitespace lets a model stall in it for ever, and leaves no token for the grammar to force.
+# Fixed whitespace: otherwise a model can emit it for ever, and the grammar can force no tokens as drafts.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 
 
 def grammar_of(message: pb.GenerateStreamRequest) -> tuple[str, str]:
-    """The field that asks for a grammar, and its source. Both are empty if any text will do."""
+    """The field that asks for a grammar, and its source. Both are empty for unconstrained output."""
     chat, tools = message.chat, offered_tools(message.chat)
     several = allows_parallel_calls(chat)
     if chat.tool_choice == pb.TOOL_CHOICE_NAMED:
@@ -52,7 +52,7 @@ def _escaped(regex: str) -> str:
 
 
 def _calls(tools: Sequence[pb.Tool], *, several: bool, beside_json: bool = False) -> str:
-    """Bare JSON, one call a line. Each schema stands alone, so that its references keep their meaning."""
+    """Bare JSON, one call a line. Each tool's schema is its own rule, so that its $refs still resolve."""
     openings = (_opening(tool.name, beside_json) for tool in tools)
     return "\n".join(
         [
@@ -67,7 +67,7 @@ def _calls(tools: Sequence[pb.Tool], *, several: bool, beside_json: bool = False
 
 
 def _opening(name: str, beside_json: bool) -> str:
-    """The lexer takes the longest match and never backs up, so one long literal would shut out JSON's "{"."""
+    """Split beside a JSON answer: the lexer never backtracks, so one long literal would capture its "{"."""
     lexemes = ["{", '"name"', ": ", f'"{name}"', ", ", '"arguments"', ": "]
     return " ".join(map(_literal, lexemes if beside_json else ["".join(lexemes)]))
 

@@ -51,7 +51,7 @@ class Literals:
 
 
 def _quoted(expressions: Iterable[nodes.Node]) -> set[str]:
-    """Those that are strings, and the strings in those that are lists."""
+    """The string constants among these expressions, including those inside lists and tuples."""
     found = set()
     for node in expressions:
         if isinstance(node, nodes.List | nodes.Tuple):

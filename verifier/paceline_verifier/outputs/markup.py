@@ -37,6 +37,7 @@ class Markup:
     def __init__(self, tools: Collection[str], *, may_reason: bool, reasoning: bool = False) -> None:
         """`reasoning` is true if the prompt already ends in <think>."""
         self._tools = tools
+        self._answer = self._lead if tools else self._text  # the first state after any reasoning
         self._state = self._reasoning if reasoning else self._start if may_reason else self._answer
         self._held = ""
         self._lead_read = 0  # how much of `_held` is known to be markers and punctuation
@@ -76,10 +77,6 @@ class Markup:
         if self._held:
             self._state = self._answer
         return bool(self._held)
-
-    def _answer(self, parts: Parts) -> bool:
-        self._state = self._lead if self._tools else self._text
-        return True
 
     def _text(self, parts: Parts) -> bool:
         openers = _OPENERS if self._tools else ()

@@ -1,4 +1,4 @@
-"""What a client reads of one sequence: its tokens as text, reasoning and tool calls."""
+"""Turns one sequence's tokens into text, reasoning and tool calls, and buffers them for the client."""
 
 import hashlib
 import time
@@ -18,7 +18,7 @@ _UNREAD_SECONDS = 10.0
 
 @dataclass
 class OutputDelta:
-    """Some tokens, and all that they add to the answer."""
+    """A run of new tokens, with the text, logprobs and tool calls that they produced."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
@@ -37,12 +37,12 @@ class OutputProcessor:
             request.tools, may_reason=request.may_reason, reasoning=request.reasoning_is_open
         )
         self._echo = [(request.echo, "")] if request.echo else []
-        # Oldest first. Each is small enough to become a message without holding the event loop.
+        # Oldest first. Each is small enough to serialise without blocking the event loop.
         self._unread: deque[OutputDelta] = deque()
         self._slice_tokens = tokens_in_slice(request.logprobs or 0)
         self._tokens = self._read_tokens = 0
         self.calls = 0
-        self.stopped = False  # by a stop string, or by the only call that is allowed
+        self.stopped = False  # by a stop string, or by the first call when parallel calls are off
 
     def push(self, token: int, source: str, logprob: Logprob | None, *, last: bool) -> None:
         if not self._unread or len(self._unread[-1].tokens) >= self._slice_tokens:
@@ -71,19 +71,19 @@ class OutputProcessor:
 
     @property
     def neglected(self) -> bool:
-        """Whether more has piled up than a reader may leave, and not just for a moment."""
+        """Whether the client reads too slowly: the backlog is over its limit, and its oldest part stale."""
         too_much = self._tokens - self._read_tokens > self._request.max_unread
         return too_much and time.monotonic() - self._unread[0].since > _UNREAD_SECONDS
 
     def read_slice(self) -> OutputDelta:
-        """The oldest of what is unread. A slow reader gets more at a time, up to a slice."""
+        """The oldest unread delta. Tokens that arrive between reads share one, up to a size limit."""
         delta = self._unread.popleft() if self._unread else OutputDelta()
         delta.spans[:0], self._echo = self._echo, []
         self._read_tokens += len(delta.tokens)
         return delta
 
     def read(self) -> OutputDelta:
-        """All that is unread."""
+        """All unread deltas, merged into one."""
         delta = self.read_slice()
         while self._unread:
             more = self.read_slice()
@@ -95,5 +95,5 @@ class OutputProcessor:
         return delta
 
     def _call_id(self) -> str:
-        """The same on every verifier. Mistral's templates insist on nine letters or digits."""
+        """Deterministic, so that failover keeps it. Mistral's templates require nine letters or digits."""
         return hashlib.sha256(f"{self._request.sampling.key} {self.calls}".encode()).hexdigest()[:9]

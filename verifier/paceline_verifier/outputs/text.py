@@ -1,4 +1,4 @@
-"""From tokens to text, one token at a time."""
+"""Incremental detokenisation, and the search for stop strings."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -22,25 +22,25 @@ class Detokenizer:
         self._retry_at = 0  # how many tokens must be pending before all are decoded again
 
     def push(self, token: int) -> str:
-        """Returns the text that is now certain; a character that is still incomplete waits."""
+        """Returns the new text. An incomplete character is held back until its last byte arrives."""
         self._pending.append(token)
         # A logit bias can keep thousands of tokens waiting, too many to decode again for each new one.
         if (count := len(self._pending)) > _LONGEST_CONTEXT:
             if count < self._retry_at or not _is_certain(self._decode(self._pending[-_LONGEST_CONTEXT:])):
                 return ""
-            self._retry_at = count * 9 // 8  # under byte fallback, a clean ending can be part of a bad run
+            self._retry_at = count * 9 // 8  # back off: the tail may decode cleanly while the whole does not
         if not _is_certain(text := self.rest()):
             return ""
         self._context, self._pending, self._retry_at = self._pending, [], 0
         return text
 
     def rest(self) -> str:
-        """The text of the tokens that wait."""
+        """The text of the pending tokens, even if it ends in an incomplete character."""
         before, whole = self._decode(self._context), self._decode(self._context + self._pending)
-        # Not simply a prefix: a prompt can end in half a character.
+        # `before` is not always a prefix of `whole`: a prompt can end inside a character.
         known = os.path.commonprefix([before, whole])  # noqa: RUF071
         if known != before and not before.endswith(_BROKEN) and whole.startswith(_BROKEN, len(known)):
-            # Under byte fallback one bad byte spoils its whole run, even the characters already sent.
+            # Under byte fallback, one invalid byte turns its whole run into U+FFFD, even text already sent.
             return self._decode(self._pending)
         return whole[len(known) :]
 
@@ -50,7 +50,7 @@ def _is_certain(text: str) -> bool:
 
 
 def _last_piece(decode: Callable[[list[int]], str], prompt: list[int]) -> list[int]:
-    """The prompt's last whole characters, or else the unfinished one that follows them."""
+    """The tokens of the prompt's last character, which may be incomplete."""
     for end in range(len(prompt), max(0, len(prompt) - _LONGEST_CHARACTER), -1):
         for start in reversed(range(end)):
             if (text := decode(prompt[start:end])) and _BROKEN not in text:
@@ -71,7 +71,7 @@ class StopScanner:
 
     def push(self, text: str) -> str:
         text, stops = self.held + text, list(zip(self._stops, self._starts, strict=True))
-        # The one that is complete first, so that the result does not depend on how the text was cut.
+        # Take the stop string that ends first, so that the result does not depend on chunking.
         if found := [(at + len(stop), at) for stop, start in stops if (at := text.find(stop, start)) >= 0]:
             self.held, self.stopped = "", True
             return text[: min(found)[1]]
@@ -82,7 +82,7 @@ class StopScanner:
 
 
 def start_of_partial(text: str, stop: str, start: int = 0) -> int:
-    """Where the longest ending of `text[start:]` that could grow into `stop` begins."""
+    """Where the longest suffix of `text[start:]` that is a prefix of `stop` begins."""
     at = text.find(stop[0], max(start, len(text) - len(stop) + 1))
     if at < 0:
         return len(text)
@@ -90,7 +90,7 @@ def start_of_partial(text: str, stop: str, start: int = 0) -> int:
 
 
 def _overlap(text: str, stop: str, most: int) -> int:
-    """The greatest length, up to `most`, of an ending of `text` that starts `stop`.
+    """The greatest length, up to `most`, of a suffix of `text` that is a prefix of `stop`.
 
     Trying each length takes a step for every character of a text such as "aaa...". A length of at least
     `half` is right if its first and its last `half` characters both match, and each is one search.

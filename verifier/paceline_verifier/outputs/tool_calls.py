@@ -65,7 +65,7 @@ class Dialect:
 
     opener: str
     closer: str = ""
-    call_prefix: str = "{"  # how each call starts; this selects the reader
+    call_prefix: str = "{"  # how each call starts; dialects with the same prefix need the same reader
     reader: Callable[[], CallReader] = JsonCallReader
 
 

@@ -12,7 +12,7 @@ from paceline_gateway.http_api import shapes
 from paceline_gateway.http_api.encoded import Document
 from paceline_gateway.http_api.errors import in_openai_terms
 from paceline_gateway.http_api.openai.bodies import GenerationBody
-from paceline_gateway.http_api.openai.receivers import Held, StreamedChoices, WholeChoices
+from paceline_gateway.http_api.openai.receivers import AnswerSize, StreamedChoices, WholeChoices
 from paceline_gateway.http_api.openai.translation import Generation
 from paceline_gateway.service import GatewayService
 from paceline_services.protocol import limits
@@ -20,9 +20,9 @@ from paceline_services.protocol.validation import validate_generate
 
 T = TypeVar("T")
 
-# Of a list of prompts. The others wait here, so that a long list neither fills a queue nor is refused by one.
+# The most choices of a list of prompts that run at once. The rest wait here, not in a verifier's queue.
 _CHOICES_AT_ONCE = 64
-_EXTRA_PROMPTS = 256  # that all of a tenant's lists may run at once, beyond one each
+_EXTRA_PROMPTS = 256  # running prompts of all of a tenant's lists, beyond each list's first
 _ADDED_TOKENS = 4  # the most that a tokenizer is taken to put around a text, such as BOS
 
 
@@ -45,7 +45,7 @@ class Answering:
         self._final_usage = bool(options and options.include_usage)
         self._created = int(time.time())
         self._model = ""
-        self._held = Held(call.charge_answer)
+        self._answer_size = AnswerSize(call.charge_answer)
         self._finished = 0
         # Sums over the prompts that have ended.
         self._usage = pb.Usage()
@@ -55,15 +55,15 @@ class Answering:
 
     @property
     def copied_bytes(self) -> int:
-        """What the prompts that run together take for their copies of the options, beyond the body's own."""
+        """The extra memory for the copies of the options that concurrently running prompts hold."""
         shared = self._prompts[0].shared
         return 0 if shared is None else (self._at_once - 1) * shared.ByteSize()
 
     async def whole(self) -> Document:
-        """A shapes.Answer."""
+        """The encoded shapes.Answer."""
 
         async def generate(prompt: int, request: pb.GenerateStreamRequest) -> list[Document]:
-            receiver = WholeChoices(request, prompt * self._n, self._with_token_ids, self._held)
+            receiver = WholeChoices(request, prompt * self._n, self._with_token_ids, self._answer_size)
             await self._service.run(self._call, request, receiver, self._at_once)
             self._count(receiver.last)
             return await receiver.documents()
@@ -93,7 +93,9 @@ class Answering:
             if self._running_usage:
                 length = await self._prompt_length(request)
                 self._so_far.prompt_tokens += length
-            receiver = StreamedChoices(request, prompt * self._n, self._with_token_ids, self._held, deliver)
+            receiver = StreamedChoices(
+                request, prompt * self._n, self._with_token_ids, self._answer_size, deliver
+            )
             await self._service.run(self._call, request, receiver, self._at_once)
             self._count(receiver.last)
             receiver.start_over()  # the prompt's logprobs have been sent, and count no longer
@@ -110,13 +112,13 @@ class Answering:
             await send(_with_choice(chunk, choice) if choice else chunk)
 
     async def _check_list(self, *, whole: bool) -> None:
-        """Refuses a list whose prompts are too much together, before any runs. The core checks each alone."""
+        """Checks the limits on a list's totals before any prompt runs. The service checks each prompt."""
         first, count = self._prompts[0], len(self._prompts)
         if (shared := first.shared) is None:
             return
         sampling = shared.sampling
         with in_openai_terms(first.parameters):
-            # So that an option out of range is named, and not its product.
+            # First, so that an option out of range is reported itself, and not as too large a total.
             validate_generate(replace(first, request=pb.GenerateStreamRequest(prompt="")).in_full())
             limits.check_predictions(shared.prediction, count)
             ids = sum(len(each.request.tokens.ids) for each in self._prompts)
@@ -141,22 +143,22 @@ class Answering:
         waiting, results = enumerate(self._prompts), dict[int, T]()
         extra, tenant, unstarted = self._service.extra_prompts, self._call.key.tenant, self._at_once - 1
 
-        async def take_turns() -> None:
+        async def worker() -> None:
             nonlocal unstarted
             for index, prompt in waiting:
                 while unstarted and extra[tenant] < _EXTRA_PROMPTS:
                     unstarted -= 1
                     extra[tenant] += 1
-                    group.create_task(take_turns()).add_done_callback(lambda _: extra.subtract([tenant]))
+                    group.create_task(worker()).add_done_callback(lambda _: extra.subtract([tenant]))
                 with in_openai_terms(prompt.parameters):
                     results[index] = await work(index, prompt.in_full())
 
         async with asyncio.TaskGroup() as group:
-            group.create_task(take_turns())
+            group.create_task(worker())
         return [results[index] for index in sorted(results)]
 
     async def _prompt_length(self, request: pb.GenerateStreamRequest) -> int:
-        """A verifier reports it only at the end."""
+        """Tokenizes the prompt, because a verifier reports its length only in the last message."""
         if request.HasField("tokens"):
             return len(request.tokens.ids)
         question = pb.TokenizeRequest(model=request.model, prompt=request.prompt)

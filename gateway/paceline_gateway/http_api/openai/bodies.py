@@ -1,4 +1,4 @@
-"""The request bodies. Only types are checked here: ranges are checked once, for both APIs, in the core."""
+"""The request bodies. Only types are checked here; `validate_generate` checks ranges for HTTP and gRPC."""
 
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
@@ -29,9 +29,9 @@ class Body(BaseModel):
     # null is the same as leaving a field out.
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False, defer_build=True)
 
-    # Fields of other servers that would change the answer, each with the values that ask for nothing.
+    # Unsupported fields that would change the answer. Each gets a 400, unless it has a value listed here.
     refused: ClassVar[dict[str, tuple[object, ...]]] = {}
-    # Fields that do not change an answer anywhere.
+    # Fields that are accepted and ignored, because they cannot change an answer.
     ignored: ClassVar[frozenset[str]] = frozenset()
 
 

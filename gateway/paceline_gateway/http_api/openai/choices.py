@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from itertools import islice
 from typing import Any
 
@@ -32,15 +33,9 @@ class _Offsets:
             self._next += len(self._decoder.decode(piece))
         return offsets
 
-    def copy(self) -> "_Offsets":
-        other = _Offsets()
-        other._decoder.setstate(self._decoder.getstate())
-        other._next = self._next
-        return other
-
 
 class PromptLogprobs:
-    """The start of the lists in CompletionLogprobs. It is encoded once, and shared by a prompt's choices."""
+    """A prompt's entries in CompletionLogprobs, encoded once and shared by all of its choices."""
 
     def __init__(self) -> None:
         self.lists = {name: EncodedList() for name in shapes.CompletionLogprobs.__annotations__}
@@ -79,7 +74,7 @@ class ChoiceWriter:
         self._with_spans = request.speculation.return_spans
         self._with_token_ids = with_token_ids
         self._calls = 0
-        self._offsets = prompt.offsets.copy() if prompt else _Offsets()
+        self._offsets = deepcopy(prompt.offsets) if prompt else _Offsets()
 
     def opening(self) -> shapes.Choice:
         """A chat's first chunk."""
@@ -209,7 +204,7 @@ def _echoed(prompt: list[bytes], choice: pb.Choice) -> Iterator[bytes]:
 
 
 def _spelling(token: pb.TokenLogprob) -> str:
-    """Parts of characters are written as OpenAI does, which keeps them apart as keys."""
+    """A partial character is spelled "bytes:...", as OpenAI does, so that such keys stay distinct."""
     try:
         token.token_bytes.decode()
     except UnicodeDecodeError:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.access.byte_budget import Charge
@@ -16,13 +16,14 @@ from paceline_gateway.http_api.openai.choices import (
 )
 from paceline_services.protocol import limits
 
+C = TypeVar("C", WholeChoice, ChoiceWriter)
 # Gets a part, one of its choices, and that choice as OpenAI's.
 SendChoice: TypeAlias = Callable[
     [pb.GenerateStreamResponse, pb.Choice, shapes.Choice | Document], Awaitable[None]
 ]
 
 
-class Held:
+class AnswerSize:
     """The bytes of JSON that the gateway holds for one HTTP request, over all of its prompts."""
 
     def __init__(self, charge: Charge) -> None:
@@ -35,17 +36,18 @@ class Held:
         self._charge(self._size)
 
 
-class _Choices:
+class _Choices(Generic[C]):
     whole: bool
 
     def __init__(
-        self, request: pb.GenerateStreamRequest, first_index: int, with_token_ids: bool, held: Held
+        self, request: pb.GenerateStreamRequest, first_index: int, with_token_ids: bool, total: AnswerSize
     ) -> None:
         self._request = request
         self._first_index = first_index
         self._with_token_ids = with_token_ids
-        self._held = held
+        self._answer_size = total
         self._size = 0
+        self._choices: dict[int, C] = {}
         self._prompt: PromptLogprobs | None = None
         # The latest part. The last one has the totals.
         self.last = pb.GenerateStreamResponse()
@@ -65,20 +67,14 @@ class _Choices:
 
     def _grow(self, size: int) -> None:
         self._size += size
-        self._held.add(size)
+        self._answer_size.add(size)
 
     def _writer(self, index: int) -> ChoiceWriter:
         return ChoiceWriter(self._first_index + index, self._request, self._with_token_ids, self._prompt)
 
 
-class WholeChoices(_Choices):
+class WholeChoices(_Choices[WholeChoice]):
     whole = True
-
-    def __init__(
-        self, request: pb.GenerateStreamRequest, first_index: int, with_token_ids: bool, held: Held
-    ) -> None:
-        super().__init__(request, first_index, with_token_ids, held)
-        self._choices: dict[int, WholeChoice] = {}
 
     async def take(self, part: pb.GenerateStreamResponse) -> None:
         self.last = part
@@ -107,7 +103,7 @@ class WholeChoices(_Choices):
         return self._choices[delta.index]
 
 
-class StreamedChoices(_Choices):
+class StreamedChoices(_Choices[ChoiceWriter]):
     whole = False
 
     def __init__(
@@ -115,22 +111,21 @@ class StreamedChoices(_Choices):
         request: pb.GenerateStreamRequest,
         first_index: int,
         with_token_ids: bool,
-        held: Held,
+        total: AnswerSize,
         send: SendChoice,
     ) -> None:
-        super().__init__(request, first_index, with_token_ids, held)
+        super().__init__(request, first_index, with_token_ids, total)
         self._send = send
-        self._writers: dict[int, ChoiceWriter] = {}
 
     async def take(self, part: pb.GenerateStreamResponse) -> None:
         self.last = part
-        if not self._writers and self._request.HasField("chat"):
+        if not self._choices and self._request.HasField("chat"):
             # In order and before any text, as the accumulator of OpenAI's library needs them.
             for index in range(self._request.sampling.n or 1):
                 await self._send(part, pb.Choice(), self._begin(index).opening())
         for delta in part.choices:
             choice: shapes.Choice | Document
-            if writer := self._writers.get(delta.index):
+            if writer := self._choices.get(delta.index):
                 choice = writer.part(delta)
             elif self._prompt:
                 await self._prompt.place(delta)
@@ -140,5 +135,5 @@ class StreamedChoices(_Choices):
             await self._send(part, delta, choice)
 
     def _begin(self, index: int) -> ChoiceWriter:
-        self._writers[index] = writer = self._writer(index)
+        self._choices[index] = writer = self._writer(index)
         return writer

@@ -42,9 +42,9 @@ class Generation:
     """The request for one prompt."""
 
     request: pb.GenerateStreamRequest
-    # From its paths to the parameters that they came from, where that depends on the body.
+    # For error messages: field paths to the body's parameter names, where those vary by request.
     parameters: dict[str, str]
-    # In a list, `request` has only the prompt, and these are the options of all. A copy waits for its turn.
+    # For a list of prompts: their common options, copied only when a prompt runs. `request` lacks them.
     shared: pb.GenerateStreamRequest | None = None
 
     def in_full(self) -> pb.GenerateStreamRequest:
@@ -180,7 +180,7 @@ def _shared(body: bodies.GenerationBody) -> Generation:
 
 
 def _forms(body: bodies.GenerationBody) -> list[tuple[str, pb.StructuredOutput]]:
-    """Every form that the body asks for, with the parameter that does."""
+    """Each structured output that the body asks for, with the name of the parameter that asks."""
     structured = body.structured_outputs or bodies.StructuredOutputs.model_construct()
     schemas = {"guided_json": body.guided_json, "structured_outputs.json": structured.json_schema}
     regexes = {"guided_regex": body.guided_regex, "structured_outputs.regex": structured.regex}
