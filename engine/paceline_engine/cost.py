@@ -2,38 +2,95 @@
 
 import math
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
 from paceline_engine.runner import Runner
 
-# Fitted to benchmarks/steps.py: the corner between the two limits, the part of a row's arithmetic that
-# reading the weights does not hide, and the part of a full tile's work that is done for any number of rows.
-_SHARPNESS, _UNHIDDEN, _TILE_OVERHEAD = 8, 0.1, 0.25
+# Fitted to benchmarks/steps.py.
+_SHARPNESS = 8  # of the roofline's corner
+_UNHIDDEN = 0.1  # the part of a row's arithmetic that does not overlap with reading the weights
+_TILE_OVERHEAD = 0.25  # what an empty row of a tile costs, against a used one
+
+_LEARNED = ("floor", "per_row", "per_cached", "per_attended")
 _LEARNING_RATE, _FASTEST_LEARNING = 0.15, 0.5
-_LARGEST_SURPRISE = 0.5  # in log time; one stall must not rewrite the model
+_LARGEST_SURPRISE = 0.5  # in log time, so that one stall cannot rewrite the model
 _PROBE_ROWS = 24
 
 
 @dataclass
 class StepCost:
-    """A roofline: a step takes the time to read the weights, or to compute its rows, whichever is longer."""
+    """The products' time is a roofline: reading the weights or computing the rows, whichever is longer.
 
-    floor: float
-    per_row: float
-    in_experts: float = 0.0  # the part of the weights
-    experts_used: float = 1.0  # the part of those that one row reads
-    tile_rows: int = 1  # the kernels take this many together, so the one after costs most
+    Attention adds to that. `at` gives the cost for a batch's contexts; without it, they count as empty.
+    """
+
+    floor: float  # seconds to read the weights
+    per_row: float  # seconds to compute one row's products
+    per_cached: float = 0.0  # seconds to read one token's keys and values
+    per_attended: float = 0.0  # seconds for one row to attend to one token
+    in_experts: float = 0.0  # the part of the weights that lies in experts
+    experts_used: float = 1.0  # the part of the experts that one row reads
+    tile_rows: int = 1  # the kernels work in tiles of this many rows, so cost rises in steps
+    cached: int = 0  # tokens of context in the whole batch
+    context: float = 0.0  # tokens that an average row attends to
+
+    def at(self, contexts: Collection[int]) -> "StepCost":
+        """For decoding sequences of these lengths."""
+        return replace(self, cached=sum(contexts), context=sum(contexts) / max(1, len(contexts)))
+
+    def of(self, spans: Collection[Span]) -> float:
+        """Seconds for exactly this step."""
+        return self._at_spans(spans).seconds(_rows(spans))
 
     def seconds(self, rows: float) -> float:
         reading = self._reading(rows) + _UNHIDDEN * self.per_row * max(0.0, rows - 1)
         empty = -rows % self.tile_rows
         computing = (rows + _TILE_OVERHEAD * empty) * self.per_row
-        return float(reading * (1 + (computing / reading) ** _SHARPNESS) ** (1 / _SHARPNESS))
+        products = reading * (1 + (computing / reading) ** _SHARPNESS) ** (1 / _SHARPNESS)
+        return float(products + self.cached * self.per_cached + rows * self.context * self.per_attended)
+
+    @property
+    def row_seconds(self) -> float:
+        """What one more row costs, once the free ones are used."""
+        return self.per_row + self.context * self.per_attended
+
+    @property
+    def free_rows(self) -> int:
+        """How many rows cost about what one does."""
+        return max(1, int(self.floor / self.row_seconds))
+
+    def prefill_seconds(self, rows: int, start: int = 0) -> float:
+        """For `rows` tokens that follow `start` cached ones."""
+        return rows * (self.per_row + self.per_attended * (start + rows / 2))
+
+    def prefill_rows(self, seconds: float, start: int = 0) -> int:
+        """The inverse of `prefill_seconds`."""
+        first = self.per_row + self.per_attended * start
+        return int(2 * seconds / (first + math.sqrt(first**2 + 2 * self.per_attended * seconds)))
+
+    def observe(self, spans: Collection[Span], seconds: float) -> None:
+        """Corrects each learned term by its share of the prediction, so that all stay true for any batch."""
+        step, rows = self._at_spans(spans), _rows(spans)
+        predicted = step.seconds(rows)
+        surprise = max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, math.log(max(seconds, 1e-9) / predicted)))
+        # A long step has averaged the noise out, and counts for more.
+        correction = surprise * min(_FASTEST_LEARNING, _LEARNING_RATE * predicted / self.floor)
+        for term in _LEARNED:
+            value = getattr(self, term)
+            setattr(step, term, value * 1.01)
+            share = math.log(step.seconds(rows) / predicted, 1.01)
+            setattr(step, term, value)
+            setattr(self, term, value * math.exp(correction * share))
+
+    def _at_spans(self, spans: Collection[Span]) -> "StepCost":
+        attended = sum(len(span.tokens) * (span.start + span.end) / 2 for span in spans)
+        return replace(self, cached=sum(span.start for span in spans), context=attended / _rows(spans))
 
     def _reading(self, rows: float) -> float:
-        """More rows touch more experts, as if each chose its own at random."""
+        """More rows read more experts, as if each row chose its own at random."""
         if not self.in_experts:
             return self.floor
         unused = 1 - self.experts_used
@@ -41,43 +98,36 @@ class StepCost:
             self.floor * (1 - self.in_experts * unused ** max(rows, 1)) / (1 - self.in_experts * unused)
         )
 
-    def rows_within(self, seconds: float) -> int:
-        return int(seconds / self.per_row)
 
-    @property
-    def free_rows(self) -> int:
-        """How many rows cost about what one does."""
-        return max(1, self.rows_within(self.floor))
-
-    def observe(self, rows: int, seconds: float) -> None:
-        """Moves each limit by its part in the prediction, so that both stay true at any batch size."""
-        predicted = self.seconds(rows)
-        surprise = max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, math.log(max(seconds, 1e-9) / predicted)))
-        floor_part = math.log(replace(self, floor=self.floor * 1.01).seconds(rows) / predicted, 1.01)
-        # A long step has averaged the noise out, and counts for more.
-        correction = surprise * min(_FASTEST_LEARNING, _LEARNING_RATE * predicted / self.floor)
-        self.floor *= math.exp(correction * floor_part)
-        self.per_row *= math.exp(correction * (1 - floor_part))
+def _rows(spans: Collection[Span]) -> int:
+    return sum(len(span.tokens) for span in spans)
 
 
 def measure_cost(runner: Runner) -> StepCost:
     """Times a few steps, which also warms the model up. It overwrites the pool's first pages."""
 
     def best_of(repeats: int, rows: int) -> float:
-        span = Span(
-            [row % runner.vocabulary_size for row in range(rows)], 0, range(pages_for(rows)), outputs=rows
-        )
+        tokens = [row % runner.vocabulary_size for row in range(rows)]
         times = []
         for _ in range(repeats):
             start = time.perf_counter()
-            runner.run([span])
+            runner.run([Span(tokens, 0, range(pages_for(rows)), outputs=rows)]).host_logits()
             times.append(time.perf_counter() - start)
         return min(times)
 
     rows = min(_PROBE_ROWS, runner.max_model_len, runner.pool.pages * PAGE_SIZE)
     floor, wide = best_of(3, 1), best_of(2, rows)
     backend = runner.backend
-    cost = StepCost(floor, 0.0, backend.in_experts, backend.experts_used, backend.tile_rows)
-    # If these rows were still free, where the corner lies is unknown; larger steps will tell.
+    cost = StepCost(
+        floor,
+        0.0,
+        in_experts=backend.in_experts,
+        experts_used=backend.experts_used,
+        tile_rows=backend.tile_rows,
+    )
+    # If these rows were still free, the corner lies somewhere beyond them. Larger steps will locate it.
     cost.per_row = wide / rows / (1 if wide > 1.3 * cost.seconds(rows) else 2)
+    # Timing a long context would slow the start, so attention begins from the cache's size, and is learned.
+    token_share = runner.pool.page_bytes / PAGE_SIZE / runner.weight_bytes
+    cost.per_cached, cost.per_attended = floor * token_share, cost.per_row * token_share
     return cost

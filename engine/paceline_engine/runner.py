@@ -9,6 +9,7 @@ import torch
 from paceline_engine.batch import Batch, Span, StepOutput
 from paceline_engine.cache.pages import Moves
 from paceline_engine.cache.pool import KVPool, KVShape
+from paceline_engine.sampling.samples import SampleRequest, Samples, sample_on_host
 from paceline_engine.vocabulary import Vocabulary
 
 
@@ -73,3 +74,7 @@ class Runner:
             with torch.inference_mode():
                 logits.index_fill_(1, self._gaps, -torch.inf)
         return StepOutput(logits, batch.span_outputs)
+
+    def step(self, spans: Sequence[Span], requests: Sequence[SampleRequest], moves: Moves) -> list[Samples]:
+        """`run`, and then the sampler, with one request for each span."""
+        return sample_on_host(self.run(spans, moves), requests)

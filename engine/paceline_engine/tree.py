@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 ROOT = -1  # the parent of a node that follows the last committed token
+MAX_TREE_NODES = 256  # verifiers and proposers of every release must agree on this
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,8 +15,19 @@ class Tree:
     parents: tuple[int, ...] = ()
     probabilities: tuple[float, ...] = ()
 
+    @staticmethod
+    def chain(tokens: Sequence[int], probabilities: Sequence[float]) -> "Tree":
+        return Tree(tuple(tokens), tuple(range(ROOT, len(tokens) - 1)), tuple(probabilities))
+
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def paths(self) -> list[tuple[int, ...]]:
+        """The tokens from the root to each row of a step: the root's own empty path, then every node's."""
+        paths: list[tuple[int, ...]] = [()]
+        for token, parent in zip(self.tokens, self.parents, strict=True):
+            paths.append((*paths[1 + parent], token))
+        return paths
 
     def child(self, parent: int, token: int) -> int | None:
         for node in range(parent + 1, len(self.tokens)):

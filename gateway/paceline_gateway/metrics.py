@@ -3,7 +3,7 @@
 import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from paceline_services.serving.metrics_endpoint import LATENCY_BUCKETS
+from paceline_services.telemetry.buckets import LATENCY_BUCKETS
 
 
 class GatewayMetrics:

@@ -10,16 +10,17 @@ from itertools import zip_longest
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import PageAllocator
 from paceline_engine.cost import StepCost
+from paceline_engine.drafting.session import Options, Session
 from paceline_engine.grammar.masks import Grammars
 from paceline_engine.runner import Runner
 from paceline_engine.settings import EngineSettings
 from paceline_engine.vocabulary import Vocabulary
 from paceline_proposer.metrics import DraftMetrics
-from paceline_proposer.session import Options, Session
+from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH
 
 log = logging.getLogger(__name__)
 
-# Prefill gets this many floors' worth of rows in a step that others wait on, and this many when none does.
+# A step's prefill rows, in multiples of the free rows: beside sessions that are drafting, and without any.
 _PREFILL_FLOORS_SHARED, _PREFILL_FLOORS_ALONE = 2, 32
 # How long a step waits for grammars' masks after its forward pass: with no other session, and with some.
 _MASK_WAIT_ALONE, _MASK_WAIT_SHARED = 0.05, 0.003
@@ -34,7 +35,8 @@ class ScheduledSession:
     # Called when the session has a tree to send, and when the drafter has dropped it.
     deliver: Callable[[], None]
     declined: Callable[[], None]
-    last_served: int = 0
+    last_served: int = 0  # the number of the last step that it was in
+    prefix_hash: int = EMPTY_PREFIX_HASH
 
 
 class Drafter:
@@ -73,25 +75,24 @@ class Drafter:
         """The next step. Sessions that have reached their goal are delivered instead."""
         active = self._in_fair_order()
         awaited = [
-            scheduled
-            for scheduled in active
-            if scheduled.session.goal and scheduled.session.goal.verifying is None
+            scheduled for scheduled in active if scheduled.session.goal and scheduled.session.goal.awaited
         ]
         if streams := {scheduled.stream for scheduled in awaited}:
-            # Nobody waits for drafting ahead, so it yields to those who do wait. Another verifier's
-            # catching up does not: that verifier asks for no tree until it is done.
+            # Drafting ahead yields to trees that a verifier is waiting for. Another verifier's prefill does
+            # not yield, because that verifier asks for no tree until the prefill is done.
             active = awaited + [
                 scheduled
                 for scheduled in active
                 if scheduled.stream not in streams and scheduled.session.backlog
             ]
         rows = self._settings.max_num_batched_tokens
-        # Of all sessions: one that is idle now may ask at any moment, and a step cannot be interrupted.
+        # Idle sessions count too: one may ask at any moment, and a long step cannot be interrupted.
         catching_up = all(scheduled.session.backlog > self.cost.free_rows for scheduled in self.sessions)
         prefill_rows = self.cost.free_rows * (
             _PREFILL_FLOORS_ALONE if catching_up else _PREFILL_FLOORS_SHARED
         )
-        width = max(1, round(self.cost.floor / self.cost.per_row / max(1, len(active))))
+        cost = self.cost.at([scheduled.session.slots_needed for scheduled in active])
+        width = max(1, round(cost.floor / cost.row_seconds / max(1, len(active))))
         planned: dict[ScheduledSession, Span] = {}
         for scheduled in active:
             session = scheduled.session
@@ -107,7 +108,7 @@ class Drafter:
                 rows -= len(span.tokens)
                 prefill_rows -= len(span.tokens) if prefilling else 0
             else:
-                if session.goal and session.goal.verifying is None:
+                if session.goal and session.goal.awaited:
                     scheduled.deliver()
                 session.goal = None
         return planned
@@ -118,12 +119,12 @@ class Drafter:
 
     async def step(self, planned: dict[ScheduledSession, Span]) -> None:
         spans = list(planned.values())
-        masks = [task for scheduled, span in planned.items() if (task := scheduled.session.fetch_masks(span))]
+        requests = [scheduled.session.sample_request(span) for scheduled, span in planned.items()]
+        fetches = (each.session.fetch_masks(request) for each, request in zip(planned, requests, strict=True))
+        masks = [task for task in fetches if task]
         start = time.perf_counter()
         try:
-            outputs = await asyncio.to_thread(
-                lambda: self.runner.run(spans, self.allocator.moves).host_logits()
-            )
+            outputs = await asyncio.to_thread(self.runner.step, spans, requests, self.allocator.moves)
         except Exception:
             log.exception("a step of %s failed; dropping its %d sessions", self.name, len(planned))
             for scheduled in planned:
@@ -131,17 +132,17 @@ class Drafter:
             return
         waited = await _wait_for_masks(masks, alone=len(self.sessions) == 1)
         self._steps += 1
-        for (scheduled, span), logits in zip(planned.items(), outputs, strict=True):
-            scheduled.session.absorb(span, logits)
+        for (scheduled, span), samples in zip(planned.items(), outputs, strict=True):
+            scheduled.session.absorb(span, samples)
             scheduled.last_served = self._steps
         seconds, rows = time.perf_counter() - start - waited, sum(len(span.tokens) for span in spans)
-        self.cost.observe(rows, seconds)
+        self.cost.observe(spans, seconds)
         self._metrics.stepped(rows, seconds)
         for scheduled in planned:
             goal = scheduled.session.goal
             assert goal
             goal.compute_seconds += seconds
-            if goal.verifying is not None and not scheduled.session.backlog:
+            if not (goal.awaited or scheduled.session.backlog):
                 scheduled.deliver()
 
     def _in_fair_order(self) -> list[ScheduledSession]:
@@ -156,7 +157,7 @@ class Drafter:
         return [scheduled for turn in turns for scheduled in turn if scheduled]
 
     def _make_room(self, scheduled: ScheduledSession, planned: dict[ScheduledSession, Span]) -> bool:
-        """Reserves the session's pages, at the expense of a verifier that holds more than this one would."""
+        """Reserves the session's pages. When they run out, the verifier with the most loses sessions."""
         session = scheduled.session
         session.reuse_prefix()
         while not session.table.reserve(session.slots_needed):

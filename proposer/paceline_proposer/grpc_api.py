@@ -68,7 +68,12 @@ class ProposerApi:
         return pb.Load(
             sessions=sum(len(drafter.sessions) for drafter in drafters),
             costs={
-                drafter.name: pb.StepCost(floor_seconds=drafter.cost.floor, row_seconds=drafter.cost.per_row)
+                drafter.name: pb.StepCost(
+                    floor_seconds=drafter.cost.floor,
+                    row_seconds=drafter.cost.per_row,
+                    cached_token_seconds=drafter.cost.per_cached,
+                    attended_token_seconds=drafter.cost.per_attended,
+                )
                 for drafter in drafters
             },
         )

@@ -5,7 +5,7 @@ from collections.abc import Sized
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from paceline_engine.cache.pages import PageAllocator
-from paceline_services.serving.metrics_endpoint import LATENCY_BUCKETS
+from paceline_services.telemetry.buckets import LATENCY_BUCKETS
 
 
 class ProposerMetrics:

@@ -2,20 +2,23 @@
 
 import asyncio
 import math
+import time
 from functools import partial
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.drafting.calibration import CLASSES
+from paceline_engine.drafting.goals import AheadGoal, Goal
 from paceline_engine.drafting.growth import Limits
+from paceline_engine.drafting.rejection import DrawnGoal
+from paceline_engine.drafting.session import Options
 from paceline_engine.grammar.masks import Grammars
 from paceline_engine.sampling.processors import LogitsProcessors, Penalties
 from paceline_engine.sampling.sampler import Sampling
-from paceline_engine.tree import Tree
+from paceline_engine.tree import MAX_TREE_NODES, Tree
 from paceline_proposer.drafter import Drafter, ScheduledSession
 from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import ProposerMetrics
-from paceline_proposer.session import Goal, Options
-from paceline_services.protocol.drafts import MAX_TREE_NODES
+from paceline_services.protocol.drafts import extend_hash
 from paceline_services.telemetry.request_records import RequestRecord
 
 _MAX_CHILDREN = 16
@@ -59,7 +62,9 @@ class Stream:
             and scheduled.session.length == request.known_length
             and request.known_length + len(request.tokens)
         ):
-            scheduled.session.advance(list(request.tokens), goal)
+            tokens = list(request.tokens)
+            scheduled.prefix_hash = extend_hash(scheduled.prefix_hash, tokens)
+            scheduled.session.advance(tokens, goal)
         else:
             self._close(number)
             self._reply(pb.TreeReply(session=number, outcome=pb.TREE_OUTCOME_UNKNOWN_SESSION))
@@ -104,9 +109,9 @@ class Stream:
                 session=number,
                 outcome=pb.TREE_OUTCOME_OK,
                 prefix_length=session.length,
-                prefix_hash=session.prefix_hash,
+                prefix_hash=scheduled.prefix_hash,
                 tree=pb.DraftTree(tokens=tree.tokens, parents=tree.parents, probabilities=tree.probabilities),
-                ahead=session.goal.verifying is not None,
+                ahead=not session.goal.awaited,
                 compute_seconds=session.goal.compute_seconds,
                 distributions=[
                     pb.Distribution(tokens=row.tokens, weights=row.weights) for row in distributions
@@ -151,7 +156,7 @@ def _goal(request: pb.TreeRequest) -> Goal:
     if len(given.calibration) not in (0, CLASSES) or not all(
         0 <= chance <= 1 for chance in given.calibration
     ):
-        given.ClearField("calibration")  # another release's classes; the draft's own probabilities will do
+        given.ClearField("calibration")  # of a release with other classes; the draft's probabilities are used
     level = nodes = 1
     for children in given.branching:
         level *= children
@@ -167,12 +172,13 @@ def _goal(request: pb.TreeRequest) -> Goal:
         calibration=tuple(given.calibration),
         branching=tuple(given.branching),
         cheap_nodes=given.cheap_nodes,
-        dear_value=given.dear_value,
+        marginal_value=given.dear_value,
     )
     if not request.HasField("ahead"):
-        return Goal(limits, request.max_catch_up)
+        return (DrawnGoal if limits.branching else Goal)(limits, request.max_catch_up)
     verifying = request.ahead.verifying
     if len(verifying.tokens) != len(verifying.parents):
         raise ValueError("the tree's lists differ in length")
     tree = Tree(tuple(verifying.tokens), tuple(verifying.parents))
-    return Goal(limits, request.max_catch_up, tree, request.ahead.seconds)
+    deadline = time.monotonic() + request.ahead.seconds
+    return AheadGoal(limits, request.max_catch_up, verifying=tree, deadline=deadline)

@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from paceline_engine.batch import Span
 from paceline_engine.cost import StepCost, measure_cost
 from tests.engine.running import load
 from tests.tiny import byte_tokenizer, save_tiny
@@ -9,26 +12,63 @@ def test_a_few_rows_are_free_and_many_cost_in_proportion():
     cost = StepCost(floor=0.125, per_row=1 / 64)
     assert cost.seconds(1) == pytest.approx(0.125, rel=0.02)
     assert cost.seconds(640) == pytest.approx(10, rel=0.02)
-    assert (cost.free_rows, cost.rows_within(1)) == (8, 64)
+    assert (cost.free_rows, cost.prefill_rows(1)) == (8, 64)
+
+
+def step(rows, context=0, sequences=1):
+    return [Span([0] * rows, context, ())] * sequences
 
 
 def test_both_limits_are_learned_from_steps():
     truth, cost = StepCost(0.1, 0.01), StepCost(0.03, 0.02)
     for rows in [1, 4, 60] * 100:
-        cost.observe(rows, truth.seconds(rows))
+        cost.observe(step(rows), truth.seconds(rows))
     assert (cost.floor, cost.per_row) == pytest.approx((0.1, 0.01), rel=0.05)
+
+
+def test_long_contexts_are_learned_without_changing_what_short_ones_cost():
+    truth, cost = StepCost(0.1, 0.01, 1e-5, 2e-6), StepCost(0.1, 0.01, 3e-6, 4e-7)
+    steps = [step(1), step(40), step(1, 20_000), step(8, 20_000), step(1, 4000, 8), step(200, 9000)]
+    for spans in steps * 60:
+        cost.observe(spans, truth.of(spans))
+    assert truth.of(step(1, 20_000)) == pytest.approx(0.34, rel=0.01)
+    assert [cost.of(spans) for spans in steps] == pytest.approx(
+        [truth.of(spans) for spans in steps], rel=0.05
+    )
+
+
+@pytest.mark.parametrize("start", [0, 30_000])
+def test_a_prefill_chunk_takes_the_time_that_it_was_sized_for(start):
+    cost = StepCost(0.01, 0.001, per_attended=1e-6)
+    rows = cost.prefill_rows(2.0, start)
+    assert cost.prefill_seconds(rows, start) <= 2.0 < cost.prefill_seconds(rows + 1, start)
+    assert cost.of(step(rows, start)) == pytest.approx(2.0, rel=0.02)
 
 
 @pytest.mark.parametrize("seconds", [0, 1000])
 def test_one_freak_step_changes_little(seconds):
     cost = StepCost(0.1, 0.01)
-    cost.observe(1, seconds)
+    cost.observe(step(1), seconds)
     assert cost.seconds(1) == pytest.approx(0.1, rel=0.2)
 
 
-def test_a_model_with_a_very_short_context_can_be_measured(tmp_path):
-    cost = measure_cost(load(save_tiny(tmp_path, "gpt2", max_position_embeddings=8)))
-    assert 0 < cost.seconds(1) < cost.seconds(1000)
+@pytest.mark.parametrize(("context", "widest"), [(8, 8), (64, 24)])
+def test_measuring_finds_a_models_costs_within_its_context(tmp_path, monkeypatch, context, widest):
+    runner = load(save_tiny(tmp_path, "gpt2", max_position_embeddings=context))
+    run, truth, rows, clock = runner.run, StepCost(0.1, 0.03), [], SimpleNamespace(now=0.0)
+
+    def timed(spans):
+        rows.append(len(spans[0].tokens))
+        clock.now += truth.seconds(rows[-1]) + (len(rows) == 1)  # the first step is cold
+        return run(spans)
+
+    monkeypatch.setattr(runner, "run", timed)
+    monkeypatch.setattr("paceline_engine.cost.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    cost = measure_cost(runner)
+    assert max(rows) == widest
+    assert (cost.floor, cost.per_row) == pytest.approx((0.1, 0.03), rel=0.02)
+    # Two layers of keys and values, 64 wide, in fp32.
+    assert cost.per_cached == pytest.approx(cost.floor * (2 * 2 * 64 * 4) / runner.weight_bytes)
 
 
 def test_more_rows_read_more_experts_until_all_are_read(tmp_path):

@@ -18,7 +18,8 @@ from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import DraftMetrics, ProposerMetrics
 from paceline_proposer.stream import Stream
 from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, extend_hash
-from paceline_verifier.speculation.remote.validation import read_distributions, read_tree
+from paceline_verifier.speculation.remote.drawn import read_distributions
+from paceline_verifier.speculation.remote.validation import read_tree
 from tests.stack.harness import TINY_PAGE_BYTES, engine
 from tests.stack.prompts import VOCABULARY, prompt_of
 
@@ -49,7 +50,7 @@ def ask(stream, session, tokens, known=0, *, options=None, limits=LIMITS, **fiel
 
 
 async def work(drafter, steps=10_000):
-    """The seats of each step."""
+    """The sessions of each step."""
     served = []
     while drafter.busy and len(served) < steps:
         if planned := drafter.plan():

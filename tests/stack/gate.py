@@ -29,7 +29,7 @@ class Gate:
 @contextmanager
 def holding(stack, when=lambda spans: True):
     """The first step whose spans satisfy `when` lasts until the block ends."""
-    runner = stack.verifier.service.api.loaded.decoder.runner
+    runner = stack.verifier.service.api.loaded.loop.runner
     run = runner.run
     runner.run = gate = Gate(run, when)
     try:
@@ -53,7 +53,7 @@ def open_requests(stack):
 
 def slow_down(stack, seconds):
     """Makes every step of the target as long as a larger model's."""
-    runner = stack.verifier.service.api.loaded.decoder.runner
+    runner = stack.verifier.service.api.loaded.loop.runner
     run = runner.run
 
     def slowly(spans, moves):

@@ -7,7 +7,7 @@ import pytest
 
 from paceline_engine.cost import StepCost
 from paceline_verifier.speculation import policy
-from paceline_verifier.speculation.speculator import Speculation
+from paceline_verifier.speculation.speculator import Speculator
 from tests.stack.gate import holding, in_one_batch
 from tests.stack.harness import request, serve
 from tests.stack.prompts import prompt_of
@@ -21,9 +21,9 @@ FREE_ROWS = 5
 def large_target(monkeypatch):
     """The budget sees a fixed cost, so the machine's speed and noise decide nothing."""
     monkeypatch.setattr("paceline_verifier.app.measure_cost", lambda runner: StepCost(1.0, 1.0 / FREE_ROWS))
-    monkeypatch.setattr(StepCost, "observe", lambda self, rows, seconds: None)
-    stepped = policy.AdaptivePolicy.stepped
-    monkeypatch.setattr(policy.AdaptivePolicy, "stepped", lambda self, seconds: stepped(self, 1.0))
+    monkeypatch.setattr(StepCost, "observe", lambda self, spans, seconds: None)
+    ended = Speculator.step_ended
+    monkeypatch.setattr(Speculator, "step_ended", lambda self, seconds: ended(self, 1.0))
     monkeypatch.setattr(policy, "_DEADLINE_SLACK", 20.0)
 
 
@@ -181,13 +181,13 @@ async def test_a_batch_spends_less_on_catching_up_than_its_drafts_can_save(tiny,
 
 
 async def test_a_sequence_sits_out_a_step_while_its_draft_is_made_and_is_not_asked_twice(tiny, monkeypatch):
-    resting, gather = [], Speculation.gather
+    resting, gather = [], Speculator.gather
 
     async def watched(self, *batch):
         resting.append(await gather(self, *batch))
         return resting[-1]
 
-    monkeypatch.setattr(Speculation, "gather", watched)
+    monkeypatch.setattr(Speculator, "gather", watched)
     monkeypatch.setattr(StepCost, "free_rows", 1)
     async with scripted(step_seconds=0.01) as proposer, adaptive(tiny(), proposer) as stack:
         plain = await stack.plain(PROMPT, max_tokens=60)

@@ -14,20 +14,20 @@ PROMPT = prompt_of(13)
 
 async def test_a_stalled_step_becomes_an_error_and_a_failed_health_check_until_it_ends(tiny):
     async with drafting(tiny(), tiny()) as stack, open_channel(stack.verifier.address) as channel:
-        decoder, statuses = stack.verifier.service.api.loaded.decoder, health_pb2.HealthCheckResponse
+        loop, statuses = stack.verifier.service.api.loaded.loop, health_pb2.HealthCheckResponse
 
         async def health(name=""):
             question = health_pb2.HealthCheckRequest(service=name)
             return (await health_pb2_grpc.HealthStub(channel).Check(question)).status
 
-        decoder._step_timeout = 0.05  # only now, or a busy machine could stall the warm-up
+        loop._step_timeout = 0.05  # only now, or a busy machine could stall the warm-up
         with holding(stack):
             error = await failure(stack.generate(PROMPT))
             assert error.code() == grpc.StatusCode.UNAVAILABLE
             assert "--step-timeout" in error.details()
             assert await health() == await health("liveness") == statuses.NOT_SERVING
             assert (await stack.status())[0].detail == "a step has stalled"
-            decoder._step_timeout = 60
+            loop._step_timeout = 60
         await eventually(lambda: stack.gateway.lifecycle.ready)
         assert await health() == await health("liveness") == statuses.SERVING
         assert (await stack.generate(PROMPT)).tokens == reference(tiny(), PROMPT)

@@ -187,7 +187,7 @@ async def test_a_verifier_that_cannot_start_a_worker_asks_for_a_retry(stack, mon
 @pytest.mark.usefixtures("either_way")
 async def test_a_client_that_leaves_takes_its_worker_and_its_pages_along(stack):
     call, _ = await frozen_worker(stack, stack.grammars)
-    await eventually(lambda: stack.verifier.service.api.loaded.decoder._committer.pending)
+    await eventually(lambda: stack.verifier.service.api.loaded.loop._committer.pending)
     call.cancel()
     await eventually(lambda: not working(stack.grammars) and not stack.metric("kv_cache_usage_perc"))
 

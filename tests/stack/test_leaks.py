@@ -43,7 +43,7 @@ async def drop(stack, calls):
     """Returns once the verifier knows."""
     for call in calls:
         call.cancel()
-    scheduler = stack.verifier.service.api.loaded.decoder.scheduler
+    scheduler = stack.verifier.service.api.loaded.loop.scheduler
     await eventually(lambda: all(each.finish_reason for each in (*scheduler.running, *scheduler.waiting)))
 
 

@@ -24,7 +24,7 @@ PROMPTS = [prompt_of(9, seed) for seed in range(8)]
 
 
 def prompts_seen(fake):
-    return {tuple(asked.context[:9]) for asked in fake.asked}
+    return {tuple(asked.context[:9]) for asked in fake.asked if not asked.is_probe}
 
 
 async def test_sessions_spread_over_the_replicas_and_stay_there(tiny):
@@ -36,7 +36,9 @@ async def test_sessions_spread_over_the_replicas_and_stay_there(tiny):
         await in_one_batch(stack, [stack.generate(each) for each in PROMPTS])
     assert len(prompts_seen(one)) == len(prompts_seen(other)) == 4
     assert not prompts_seen(one) & prompts_seen(other)
-    assert sum(asked.request.HasField("open") for asked in one.asked + other.asked) == 8
+    assert (
+        sum(asked.request.HasField("open") and not asked.is_probe for asked in one.asked + other.asked) == 8
+    )
 
 
 async def test_new_sessions_avoid_a_replica_that_other_verifiers_keep_busy(tiny):

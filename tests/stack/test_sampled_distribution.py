@@ -10,6 +10,7 @@ from scipy.stats import chisquare
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from paceline_engine.drafting import rejection
 from paceline_verifier.core import acceptance
 from tests.stack.harness import drafting, fixed_drafting, serve
 from tests.stack.models import editing, endless
@@ -59,23 +60,25 @@ async def test_answers_have_the_targets_joint_distribution_and_a_planted_bias_sh
     draft = save_tiny(tmp_path, tokenizer=EIGHT, initializer_range=0.04)
     with editing(draft) as model:
         model.lm_head.weight *= 15  # far surer than the target, so that any leaning towards it shows
-    joint, exact, calls = joint_distribution(target), getattr(acceptance, rule), []
+    module, name = (rejection, "accept") if rule == "rejection" else (acceptance, "coupled")
+    joint, exact, calls = joint_distribution(target), getattr(module, name), []
 
-    def watched(*arguments):
-        calls.append(any(arguments[1].drawn_from))
-        return exact(*arguments)
+    def watched(samples, tree, *drawn_from):
+        calls.append(any(map(any, drawn_from)))
+        return exact(samples, tree, *drawn_from)
 
-    def lenient(logits, draft, *rest):
+    def lenient(samples, tree, *drawn_from):
         """Accepts a guess of the target's likeliest token outright, as if the request were greedy."""
-        if (best := logits[0].argmax()) in draft.tree.tokens:
-            logits[0, best] += 50
-        return exact(logits, draft, *rest)
+        logits = samples.processed(0)
+        if (best := logits.argmax()) in tree.tokens:
+            logits[best] += 50
+        return exact(samples, tree, *drawn_from)
 
     async with drafting(target, draft, acceptance=rule) as stack:
-        monkeypatch.setattr(acceptance, rule, watched)
+        monkeypatch.setattr(module, name, watched)
         assert await fit(stack, joint, 600) > CHANCE
         assert any(calls) == (rule == "rejection")
-        monkeypatch.setattr(acceptance, rule, lenient)
+        monkeypatch.setattr(module, name, lenient)
         assert await fit(stack, joint, 400) < CHANCE
 
 

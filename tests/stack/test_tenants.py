@@ -49,7 +49,7 @@ async def test_a_short_request_passes_another_teams_many_choices_and_changes_non
         gateway(shared, api_key_file=str(tmp_path / "keys")) as stack,
     ):
         alone = await stack.stub.Generate(request(PROMPT, **LONG), **as_user("k1"))
-        scheduler, waited = shared.service.api.loaded.decoder.scheduler, []
+        scheduler, waited = shared.service.api.loaded.loop.scheduler, []
         plan = scheduler.plan
 
         def counting(*arguments):
@@ -99,7 +99,7 @@ async def test_a_teams_large_grammars_take_one_thread_and_leave_the_others_free(
     async with verifier(tiny()) as shared, gateway(shared, api_key_file=str(tmp_path / "keys")) as stack:
         try:
             calls = [stack.stub.Generate(large, **as_user("k1")) for _ in range(3)]
-            arriving = shared.service.api.loaded.decoder._arriving
+            arriving = shared.service.api.loaded.places.arriving
             await eventually(lambda: writing and arriving.total() == 3)
             other = await stack.stub.Generate(request(PROMPT), **as_user("k2"))
             assert len(writing) == 1
@@ -125,11 +125,11 @@ async def test_late_masks_change_no_token_of_teams_that_preempt_each_other(tiny,
         alone = [await stack.stub.Generate(call, **as_user(key)) for key, call in calls.items()]
         for name in ("_MASK_WAIT_ALONE", "_MASK_WAIT", "_MASK_WAIT_SHARE", "_MASK_WAIT_EACH"):
             monkeypatch.setattr(committing, name, 0)
-        decoder = shared.service.api.loaded.decoder
-        before = decoder.scheduler.preemptions
+        loop = shared.service.api.loaded.loop
+        before = loop.scheduler.preemptions
         mixed = await asyncio.gather(
             *(stack.stub.Generate(call, **as_user(key)) for key, call in calls.items())
         )
         assert [each.choices for each in mixed] == [each.choices for each in alone]
-        assert decoder.scheduler.preemptions > before
-        await eventually(lambda: not decoder.allocator.used)
+        assert loop.scheduler.preemptions > before
+        await eventually(lambda: not loop.allocator.used)

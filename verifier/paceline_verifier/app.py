@@ -23,7 +23,9 @@ from paceline_services.network.subset import stable_subset
 from paceline_services.serving.process import run_service
 from paceline_services.serving.server import Server
 from paceline_services.settings import ServerSettings
+from paceline_verifier.api.failures import as_error
 from paceline_verifier.api.loaded import Loaded
+from paceline_verifier.api.places import Places
 from paceline_verifier.api.service import VerifierApi
 from paceline_verifier.core.loop import EngineLoop
 from paceline_verifier.fingerprint import fingerprint
@@ -33,6 +35,8 @@ from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation.remote.handshake import Target
 from paceline_verifier.speculation.remote.proposers import Proposers
+from paceline_verifier.speculation.remote.source import remote_provider
+from paceline_verifier.speculation.sources import local_providers
 from paceline_verifier.speculation.speculator import Speculator
 
 _DISCOVERY_SECONDS = 2.0
@@ -62,7 +66,7 @@ class Verifier:
     async def _serve(self, loaded: Loaded) -> None:
         resolve = stable_subset(resolve_host, self._settings.max_proposers, secrets.token_bytes(16))
         tasks = [
-            asyncio.create_task(loaded.decoder.run()),
+            asyncio.create_task(loaded.loop.run()),
             asyncio.create_task(self._warm_up(loaded)),
             asyncio.create_task(
                 follow_addresses(
@@ -102,10 +106,13 @@ class Verifier:
         placement = own_placement(runner.backend.threads, runner.backend.gpu, usable_cores())
         target = Target(settings.model, checkpoint.vocabulary, size, placement, settings.drafts)
         proposers = Proposers(target, settings.max_draft_wait, metrics, self._credentials)
-        speculation = Speculator(proposers, cost, size, settings, metrics)
-        decoder = EngineLoop(runner, cost, prompter, speculation, settings, self._lifecycle, metrics)
+        providers = local_providers(settings) + ([remote_provider(proposers)] if settings.proposers else [])
+        speculator = Speculator(providers, cost, settings, metrics)
+        loop = EngineLoop(runner, cost, speculator, settings, self._lifecycle.watching, metrics)
+        self._lifecycle.at_drain_end.append(partial(loop.hand_back, "the verifier is shutting down"))
+        places = Places(settings.engine.max_num_seqs + settings.max_waiting_requests, loop.scheduler, metrics)
         admission = Admission(prompter, size, runner.max_model_len, settings)
-        return Loaded(prompter, grammars, admission, decoder, proposers, fingerprint)
+        return Loaded(prompter, grammars, admission, places, loop, proposers, fingerprint)
 
     async def _warm_up(self, loaded: Loaded) -> None:
         """Ready only once a request has gone the whole way."""
@@ -127,13 +134,13 @@ async def _try_request(loaded: Loaded) -> None:
         speculation=pb.SpeculationOptions(enabled=False),
     )
     (request,) = loaded.admission.admit(verifier_pb2.GenerateRequest(request=message), ())
-    sequences = loaded.decoder.sequences([replace(request, counted=False)])
-    with loaded.decoder.generating(sequences) as (sequence,):
+    (sequence,) = loaded.sequences([replace(request, counted=False)])
+    with loaded.loop.generating([sequence], {}):
         while not sequence.finish_reason:
             await sequence.changed.wait()
             sequence.changed.clear()
-    if sequence.error:
-        raise sequence.error
+    if sequence.failure:
+        raise as_error(sequence.failure)
 
 
 def run(settings: VerifierSettings, server: ServerSettings, parallel: ParallelConfig = SINGLE_RANK) -> None:

@@ -4,9 +4,8 @@ import time
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from paceline_services.serving.metrics_endpoint import LATENCY_BUCKETS
+from paceline_services.telemetry.buckets import LATENCY_BUCKETS
 from paceline_verifier.sequence import Sequence
-from paceline_verifier.speculation.draft import Draft
 
 _REPLY_OUTCOMES = ("on_time", "ahead", "late", "stale", "invalid", "unknown_session", "declined")
 
@@ -116,13 +115,14 @@ class VerifierMetrics:
                 self.inter_token.observe((now - sequence.last_token_at) / count)
         sequence.last_token_at = now
 
-    def count_round(self, draft: Draft, path: list[int]) -> None:
+    def count_round(self, sources: tuple[str, ...], path: list[int]) -> None:
+        """`sources` has the source of each verified node, and `path` the accepted nodes."""
         self.rounds.inc()
-        self.drafted.inc(len(draft.tree))
+        self.drafted.inc(len(sources))
         self.accepted.inc(len(path))
-        for source in set(draft.sources):
-            self.drafted_by.labels(source).inc(draft.sources.count(source))
-            self.accepted_by.labels(source).inc(sum(draft.sources[node] == source for node in path))
+        for source in set(sources):
+            self.drafted_by.labels(source).inc(sources.count(source))
+            self.accepted_by.labels(source).inc(sum(sources[node] == source for node in path))
         for position in range(len(path)):
             self.accepted_at.labels(str(position)).inc()
 

@@ -5,12 +5,6 @@ from dataclasses import dataclass, field
 from paceline_engine.grammar.masks import Grammar
 from paceline_engine.sampling.processors import Penalties
 from paceline_engine.sampling.sampler import Sampling
-from paceline_verifier.speculation.remote.opening import Opening
-from paceline_verifier.speculation.sources.lookup import NgramIndex
-
-LOOKUP = "lookup"
-PREDICTION = "prediction"
-GRAMMAR = "grammar"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +38,6 @@ class Request:
     prediction: tuple[int, ...] = ()
     draft_grammar: str = ""  # the grammar's source, if proposers can afford to compile it
     rejection: bool = False  # the acceptance rule; coupled otherwise
-
-    # Admission makes these once for all choices. Without them, each choice does the work on the event loop.
-    prompt_index: NgramIndex | None = None
-    prediction_index: NgramIndex | None = None
-    opening: Opening | None = None
 
     @property
     def may_reason(self) -> bool:

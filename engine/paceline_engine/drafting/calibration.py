@@ -17,7 +17,7 @@ _PRIORS = tuple(
 CLASSES = len(_PRIORS)
 
 _PRIOR_WEIGHT = 6  # in observations
-_HOPE, _HOPE_WEIGHT = 0.7, 40  # what an untried source's first guesses are taken to be worth
+_PRIOR_RATE, _PRIOR_RATE_WEIGHT = 0.7, 40  # the acceptance assumed of an untried source's first guesses
 _CLASS_MEMORY = 0.995  # per position: a few hundred tokens
 _RECENT_MEMORY = 0.95  # a few dozen
 
@@ -28,6 +28,11 @@ def node_class(probability: float, first: bool) -> int:
         if first
         else len(_FIRST_EDGES) + 1 + bisect(_LATER_EDGES, probability)
     )
+
+
+def second_chance(acceptance: float) -> float:
+    """How often a second guess is right. When the first is wrong, it succeeds about 2/3 as often."""
+    return (1 - acceptance) * acceptance * 2 / 3
 
 
 class Calibration:
@@ -41,7 +46,7 @@ class Calibration:
         self._hits = [0.0] * CLASSES
         self._trials = [0.0] * CLASSES
         self._recent_hits = self._recent_expected = 0.0
-        self._first_hits, self._first_trials = _HOPE * 4, 4.0  # soon forgotten
+        self._first_hits, self._first_trials = _PRIOR_RATE * 4, 4.0  # a weak prior, soon outweighed
         self.table: Sequence[float] = _PRIORS
 
     @property
@@ -53,7 +58,9 @@ class Calibration:
     def lasting_rate(self) -> float:
         """The same over a few hundred tokens, which evens out easy and hard passages."""
         first = slice(len(_FIRST_EDGES) + 1)
-        return (sum(self._hits[first]) + _HOPE * _HOPE_WEIGHT) / (sum(self._trials[first]) + _HOPE_WEIGHT)
+        return (sum(self._hits[first]) + _PRIOR_RATE * _PRIOR_RATE_WEIGHT) / (
+            sum(self._trials[first]) + _PRIOR_RATE_WEIGHT
+        )
 
     def chances(self, tree: Tree) -> list[float]:
         """Each node's chance of acceptance, given its parent's."""
@@ -76,7 +83,7 @@ class Calibration:
         self._tabulate()
 
     def observe_nothing(self) -> None:
-        """The source was asked, and gave no guess."""
+        """Counts a miss for a source that was asked and gave no guess."""
         self._fade(1, _RECENT_MEMORY)
         self._first_trials += 1
 
@@ -97,7 +104,7 @@ class Calibration:
         self._first_trials *= recent
 
     def _tabulate(self) -> None:
-        # Only downwards: a lucky run says little about the classes that were not in it.
+        # Never above 1: a run of hits says little about the classes that were not part of it.
         factor = min(1.0, (self._recent_hits + 4) / (self._recent_expected + 3))
         self.table = tuple(self._class_rate(kind) * factor for kind in range(CLASSES))
 

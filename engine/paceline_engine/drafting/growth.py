@@ -1,4 +1,4 @@
-"""A session's tree of guesses, and which of its leaves to grow next. No model and no pages in here."""
+"""A draft model's growing tree, and which of its leaves to grow next. Needs no model and no pages."""
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from paceline_engine.drafting.calibration import node_class
 from paceline_engine.tree import ROOT, Distribution, Tree
 
-# Equally likely chances for a leaf's best child, before the draft has said.
+# What a leaf's best child is assumed to be worth before the draft has run it: one of these, equally likely.
 _TYPICAL_CHANCES = (0.45, 0.75, 0.98)
 _OUTCOMES_AHEAD = 12
 _LEAST_VALUE_AHEAD = 0.01
@@ -15,7 +15,7 @@ _LEAST_VALUE_AHEAD = 0.01
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """TreeLimits in draft.proto describes these."""
+    """TreeLimits in draft.proto describes these. There, `marginal_value` is `dear_value`."""
 
     max_depth: int
     max_nodes: int
@@ -25,13 +25,13 @@ class Limits:
     calibration: Sequence[float] = ()
     branching: Sequence[int] = ()
     cheap_nodes: int = 0
-    dear_value: float = 0.0
+    marginal_value: float = 0.0
 
     def least_value(self, nodes: int) -> float:
         """What a node must be worth to join a tree of `nodes`."""
         if nodes >= self.max_nodes:
             return float("inf")
-        return self.min_value if nodes < self.cheap_nodes else max(self.min_value, self.dear_value)
+        return self.min_value if nodes < self.cheap_nodes else max(self.min_value, self.marginal_value)
 
     def chance(self, probability: float, first: bool) -> float:
         return self.calibration[node_class(probability, first)] if self.calibration else probability
@@ -51,14 +51,14 @@ class Node:
         return self.parent.depth + 1 if self.parent else 0
 
     @property
-    def path(self) -> list[int]:
-        return [*self.parent.path, self.token] if self.parent else []
+    def path(self) -> tuple[int, ...]:
+        return (*self.parent.path, self.token) if self.parent else ()
 
     def child(self, token: int) -> "Node | None":
         return next((child for child in self.children or () if child.token == token), None)
 
     def join(self) -> bool:
-        """Takes the place of the parent's child with the same token. False if there is no such child."""
+        """For a node run before its parent had children: replaces the child that has its token, if any."""
         siblings = self.parent.children or [] if self.parent else []
         if self in siblings:
             return True
@@ -100,7 +100,7 @@ def _ranked_children(parent: Ranked, limits: Limits) -> Iterator[Ranked]:
 def gains(root: Node, limits: Limits) -> list[tuple[float, Node]]:
     """The leaves whose best child would probably enter the tree, each with the value that would add."""
     best = best_nodes(root, limits)
-    # A new node pays for a row of its own, or takes the worst node's.
+    # A new node must be worth an extra row, or more than the worst node, which it would displace.
     displaced = min(limits.least_value(len(best)), best[-1].value) if best else 0.0
     return [
         (gain, ranked.node)
@@ -112,7 +112,7 @@ def gains(root: Node, limits: Limits) -> list[tuple[float, Node]]:
 
 
 def _expected_excess(value: float, bar: float) -> float:
-    """By how much a leaf's best child is expected to clear `bar`. Drafts tend to be sure or at a loss."""
+    """By how much a leaf's best child is expected to exceed the value `bar`."""
     return sum(max(0.0, value * chance - bar) for chance in _TYPICAL_CHANCES) / len(_TYPICAL_CHANCES)
 
 

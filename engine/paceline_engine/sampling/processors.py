@@ -22,7 +22,7 @@ class Penalties:
 
 
 class LogitsProcessors:
-    """Follows one output. Ids beyond the logits are passed over: a draft may lack some of the target's."""
+    """For one output. Ids beyond the logits are ignored, as a draft may lack some of the target's."""
 
     def __init__(
         self,
@@ -40,8 +40,12 @@ class LogitsProcessors:
         self._output: list[int] = []
         self._idle = penalties == Penalties() and grammar is None
 
+    @property
+    def output_length(self) -> int:
+        return len(self._output)
+
     def push(self, token: int) -> None:
-        """The grammar's owner moves that on, because it must also wait for its masks."""
+        """The caller advances the grammar itself, because it must also wait for the grammar's masks."""
         self._output.append(token)
 
     def apply(self, logits: NDArray[np.float32], path: Sequence[int] = ()) -> NDArray[np.float32]:

@@ -15,6 +15,10 @@ _HOTTEST = 1e30
 _MOST_NATIVE_TOKENS = 64
 
 
+class UnusableLogits(Exception):
+    """They hold NaN, or have no finite maximum."""
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     temperature: float = 0.0

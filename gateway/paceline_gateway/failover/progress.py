@@ -6,7 +6,7 @@ from collections import defaultdict
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.receiver import Receiver
-from paceline_services.protocol.limits import tokens_in_slice
+from paceline_services.protocol.slices import tokens_in_slice
 
 
 class Progress:

@@ -15,13 +15,6 @@ _MAX_ECHO_BYTES, _MAX_ECHOES_BYTES = 8 << 20, 64 << 20
 _MAX_STOP_CHARACTERS = 1 << 20
 _MAX_PREDICTIONS_CHARACTERS = 1 << 22
 
-# How many logprobs to convert before yielding to the event loop: a millisecond or two of work.
-SLICE_LOGPROBS = 512
-
-
-def tokens_in_slice(alternatives: int) -> int:
-    return SLICE_LOGPROBS // (1 + alternatives)
-
 
 def count_logprobs(sampling: pb.SamplingOptions, prompt_tokens: int, prompts: int, *, whole: bool) -> int:
     """Estimates the logprobs held in memory: streamed output is not held. `prompt_tokens` is the total."""

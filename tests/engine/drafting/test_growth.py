@@ -50,7 +50,7 @@ def test_growth_stops_at_the_depth_limit_and_where_a_step_would_not_pay():
 
 
 def test_rows_past_the_cheap_ones_go_only_to_nodes_that_are_worth_them():
-    limits = replace(LIMITS, max_nodes=8, cheap_nodes=2, dear_value=0.6)
+    limits = replace(LIMITS, max_nodes=8, cheap_nodes=2, marginal_value=0.6)
     assert len(grown([0.7], limits)[0]) == 2
     assert len(grown([0.97], limits)[0]) == 8
 

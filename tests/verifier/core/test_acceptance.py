@@ -3,19 +3,24 @@
 import functools
 import itertools
 import math
-from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from paceline_engine.drafting import rejection
 from paceline_engine.drafting.calibration import Calibration
-from paceline_engine.sampling.sampler import Sampling, distribution, top_tokens
+from paceline_engine.drafting.ngram import NgramIndex
+from paceline_engine.drafting.rejection import shape_parents
+from paceline_engine.sampling import samples
+from paceline_engine.sampling.processors import LogitsProcessors, Penalties
+from paceline_engine.sampling.sampler import Sampling, UnusableLogits, distribution, top_tokens
 from paceline_engine.tree import ROOT, Distribution, Tree
 from paceline_verifier.core import acceptance
 from paceline_verifier.speculation.draft import Draft, Guess, merge
-from paceline_verifier.speculation.guesses import Guesses
-from paceline_verifier.speculation.remote.validation import shape_parents
+from paceline_verifier.speculation.remote.drawn import DrawnSession
+from paceline_verifier.speculation.remote.session import Session
+from paceline_verifier.speculation.sources.lookup import Lookup
 from tests.verifier.enumeration import outcomes
 from tests.verifier.sequences import sequence_of
 
@@ -42,11 +47,13 @@ def row_of(model, path):
     return Distribution(tuple(np.flatnonzero(chances).tolist()), tuple(chances[chances > 0].tolist()))
 
 
-def verified(draft):
-    paths = {ROOT: ()}
-    for node, (token, parent) in enumerate(zip(draft.tree.tokens, draft.tree.parents, strict=True)):
-        paths[node] = (*paths[parent], token)
-    return np.stack([logits_of(TARGET, path) for path in paths.values()])
+def samples_of(logits, paths, how, length):
+    request = samples.SampleRequest(how, LogitsProcessors(Penalties(), (), ()), length, paths)
+    return samples.Samples(logits, request)
+
+
+def verified(tree, how=HOW, length=0):
+    return samples_of(np.stack([logits_of(TARGET, path) for path in tree.paths()]), tree.paths(), how, length)
 
 
 def distance(one_round, how=HOW):
@@ -78,20 +85,23 @@ def drawn(dice, model, branching):
     nodes = list(paths.values())[1:]
     probabilities = tuple(chances_of(model, path[:-1])[path[-1]] for path in nodes)
     tree = Tree(tuple(path[-1] for path in nodes), parents, probabilities)
-    return SimpleNamespace(tree=tree, drawn_from=[row_of(model, path[:-1]) for path in nodes])
+    return SimpleNamespace(
+        _draft=str(model), tree=tree, drawn_from=[row_of(model, path[:-1]) for path in nodes]
+    )
 
 
 def merged(dice, shapes, lookup, *, with_rows=True):
-    guesses = Guesses(sequence_of(CONTEXT, max_depth=2), defaultdict(Calibration), lookup=lookup)
-    guesses.look_up()
+    source = Lookup(NgramIndex(), "lookup", sequence_of(CONTEXT, max_depth=2), Calibration())
+    guesses = [source.propose()] if lookup else []
     for model, branching in enumerate(shapes, DRAFT):
-        guesses.sessions[str(model)] = session = drawn(dice, model, branching)
-        session.drawn_from = session.drawn_from if with_rows else []
-    return guesses.merged(keep_all=False)
+        guesses.append(
+            (DrawnSession if with_rows else Session).guess(drawn(dice, model, branching), Calibration())
+        )
+    return merge(guesses, 2)
 
 
 def reject(draft, dice, how=HOW):
-    return acceptance.rejection(verified(draft), draft, how, dice)
+    return rejection.accept(verified(draft.tree, how), draft.tree, draft.drawn_from, dice)
 
 
 SOURCES = {
@@ -123,10 +133,10 @@ def test_coupling_is_exact_even_for_trees_ranked_merged_and_cut_by_their_tokens(
         def one_round(dice, nodes=nodes):
             # The dice stand for the noise, which makes an exact and independent sample at each position.
             monkeypatch.setattr(
-                acceptance, "top_tokens", lambda row, how, _: [(dice.pick(distribution(row, how)), 1)]
+                samples, "top_tokens", lambda row, how, *_: [(dice.pick(distribution(row, how)), 1)]
             )
             draft = merged(dice, shapes, lookup, with_rows=False).first(nodes)
-            return acceptance.coupled(verified(draft), draft, HOW, len(CONTEXT))
+            return acceptance.coupled(verified(draft.tree, HOW, len(CONTEXT)), draft.tree)
 
         assert distance(one_round) < EXACT
 
@@ -145,7 +155,7 @@ def test_under_the_real_noise_every_possible_tree_gives_a_prefix_of_the_plain_an
             plain += (top_tokens(logits_of(TARGET, plain), how, position)[0][0],)
         for tree in trees:
             path = tree.walk(plain)
-            choices = acceptance.coupled(verified(Draft(tree)), Draft(tree), how, 5)
+            choices = acceptance.coupled(verified(tree, how, 5), tree)
             assert list(choices) == list(zip(plain, [*path, None], strict=False))
 
 
@@ -212,10 +222,7 @@ def test_the_known_biased_variants_fail_the_same_check(variant):
 
 
 def test_logits_that_are_not_finite_give_no_token():
-    logits = np.full((1, SIZE), np.nan, dtype=np.float32)
-    for rule in (
-        acceptance.coupled(logits, Draft(), HOW, 0),
-        acceptance.rejection(logits, Draft(), HOW, None),
-    ):
-        with pytest.raises(acceptance.UnusableLogits):
+    unusable = samples_of(np.full((1, SIZE), np.nan, dtype=np.float32), [()], HOW, 0)
+    for rule in (acceptance.coupled(unusable, Tree()), rejection.accept(unusable, Tree(), ())):
+        with pytest.raises(UnusableLogits):
             next(rule)

@@ -103,11 +103,11 @@ def test_under_any_load_the_limits_hold_all_requests_end_and_all_pages_come_back
     assert preemptions
 
 
-def test_a_waiting_prompt_counts_as_unread_only_if_there_is_room_for_it():
+def test_a_waiting_prompt_counts_as_backlog_only_if_there_is_room_for_it():
     allocator, scheduler = PageAllocator(3), Scheduler(4, 100)
     queue(scheduler, allocator, 40, 50)
-    assert scheduler.unread() == 40
+    assert scheduler.prefill_backlog() == 40
     step(scheduler, 30)
-    assert scheduler.unread() == 10
+    assert scheduler.prefill_backlog() == 10
     step(scheduler)
-    assert (len(scheduler.waiting), scheduler.unread()) == (1, 0)
+    assert (len(scheduler.waiting), scheduler.prefill_backlog()) == (1, 0)

@@ -5,18 +5,19 @@ import random
 import pytest
 from prometheus_client import CollectorRegistry
 
-from paceline.internal.v1 import draft_pb2, verifier_pb2
+from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
+from paceline_engine.drafting.growth import Limits
+from paceline_engine.drafting.ngram import NgramIndex, NgramMatcher
+from paceline_engine.sampling.logprobs import Logprob
 from paceline_engine.sampling.processors import Penalties
-from paceline_services.protocol.limits import SLICE_LOGPROBS
+from paceline_services.protocol.slices import SLICE_LOGPROBS
 from paceline_verifier.api.response_stream import Responses
 from paceline_verifier.metrics import VerifierMetrics
-from paceline_verifier.outputs.logprobs import Logprob
 from paceline_verifier.outputs.text import start_of_partial
 from paceline_verifier.speculation.remote.link import ProposerLink
 from paceline_verifier.speculation.remote.opening import Opening
 from paceline_verifier.speculation.remote.session import Session
-from paceline_verifier.speculation.sources.lookup import Lookup, NgramIndex
 from tests.gateway.joining import join_parts
 from tests.verifier.sequences import sequence_of
 
@@ -26,8 +27,8 @@ def test_a_shared_index_gives_the_guesses_that_a_choices_own_does(predicted):
     for seed in range(60):
         dice = random.Random(seed)
         tokens, prediction = (dice.choices(range(4), k=dice.choice([1, 2, 30, 400])) for _ in range(2))
-        options = (prediction, len(tokens)) if predicted else ((), 0)
-        own, shared = Lookup(*options), Lookup(*options, NgramIndex(prediction if predicted else tokens))
+        text, skip = (prediction, len(tokens)) if predicted else (tokens, 0)
+        own, shared = NgramMatcher(text, skip=skip), NgramMatcher(text, NgramIndex(text), skip)
         for _ in range(20):
             assert shared.guess(tokens, 4) == own.guess(tokens, 4)
             tokens += dice.choices(range(5), k=dice.randint(1, 3))
@@ -45,13 +46,17 @@ def test_the_possible_start_of_a_stop_string_is_found_in_repetitive_text():
 
 async def test_long_prompts_go_to_a_proposer_a_few_at_a_time_and_behind_the_open_sessions():
     metrics = VerifierMetrics(CollectorRegistry(), "target")
-    link, prompt, limits = ProposerLink("", None, 1.0, metrics), [300] * 70_000, draft_pb2.TreeLimits()
-    steady = Session(link, "draft", sequence_of([1]), 400, metrics)
+    link, prompt, limits = (
+        ProposerLink("", None, 1.0, metrics),
+        [300] * 70_000,
+        Limits(max_depth=1, max_nodes=1, max_children=1),
+    )
+    steady = Session(link, "draft", sequence_of([1]), Opening([1], Penalties(), ()))
     steady.ask(limits)
     assert len(link._take_work().requests) == 1
     opening = Opening(prompt, Penalties(logit_bias={7: 1}), {9})
-    sequences = [sequence_of(prompt, opening=opening) for _ in range(5)]
-    sessions = [Session(link, "draft", each, 400, metrics) for each in sequences]
+    sequences = [sequence_of(prompt) for _ in range(5)]
+    sessions = [Session(link, "draft", each, opening) for each in sequences]
     for sequence, session in zip(sequences, sessions, strict=True):
         sequence.tokens.append(5)
         session.ask(limits)
@@ -88,7 +93,7 @@ async def messages_of(sequence, **call):
 async def test_a_backlog_is_sent_in_slices_that_each_hold_the_text_of_their_tokens():
     sequence = sequence_of([1], max_tokens=100, logprobs=20, echo="echo")
     for token in range(100):
-        sequence.answer.push(token, "", Logprob(token, -1, (Logprob(0, -1),) * 20), last=token == 99)
+        sequence.output.push(token, "", Logprob(token, -1, (Logprob(0, -1),) * 20), last=token == 99)
     parts = [each.response for each in await messages_of(sequence)]
     deltas = [part.choices[0] for part in parts]
     assert max(len(each.logprobs) for each in deltas) * 21 <= SLICE_LOGPROBS

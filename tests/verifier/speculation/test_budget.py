@@ -60,7 +60,7 @@ def test_depth_falls_to_nothing_as_the_load_rises():
         (0.75, TARGET, 0.0, False),
         (0.75, DRAFT, 1.0, False),
     ],
-    ids=["good", "useless", "as dear as the target", "far away"],
+    ids=["good", "useless", "as slow as the target", "far away"],
 )
 def test_asking_pays_only_for_a_good_cheap_near_draft(acceptance, draft, overhead, pays):
     assert (forecast([()], acceptance, 16, TARGET, draft, overhead).rate > plain_rate(1) * MARGIN) == pays
@@ -72,10 +72,24 @@ def test_a_sequence_with_a_sure_lookup_gains_nothing_by_waiting():
 
 
 @pytest.mark.parametrize("acceptance", [0.0, 0.1, 0.5, 0.9, 1.0])
-def test_a_typical_tree_promises_at_most_its_depth(acceptance):
+def test_a_typical_tree_promises_what_a_draft_of_that_acceptance_delivers(acceptance):
+    """The tree has a first and a second guess at each level, and continues only under the first."""
+    dice, accepted, rounds = random.Random(0), 0, 20_000
+    for _ in range(rounds):
+        for _ in range(4):
+            if dice.random() >= acceptance:
+                accepted += dice.random() < acceptance * 2 / 3
+                break
+            accepted += 1
     values = typical_values(acceptance, 4)
     assert values == sorted(values, reverse=True)
-    assert acceptance <= sum(values) <= 4
+    assert sum(values) == pytest.approx(accepted / rounds, abs=0.03)
+
+
+def test_a_long_context_makes_rows_dearer_and_trees_smaller():
+    cost = StepCost(0.1, 0.005, per_cached=1e-7, per_attended=2e-6)
+    values = [[0.8**depth for depth in range(1, 17)]]
+    assert best_yield(values, cost.at([30_000])).nodes < best_yield(values, cost.at([30])).nodes / 2
 
 
 def test_a_tree_must_pay_for_the_experts_that_it_touches():

@@ -28,7 +28,7 @@ def test_a_path_that_two_sources_share_is_one_node_credited_to_the_surer():
 
 @pytest.mark.parametrize(("chance", "winner"), [(0.6, 1), (0.97, 2)])
 def test_a_lookup_outranks_a_draft_model_only_when_it_is_sure(chance, winner):
-    lookup = replace(guess("lookup", [2], [-1], [chance]), yields=True)
+    lookup = replace(guess("lookup", [2], [-1], [chance]), secondary=True)
     assert merge([lookup, guess("model", [1], [-1], [0.5])], 4).tree.tokens[0] == winner
     assert merge([lookup], 4).values == pytest.approx([chance])
 

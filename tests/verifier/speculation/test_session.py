@@ -5,15 +5,22 @@ from prometheus_client import CollectorRegistry
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.cost import StepCost
+from paceline_engine.drafting.growth import Limits
+from paceline_engine.drafting.rejection import shaped
+from paceline_engine.sampling.processors import Penalties
 from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, extend_hash
 from paceline_verifier.metrics import VerifierMetrics
+from paceline_verifier.speculation.remote.drawn import DrawnSession
+from paceline_verifier.speculation.remote.handshake import Target
 from paceline_verifier.speculation.remote.link import ProposerLink
+from paceline_verifier.speculation.remote.opening import Opening
 from paceline_verifier.speculation.remote.session import Session
 from tests.verifier.sequences import sequence_of
 
 PROMPT = [1, 2, 3]
 CHAIN = {"tokens": [4, 5, 6], "parents": [-1, 0, 1], "probabilities": [1, 1, 1]}
-LIMITS = pb.TreeLimits(max_nodes=3)
+LIMITS = Limits(max_depth=3, max_nodes=3, max_children=1)
+TARGET = Target("target", None, 10, None, ())
 
 
 class Unconnected(ProposerLink):
@@ -26,10 +33,11 @@ class Conversation:
     def __init__(self, **options):
         self._registry = CollectorRegistry()
         metrics = VerifierMetrics(self._registry, "target")
-        self._link, self._sequence = Unconnected("", None, 1.0, metrics), sequence_of(PROMPT, **options)
+        self._link, self._sequence = Unconnected("", TARGET, 1.0, metrics), sequence_of(PROMPT, **options)
         self._link.costs = {"draft": StepCost(0.01, 0.001)}
-        self.overhead = lambda: self._link.overhead
-        self.session = Session(self._link, "draft", self._sequence, 10, metrics)
+        self.overhead = lambda: self._link.health.overhead
+        kind = DrawnSession if options.get("rejection") else Session
+        self.session = kind(self._link, "draft", self._sequence, Opening(PROMPT, Penalties(), ()))
 
     def commit(self, tokens):
         self._sequence.tokens += tokens
@@ -83,12 +91,12 @@ async def test_a_reply_for_other_tokens_of_the_same_length_ends_the_session():
 @pytest.mark.parametrize("late", [False, True])
 async def test_a_drawn_tree_holds_only_for_the_round_that_asked_for_it(late):
     talk = Conversation(rejection=True)
-    talk.session.ask(pb.TreeLimits(max_nodes=3, branching=[1, 1, 1]))
+    talk.session.ask(shaped(LIMITS, 3, 1))
     talk.session.question.late = late
     talk.reply(distributions=[{"tokens": [token], "weights": [1]} for token in CHAIN["tokens"]])
     assert len(talk.session.tree) == len(talk.session.drawn_from) == (0 if late else 3)
     talk.commit([4])
-    assert (talk.session.tree.tokens, talk.session.drawn_from) == ((), [])
+    assert (talk.session.tree.tokens, talk.session.drawn_from) == ((), ())
 
 
 async def test_compute_time_beyond_the_reported_costs_counts_as_overhead():

@@ -4,14 +4,14 @@ import random
 import pytest
 
 from paceline.internal.v1 import draft_pb2 as pb
+from paceline_engine.drafting.rejection import shape_parents
 from paceline_engine.tree import Tree, depths
 from paceline_verifier.speculation.draft import Guess, merge
+from paceline_verifier.speculation.remote.drawn import read_distributions
 from paceline_verifier.speculation.remote.validation import (
     BadReply,
     read_cost,
-    read_distributions,
     read_tree,
-    shape_parents,
 )
 
 DRAWN = Tree((1, 1, 2), (-1, -1, 0), (0.5, 0.5, 0.5))

@@ -1,4 +1,4 @@
-"""A verifier whose model has loaded: its parts, and a request's way through them up to the decoder."""
+"""A verifier whose model has loaded: its parts, and a request's way through them up to the loop."""
 
 import logging
 from contextlib import ExitStack
@@ -9,16 +9,21 @@ import grpc
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
+from paceline_engine.cache.pages import PageTable
 from paceline_engine.grammar.masks import Grammars
 from paceline_services.errors import RequestError, internal
+from paceline_verifier.api.places import Places
 from paceline_verifier.api.resuming import cannot_continue, replay, replay_grammars
 from paceline_verifier.core.fairness import TenantThreads
 from paceline_verifier.core.loop import EngineLoop
 from paceline_verifier.inputs.admission import Admission
 from paceline_verifier.inputs.compiling import Compiled, compile_grammar
 from paceline_verifier.inputs.prompter import Prompter, is_long
+from paceline_verifier.outputs.processor import OutputProcessor
+from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.remote.proposers import Proposers
+from paceline_verifier.speculation.speculator import Openers
 
 log = logging.getLogger(__name__)
 
@@ -28,29 +33,33 @@ class Loaded:
     prompter: Prompter
     grammars: Grammars
     admission: Admission
-    decoder: EngineLoop
+    places: Places
+    loop: EngineLoop
     proposers: Proposers
     fingerprint: str
     threads: TenantThreads = field(default_factory=TenantThreads)
 
-    async def admit(self, call: verifier_pb2.GenerateRequest, cleanup: ExitStack) -> list[Sequence]:
-        """One for each choice, with any delivered tokens replayed. Raises RequestError.
+    async def admit(
+        self, call: verifier_pb2.GenerateRequest, cleanup: ExitStack
+    ) -> tuple[list[Sequence], Openers]:
+        """A sequence for each choice, with any delivered tokens replayed. Raises RequestError.
 
         The caller closes `cleanup` when the request ends.
         """
         resuming = call.HasField("resume")
         if resuming and call.resume.admitted.fingerprint != self.fingerprint:
             raise cannot_continue("its fingerprint differs")
-        drafts = self.proposers.known_drafts(call.request.speculation.drafts)
+        named = call.request.speculation.drafts
+        sources = self.loop.speculator.source_names() | self.proposers.known_drafts(named)
         in_thread = partial(self.threads.run, call.tenant, long=is_long(call.request))
         try:
             compiled = await compile_grammar(self.grammars, call, cleanup, in_thread)
-            sequences = await in_thread(partial(self._sequences, call, drafts, compiled))
+            sequences, openers = await in_thread(partial(self._prepare, call, sources, compiled))
             if resuming:
                 await replay_grammars(sequences, call.resume)
-                size = self.decoder.runner.vocabulary_size
+                size = self.loop.runner.vocabulary_size
                 await in_thread(partial(replay, sequences, call.resume, size))
-            return sequences
+            return sequences, openers
         except RequestError as error:
             if resuming and error.status is grpc.StatusCode.INVALID_ARGUMENT:  # the first verifier took it
                 raise cannot_continue(error.message) from error
@@ -70,7 +79,7 @@ class Loaded:
 
     def status(self) -> pb.VerifierStatus:
         """The fields that only a loaded verifier has."""
-        runner, scheduler, pages = self.decoder.runner, self.decoder.scheduler, self.decoder.allocator
+        runner, scheduler, pages = self.loop.runner, self.loop.scheduler, self.loop.allocator
         return pb.VerifierStatus(
             max_model_len=runner.max_model_len,
             has_chat_template=self.prompter.has_chat_template,
@@ -86,7 +95,20 @@ class Loaded:
             proposers=self.proposers.statuses(),
         )
 
-    def _sequences(
-        self, call: verifier_pb2.GenerateRequest, drafts: set[str], compiled: Compiled | None
-    ) -> list[Sequence]:
-        return self.decoder.sequences(self.admission.admit(call, drafts, compiled))
+    def sequences(self, choices: list[Request]) -> list[Sequence]:
+        """The loop knows nothing of them until `generating`, so any thread may make and replay them."""
+        sequences: list[Sequence] = []
+        for request in choices:
+            decode = self.prompter.decode_chat if request.chat else self.prompter.decode
+            table, output = (
+                PageTable(self.loop.allocator, request.cache_salt),
+                OutputProcessor(request, decode),
+            )
+            sequences.append(Sequence(request, table, output, sequences[0] if sequences else None))
+        return sequences
+
+    def _prepare(
+        self, call: verifier_pb2.GenerateRequest, sources: set[str], compiled: Compiled | None
+    ) -> tuple[list[Sequence], Openers]:
+        choices = self.admission.admit(call, sources, compiled)
+        return self.sequences(choices), self.loop.speculator.prepare(choices[0])

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.protocol.limits import tokens_in_slice
+from paceline_engine.sampling.logprobs import Logprob
+from paceline_services.protocol.slices import tokens_in_slice
+from paceline_verifier.api.failures import as_error
 from paceline_verifier.api.heartbeats import Write, heartbeat_seconds
-from paceline_verifier.outputs.logprobs import Logprob
 from paceline_verifier.sequence import Sequence
 
 _FINISH_REASONS = {
@@ -49,11 +50,11 @@ class Responses:
                 if leader.request.prompt_logprobs is not None and leader.started:
                     await self._send_prompt_logprobs(write, leader)
                 for index, sequence in list(self._open.items()):
-                    if sequence.error:
-                        raise sequence.error
-                    if not self._prompt_logprobs_due and (sequence.answer.unread or sequence.finish_reason):
+                    if sequence.failure:
+                        raise as_error(sequence.failure)
+                    if not self._prompt_logprobs_due and (sequence.output.unread or sequence.finish_reason):
                         await write(await self._message(index, sequence))
-                        if sequence.answer.unread:
+                        if sequence.output.unread:
                             leader.changed.set()
         finally:
             leader.announced.set()
@@ -99,7 +100,7 @@ class Responses:
                 await asyncio.sleep(0)
 
     def _choice(self, index: int, sequence: Sequence) -> pb.Choice:
-        delta = sequence.answer.read_slice()
+        delta = sequence.output.read_slice()
         choice = pb.Choice(
             index=index,
             text="".join(text for text, _ in delta.spans),
@@ -109,7 +110,7 @@ class Responses:
             tool_calls=(pb.ToolCall(id=id, **vars(call)) for id, call in delta.calls.items()),
             spans=(pb.TextSpan(text=text, source=source) for text, source in delta.spans if self._spans),
         )
-        if sequence.finish_reason and not sequence.answer.unread:
+        if sequence.finish_reason and not sequence.output.unread:
             choice.finish_reason = _FINISH_REASONS[sequence.finish_reason]
             del self._open[index]
         return choice

@@ -1,10 +1,8 @@
 """Continuing an answer that another verifier began."""
 
 import asyncio
-from dataclasses import replace
 
 from paceline.internal.v1 import verifier_pb2
-from paceline_engine.sampling.sampler import Sampling
 from paceline_services.errors import RequestError, unavailable
 from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
@@ -28,19 +26,6 @@ def admitted(request: Request, fingerprint: str) -> verifier_pb2.Admitted:
         max_tokens=request.max_tokens,
         end_tokens=request.end_tokens,
         rejection=request.rejection,
-    )
-
-
-def as_admitted(request: Request, first: verifier_pb2.Admitted) -> Request:
-    """The first verifier's defaults hold, whatever this one's are. Only a shorter context overrides them."""
-    return replace(
-        request,
-        sampling=Sampling(first.temperature, first.top_k, first.top_p, min_p=first.min_p),
-        penalties=replace(request.penalties, repetition_penalty=first.repetition_penalty),
-        max_tokens=min(first.max_tokens, request.max_tokens),
-        end_tokens=frozenset(first.end_tokens),
-        rejection=first.rejection and request.rejection,
-        prompt_logprobs=None,  # the gateway has them
     )
 
 
@@ -68,7 +53,7 @@ def replay(sequences: list[Sequence], resume: verifier_pb2.Resume, vocabulary_si
         if delivered.finished and not sequence.request.max_tokens:
             sequence.finish("length")
         if delivered.token_ids or delivered.finished:  # or else an echo of the prompt is still due
-            delta = sequence.answer.read()
+            delta = sequence.output.read()
             characters = len(delta.reasoning) + sum(len(text) for text, _ in delta.spans)
             here = characters, len(delta.calls), bool(sequence.finish_reason)
             if here != (delivered.characters, delivered.tool_calls, delivered.finished):

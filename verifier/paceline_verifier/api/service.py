@@ -31,7 +31,7 @@ class VerifierApi:
         self._process = psutil.Process()
         self._instance = secrets.token_hex(8)
         self.loaded: Loaded | None = None
-        # Done once the drain's time is up. The decoder hands back only the requests that it has by then.
+        # Done once the drain's time is up. The loop hands back only the requests that it has by then.
         self._drained: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         lifecycle.at_drain_end.append(self._end_admissions)
 
@@ -44,18 +44,18 @@ class VerifierApi:
             ):
                 loaded = self._serving(call.request.model)
                 validate_generate(call.request)
-                decoder = loaded.decoder
-                with decoder.arriving(call.request.sampling.n or 1, call.tenant, moved=call.moved):
+                with loaded.places.holding(call.request.sampling.n or 1, call.tenant, moved=call.moved):
                     admit = partial(loaded.admit, call, cleanup)
                     seconds = heartbeat_seconds(call)
-                    sequences = await with_heartbeats(admit, context.write, seconds, until=self._drained)
-                if sequences is None or self._drained.done():
+                    prepared = await with_heartbeats(admit, context.write, seconds, until=self._drained)
+                if prepared is None or self._drained.done():
                     raise unavailable("the verifier is shutting down")
                 if not self._lifecycle.alive:
                     raise unavailable("the verifier has stalled")
+                sequences, openers = prepared
                 responses = Responses(sequences, call, loaded.token_bytes)
-                queued = decoder.scheduler.crowded
-                with decoder.generating(sequences), summarizing(record, sequences):
+                queued = loaded.loop.scheduler.crowded
+                with loaded.loop.generating(sequences, openers), summarizing(record, sequences):
                     terms = admitted(sequences[0].request, loaded.fingerprint)
                     await responses.send(context.write, terms, queued=queued)
         except RequestError as error:
@@ -72,7 +72,7 @@ class VerifierApi:
             tokens = await loaded.tokenize(call)
         except RequestError as error:
             await abort(context, error)
-        response = pb.TokenizeResponse(token_ids=tokens, max_model_len=loaded.decoder.runner.max_model_len)
+        response = pb.TokenizeResponse(token_ids=tokens, max_model_len=loaded.loop.runner.max_model_len)
         return verifier_pb2.TokenizeResponse(response=response)
 
     async def GetStatus(
@@ -87,7 +87,7 @@ class VerifierApi:
         places = 0
         if self.loaded:
             status.MergeFrom(self.loaded.status())
-            places = min(self.loaded.decoder.places, 2**31 - 1)
+            places = min(self.loaded.places.total, 2**31 - 1)
         return verifier_pb2.GetStatusResponse(status=status, instance=self._instance, places=places)
 
     def _end_admissions(self) -> None:

@@ -1,4 +1,4 @@
-"""The last part of a step: from each sequence's logits and draft to its new tokens."""
+"""The last part of a step: from each sequence's samples and draft to its new tokens."""
 
 import asyncio
 import logging
@@ -6,17 +6,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
-
-import grpc
-import numpy as np
-from numpy.typing import NDArray
 
 from paceline_engine.grammar.masks import Grammar
 from paceline_engine.grammar.protocol import CompilerBusy, GrammarError
+from paceline_engine.sampling.logprobs import Logprob
+from paceline_engine.sampling.sampler import UnusableLogits
+from paceline_engine.sampling.samples import Samples
 from paceline_engine.tree import ROOT
-from paceline_services.errors import RequestError, internal, invalid_argument, overloaded
 from paceline_verifier.core import acceptance
+from paceline_verifier.failure import Cause
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.draft import Draft
@@ -24,18 +22,16 @@ from paceline_verifier.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
-Logits: TypeAlias = NDArray[np.float32]
-
-# How long a step waits for grammars' masks: when it has one request, and so delays only arrivals; and beside
-# other requests, as a base, a share of the forward pass, and a part for each sequence with a grammar.
+# How long a step waits for grammars' masks. With one request, the wait delays only new arrivals.
 _MASK_WAIT_ALONE = 0.25
+# With several: a base, a share of the forward pass, and a little for each sequence with a grammar.
 _MASK_WAIT, _MASK_WAIT_SHARE, _MASK_WAIT_EACH = 0.004, 0.25, 0.001
 
 
 @dataclass(frozen=True)
 class _Sampled:
     token: int
-    logits: Logits
+    logprob: Logprob | None
     grammar: Grammar
 
 
@@ -46,16 +42,15 @@ class Committer:
     nothing to run until the answer comes. So a slow grammar slows only its own request.
     """
 
-    def __init__(self, speculation: Speculator, metrics: VerifierMetrics, wake: Callable[[], None]) -> None:
+    def __init__(self, speculator: Speculator, metrics: VerifierMetrics, wake: Callable[[], None]) -> None:
         """`wake` is called when a pending token can be committed."""
-        self._speculation = speculation
+        self._speculator = speculator
         self._metrics = metrics
         self._wake = wake
-        self._dice = acceptance.RandomDice()
         self.pending: dict[Sequence, _Sampled] = {}
 
     async def commit(
-        self, outputs: Mapping[Sequence, tuple[Draft, Logits]], step_seconds: float, *, alone: bool
+        self, outputs: Mapping[Sequence, tuple[Draft, Samples]], step_seconds: float, *, alone: bool
     ) -> None:
         """`alone`: the verifier has only one request."""
         constrained = [each for each in outputs if each.request.grammar]
@@ -74,36 +69,33 @@ class Committer:
                 del self.pending[sequence]
                 if not sequence.finish_reason:
                     with contained(sequence):
-                        sequence.commit(sampled.token, "", sampled.logits)
+                        sequence.commit(sampled.token, "", sampled.logprob)
                         self._report(sequence, [sampled.token])
 
-    async def _commit(self, sequence: Sequence, draft: Draft, logits: Logits, deadline: float) -> None:
+    async def _commit(self, sequence: Sequence, draft: Draft, samples: Samples, deadline: float) -> None:
         with contained(sequence):
             if not sequence.remaining:  # only the prompt was wanted
                 self._metrics.count_tokens(sequence, 0)
                 sequence.finish("length")
                 return
             trunk = len(sequence.tokens)
-            path = await self._accept(sequence, draft, logits, deadline)
+            path = await self._accept(sequence, draft, samples, deadline)
             sequence.table.commit(sequence.tokens, path)
             if draft.tree:
                 sequence.rounds += 1
                 sequence.drafted_tokens += len(draft.tree)
                 sequence.accepted_tokens += len(path)
-                self._metrics.count_round(draft, path)
+                self._metrics.count_round(draft.sources, path)
             if committed := sequence.tokens[trunk:]:
                 self._report(sequence, committed)
 
-    async def _accept(self, sequence: Sequence, draft: Draft, logits: Logits, deadline: float) -> list[int]:
+    async def _accept(self, sequence: Sequence, draft: Draft, samples: Samples, deadline: float) -> list[int]:
         """Commits the round's tokens, and returns the nodes among them."""
-        request, steer = sequence.request, sequence.processors.apply
-        if request.rejection:
-            choices = acceptance.rejection(logits, draft, request.sampling, self._dice, steer)
-        else:
-            choices = acceptance.coupled(logits, draft, request.sampling, len(sequence.tokens), steer)
-        path = [ROOT]
-        for token, node in choices:
-            row = logits[1 + path[-1]]
+        request, path = sequence.request, [ROOT]
+        for token, node in acceptance.accept(request, samples, draft):
+            logprob = (
+                None if request.logprobs is None else samples.logprob(1 + path[-1], token, request.logprobs)
+            )
             if (grammar := request.grammar) and token not in request.end_tokens:
                 grammar.push([token])
                 fetching = grammar.fetch()
@@ -111,21 +103,28 @@ class Committer:
                 if sequence.finish_reason:  # it was cancelled meanwhile
                     break
                 if not fetching.done():
-                    self.pending[sequence] = _Sampled(token, row.copy(), grammar)
+                    self.pending[sequence] = _Sampled(token, logprob, grammar)
                     fetching.add_done_callback(lambda _: self._wake())
                     break
-            sequence.commit(token, "" if node is None else draft.sources[node], row)
+            sequence.commit(token, "" if node is None else draft.sources[node], logprob)
             path += [] if node is None else [node]
             if sequence.finish_reason:
                 break
         return path[1:]
 
     def _report(self, sequence: Sequence, committed: list[int]) -> None:
-        self._speculation.follow(sequence, committed)
+        self._speculator.committed(sequence, committed)
         self._metrics.count_tokens(sequence, len(committed))
-        if sequence.answer.neglected:
+        if sequence.output.neglected:
             problem = f"the client is more than {sequence.request.max_unread:,} tokens behind; read faster"
-            sequence.fail(RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, None, problem))
+            sequence.fail(Cause.SLOW_READER, problem)
+
+
+def score_prompt(sequence: Sequence, end: int, samples: Samples) -> None:
+    """Records the prompt's logprobs from a prefill step that ended before position `end`."""
+    prompt, alternatives = sequence.request.prompt, sequence.request.prompt_logprobs or 0
+    places = range(len(sequence.prompt_logprobs), min(end + 1, len(prompt)))
+    sequence.prompt_logprobs += [samples.logprob(at - end, prompt[at], alternatives) for at in places]
 
 
 @contextmanager
@@ -133,12 +132,12 @@ def contained(sequence: Sequence) -> Iterator[None]:
     """An error in the block ends this sequence and no other."""
     try:
         yield
-    except acceptance.UnusableLogits:
-        sequence.fail(internal("the model's logits are not finite"))
+    except UnusableLogits:
+        sequence.fail(Cause.INTERNAL, "the model's logits are not finite")
     except CompilerBusy as error:
-        sequence.fail(overloaded(str(error)))
+        sequence.fail(Cause.OVERLOADED, str(error))
     except GrammarError as error:
-        sequence.fail(invalid_argument("structured_output", f"cannot be followed further: {error}"))
+        sequence.fail(Cause.GRAMMAR, f"cannot be followed further: {error}")
     except Exception:
         log.exception("request %s failed", sequence.request.id)
-        sequence.fail(internal("the verifier failed on this request"))
+        sequence.fail(Cause.INTERNAL, "the verifier failed on this request")

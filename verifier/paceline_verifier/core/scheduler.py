@@ -9,7 +9,8 @@ from paceline_verifier.core.fairness import Turns
 from paceline_verifier.sequence import Sequence
 
 _SCORED_ROWS = 4 * PAGE_SIZE  # of a prompt whose logprobs are wanted; each has a whole row of logits
-_SHORTER = 4  # times; so little is computed twice if the two prompts start alike
+# A prompt may overtake one that is this many times longer. If they start alike, little is computed twice.
+_SHORTER = 4
 
 
 class Scheduler:
@@ -29,7 +30,7 @@ class Scheduler:
         self._turns = Turns()
 
     def add(self, sequence: Sequence) -> None:
-        """A request that has lost its verifier has waited once, so such go first, in turn with new ones."""
+        """Requests moved from another verifier have waited once already, so they alternate with new ones."""
         self._turns.join(sequence.tenant, self.open_choices)
         self.open_choices[sequence.tenant] += 1
         place = len(self.waiting)
@@ -60,9 +61,13 @@ class Scheduler:
         return finished
 
     def decoding(self) -> list[Sequence]:
-        return [sequence for sequence in self.running if sequence.produced and sequence.uncached == 1]
+        return [sequence for sequence in self.running if sequence.decoding]
 
-    def unread(self) -> int:
+    def prefill_start(self) -> int:
+        """The longest context that a prefill in progress follows."""
+        return max((each.table.cached for each in self.running if each.uncached > 1), default=0)
+
+    def prefill_backlog(self) -> int:
         """About how many rows of prefill the next step could have."""
         rows = sum(sequence.uncached for sequence in self.running if sequence.uncached > 1)
         if self.waiting and len(self.running) < self._max_sequences:
@@ -70,16 +75,16 @@ class Scheduler:
             rows += first.uncached if first.table.reach >= len(first.tokens) else 0
         return min(rows, self.max_tokens)
 
-    def plan(self, prefill_tokens: int, resting: Collection[Sequence] = ()) -> dict[Sequence, int]:
+    def plan(self, prefill_tokens: int, sitting_out: Collection[Sequence] = ()) -> dict[Sequence, int]:
         """Reserves pages for all known tokens. Decoding goes first; prefill gets at most `prefill_tokens`."""
         squeezed = self._keep_running()
         self._admit(passed_over=squeezed)
         plan = {
-            sequence: 1 for sequence in self.running if sequence.uncached == 1 and sequence not in resting
+            sequence: 1 for sequence in self.running if sequence.uncached == 1 and sequence not in sitting_out
         }
         left = min(prefill_tokens, self.max_tokens - len(plan))
         reading = _by_tenant(each for each in self.running if each.uncached > 1 and not _awaits_leader(each))
-        # Those who want the least go first, so that what they leave of their shares goes to the others.
+        # Tenants with the least to prefill go first, so that the rest of their shares goes to the others.
         queues = sorted(reading.values(), key=lambda queue: sum(each.uncached for each in queue))
         for done, queue in enumerate(queues):
             left -= self._read_prompts(plan, queue, -(-left // (len(queues) - done)))
@@ -87,6 +92,12 @@ class Scheduler:
             {each.tenant for each, count in plan.items() if each.table.cached + count > each.preempted_at}
         )
         return plan
+
+    def reserve_draft(self, sequence: Sequence, nodes: int) -> int:
+        """Returns how many of the nodes got slots. It takes only free pages: a draft never preempts."""
+        nodes = min(nodes, sequence.table.reach - len(sequence.tokens))
+        sequence.table.reserve(len(sequence.tokens) + nodes)
+        return nodes
 
     def _read_prompts(self, plan: dict[Sequence, int], reading: list[Sequence], rows: int) -> int:
         """Gives out up to `rows` among one tenant's sequences, and returns how many."""
@@ -120,7 +131,7 @@ class Scheduler:
         return squeezed
 
     def _admit(self, passed_over: set[str]) -> None:
-        """The tenant with the fewest running goes next. Its first sequence blocks its others."""
+        """The tenant with the fewest running goes next. Each tenant's sequences start strictly in order."""
         if not self.waiting or (len(self.open_choices) == 1 and len(self.running) >= self._max_sequences):
             return
         queues = {tenant: deque(queue) for tenant, queue in _by_tenant(self.waiting).items()}
@@ -128,7 +139,7 @@ class Scheduler:
         blocked = False
         while tenants := [each for each, queue in queues.items() if queue and each not in passed_over]:
             tenant = min(tenants, key=lambda each: (running[each], self._turns.steps[each]))
-            # What comes free is kept for a blocked tenant, from all but those who have nothing running.
+            # Once a tenant is blocked, only tenants with nothing running may take what comes free.
             if (blocked and running[tenant]) or not self._make_room(queues[tenant][0], passed_over):
                 passed_over.add(tenant)
                 blocked = True
@@ -140,7 +151,7 @@ class Scheduler:
             running[tenant] += 1
 
     def _make_room(self, sequence: Sequence, preempted: set[str]) -> bool:
-        """Gets it a place and its pages, or changes nothing. Adds the tenants that pay to `preempted`."""
+        """Gets it a place and its pages, or changes nothing. Adds its victims' tenants to `preempted`."""
         no_place = len(self.running) >= self._max_sequences
         if not no_place and _reserve(sequence):
             return True
@@ -228,6 +239,6 @@ def _reserve(sequence: Sequence) -> bool:
 
 
 def _awaits_leader(sequence: Sequence) -> bool:
-    """A later choice gets the prompt's full pages from the first one, which is older and so is running."""
+    """A request's later choices wait for the first one's prefill, and then share its pages."""
     leader = sequence.leader
     return bool(leader and not (leader.produced or leader.finish_reason) and sequence.uncached > PAGE_SIZE)

@@ -14,15 +14,12 @@ from paceline_engine.sampling.sampler import Sampling
 from paceline_services.errors import CONTEXT_LENGTH_EXCEEDED, invalid_argument
 from paceline_services.protocol import limits
 from paceline_services.telemetry.request_records import current_traceparent
-from paceline_verifier.api.resuming import as_admitted
 from paceline_verifier.inputs.chat import allows_parallel_calls, offered_tools
 from paceline_verifier.inputs.compiling import Compiled
 from paceline_verifier.inputs.prompter import Input, Prompter
 from paceline_verifier.outputs.markup import THINK
-from paceline_verifier.request import GRAMMAR, LOOKUP, PREDICTION, Request
+from paceline_verifier.request import Request
 from paceline_verifier.settings import VerifierSettings
-from paceline_verifier.speculation.remote.opening import Opening
-from paceline_verifier.speculation.sources.lookup import NgramIndex
 
 _UNREAD_ENTRIES = 250_000  # tokens and logprobs of one request
 _PREDICTION_PIECE = 1 << 15  # characters
@@ -43,9 +40,9 @@ class Admission:
         return self._prompter.prompt(message, max(self._max_characters, _TOKENIZE_CHARACTERS))
 
     def admit(
-        self, call: verifier_pb2.GenerateRequest, drafts: Collection[str], compiled: Compiled | None = None
+        self, call: verifier_pb2.GenerateRequest, sources: Collection[str], compiled: Compiled | None = None
     ) -> list[Request]:
-        """One Request for each choice. Raises RequestError. `drafts` are the models that it may name."""
+        """One Request for each choice. Raises RequestError. It may name the draft `sources`."""
         message, options, resuming = call.request, call.request.sampling, call.HasField("resume")
         prompt = list(call.resume.admitted.prompt) if resuming else self.tokenize(message)
         self._check_prompt(prompt, message.WhichOneof("input") or "input")
@@ -53,11 +50,11 @@ class Admission:
         limits.check_stops(options, 1)
         request = self._with_sampling(call, prompt)
         request = self._with_output(request, message, constrained=compiled is not None)
-        known = {*drafts, *message.speculation.drafts} if call.moved else drafts
+        known = {*sources, *message.speculation.drafts} if call.moved else sources
         request = self._with_speculation(request, message, known)
         if resuming:
-            request = as_admitted(request, call.resume.admitted)
-        request = self._with_shared_work(request, max(1, call.prompts_at_once))
+            request = _as_admitted(request, call.resume.admitted)
+        request = replace(request, max_unread=request.max_unread // max(1, call.prompts_at_once))
         seed = options.seed if options.HasField("seed") else secrets.randbits(63)
         ids = np.array(prompt, np.uint64)  # once, for all the choices' keys
         return [
@@ -130,14 +127,13 @@ class Admission:
         )
 
     def _with_speculation(
-        self, request: Request, message: pb.GenerateStreamRequest, drafts: Collection[str]
+        self, request: Request, message: pb.GenerateStreamRequest, sources: Collection[str]
     ) -> Request:
         speculation, depth = message.speculation, self._settings.num_speculative_tokens
         if speculation.HasField("enabled") and not speculation.enabled:
             depth = 0
         if speculation.HasField("max_depth"):
             depth = min(depth, speculation.max_depth)
-        sources = {*drafts, PREDICTION, GRAMMAR, *([LOOKUP] if self._settings.prompt_lookup else [])}
         if unknown := [name for name in speculation.drafts if name not in sources]:
             raise invalid_argument(
                 "speculation.drafts",
@@ -163,18 +159,6 @@ class Admission:
             start = end
         return tuple(tokens[:most])
 
-    def _with_shared_work(self, request: Request, prompts_at_once: int) -> Request:
-        """Builds what all choices share, and splits the unread limit among a list's running prompts."""
-        looks_up = request.max_depth and self._settings.prompt_lookup and request.may_use(LOOKUP)
-        has_sessions = request.max_depth and self._settings.proposers
-        return replace(
-            request,
-            max_unread=request.max_unread // prompts_at_once,
-            prompt_index=NgramIndex(request.prompt) if looks_up else None,
-            prediction_index=NgramIndex(request.prediction) if request.prediction else None,
-            opening=Opening(request.prompt, request.penalties, request.end_tokens) if has_sessions else None,
-        )
-
     def _check_ids(self, tokens: Iterable[int], field: str) -> None:
         if (token := max(tokens, default=0)) >= self._vocabulary_size:
             raise invalid_argument(
@@ -195,3 +179,16 @@ class Admission:
                 if field == "tokens":
                     raise invalid_argument(f"tokens.ids[{index}]", f"{limit}, got {token}")
                 raise invalid_argument(field, f"holds the token {token}, which the model lacks: ids {limit}")
+
+
+def _as_admitted(request: Request, first: verifier_pb2.Admitted) -> Request:
+    """The first verifier's defaults hold, whatever this one's are. Only a shorter context overrides them."""
+    return replace(
+        request,
+        sampling=Sampling(first.temperature, first.top_k, first.top_p, min_p=first.min_p),
+        penalties=replace(request.penalties, repetition_penalty=first.repetition_penalty),
+        max_tokens=min(first.max_tokens, request.max_tokens),
+        end_tokens=frozenset(first.end_tokens),
+        rejection=first.rejection and request.rejection,
+        prompt_logprobs=None,  # the gateway has them
+    )

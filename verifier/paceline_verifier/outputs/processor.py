@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from paceline_services.protocol.limits import tokens_in_slice
-from paceline_verifier.outputs.logprobs import Logprob
+from paceline_engine.sampling.logprobs import Logprob
+from paceline_services.protocol.slices import tokens_in_slice
 from paceline_verifier.outputs.markup import Markup
 from paceline_verifier.outputs.text import Detokenizer, StopScanner
 from paceline_verifier.outputs.tool_calls import Call

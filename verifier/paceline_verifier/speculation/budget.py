@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from itertools import accumulate, zip_longest
 
 from paceline_engine.cost import StepCost
+from paceline_engine.drafting.calibration import second_chance
 
 # Estimates are noisy, so speculation must promise this much more than it costs.
 MARGIN = 1.03
-# Two sources are mostly right in the same places: 1 would mean independent, and 0 identical.
+# How independent two sources' errors are, from 0 to 1. They are mostly right in the same places.
 _INDEPENDENCE = 0.5
 
 Values = Sequence[Sequence[float]]  # for each sequence of a batch, its nodes' values, best first
@@ -30,14 +31,14 @@ def best_yield(values: Values, cost: StepCost, wait: float = 0.0) -> Yield:
         if rate > best.rate:
             best = Yield(rate, nodes)
         elif nodes >= best.nodes + cost.tile_rows and not cost.in_experts:
-            break  # values fall, and only rows that share a tile or experts get cheaper: no peak follows
+            break  # values only fall, so only a row that shares a tile or experts could raise the rate
     return best
 
 
 def share_rows(values: Values, cost: StepCost, rate: float, rows: int, spare: int) -> list[int]:
     """How many of each sequence's nodes to add to a step of `rows` rows, at most `spare` in all.
 
-    A node is worth its row if it is likelier than what that time would yield at `rate` tokens a second.
+    A node is added if its value exceeds the tokens that its row's time would give at `rate` a second.
     """
     counts = [0] * len(values)
     ranked = sorted(((value, owner) for owner, nodes in enumerate(values) for value in nodes), reverse=True)
@@ -46,11 +47,6 @@ def share_rows(values: Values, cost: StepCost, rate: float, rows: int, spare: in
     for _, owner in ranked[:best]:
         counts[owner] += 1
     return counts
-
-
-def second_chance(acceptance: float) -> float:
-    """How often a second guess is right. Where the first is wrong, it does about 2/3 as well as that."""
-    return (1 - acceptance) * acceptance * 2 / 3
 
 
 def typical_values(acceptance: float, depth: int) -> list[float]:
@@ -85,7 +81,7 @@ def forecast(
     overhead: float,
     others: Values = (),
 ) -> Forecast:
-    """At the best depth. `others` are the batch's sequences that wait too, and get no tree."""
+    """Chooses the best depth. `others` are the batch's sequences that must wait too, but get no tree."""
     best = Forecast(0.0, 0, (), 0.0)
     for depth in range(1, max_depth + 1):
         typical, seconds = typical_values(acceptance, depth), overhead + depth * draft_cost.seconds(len(have))

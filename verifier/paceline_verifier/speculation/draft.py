@@ -1,6 +1,7 @@
 """The guesses of several sources, merged into one tree with its best nodes first."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -17,8 +18,7 @@ class Guess:
     tree: Tree
     chances: Sequence[float]  # of each node's acceptance, given its parent's
     drawn_from: Sequence[Distribution] = ()  # for each node, if the tree was drawn for rejection sampling
-    # True for a lookup. A draft model has read the same text, so beside one it adds little unless it is sure.
-    yields: bool = False
+    secondary: bool = False  # see DraftSource.secondary
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,57 +37,57 @@ class Draft:
         )
 
 
-@dataclass(eq=False)
-class _Node:
-    token: int
-    source: str
-    drawn_from: Distribution | None = None
-    odds: float = 0.0  # against none of its siblings or itself being right
-    children: "dict[object, _Node]" = field(default_factory=dict)
-
-
 def merge(guesses: Iterable[Guess], max_depth: int, *, keep_all: bool = False) -> Draft:
-    """Equal paths become one, except drawn ones: each draw must stay a trial of its own."""
-    root = _Node(0, "")
-    for guess in sorted(guesses, key=lambda guess: guess.yields):
-        _graft(guess, root)
+    """Equal paths become one node, except drawn ones: each draw must stay a trial of its own.
 
-    rows: list[tuple[_Node, int, float]] = []
-    frontier: list[tuple[float, int, int, int, _Node]] = []
+    Sources add their odds. One alone keeps its chances, agreement raises them, and a rival lowers them.
+    """
+    # The merged nodes, as parallel lists. Odds are against none of the parent's children being right.
+    nodes: list[tuple[int, Distribution | None]] = []
+    sources: list[str] = []
+    odds: list[float] = []
+    children: defaultdict[int, dict[object, int]] = defaultdict(dict)
+    for guess in sorted(guesses, key=lambda guess: guess.secondary):
+        unguessed = dict.fromkeys(guess.tree.parents, 1.0)
+        for parent, chance in zip(guess.tree.parents, guess.chances, strict=True):
+            unguessed[parent] -= chance
+        merged = {ROOT: ROOT}
+        for index, (token, parent) in enumerate(zip(guess.tree.tokens, guess.tree.parents, strict=True)):
+            siblings, chance = children[merged[parent]], guess.chances[index]
+            added = chance / max(unguessed[parent], _NEGLIGIBLE)
+            if guess.secondary and siblings:
+                added *= chance**3  # keeps nearly all of a long match, and nearly none of a short one
+            row = guess.drawn_from[index] if guess.drawn_from else None
+            merged[index] = node = siblings.setdefault((guess.source, index) if row else token, len(nodes))
+            if node == len(nodes):
+                nodes.append((token, row))
+                sources.append(guess.source)
+                odds.append(0.0)
+            if added > odds[node]:
+                sources[node] = guess.source
+            odds[node] += added
 
-    def offer(parent: _Node, index: int, value: float, depth: int) -> None:
-        value /= 1 + sum(child.odds for child in parent.children.values())
-        for place, child in enumerate(parent.children.values()):
-            if depth <= max_depth and (keep_all or value * child.odds > _NEGLIGIBLE):
-                heapq.heappush(frontier, (-value * child.odds, index, place, depth, child))
-
-    offer(root, ROOT, 1.0, 1)
-    while frontier:
-        loss, parent, _, depth, node = heapq.heappop(frontier)
-        rows.append((node, parent, -loss))
-        offer(node, len(rows) - 1, -loss, depth + 1)
-    if not rows:
+    ranked = _best_first(children, odds, max_depth, -1.0 if keep_all else _NEGLIGIBLE)
+    if not ranked:
         return Draft()
-    nodes, parents, values = zip(*rows, strict=True)
-    chances = (value / (1.0 if parent == ROOT else values[parent] or 1.0) for _, parent, value in rows)
-    tree = Tree(tuple(node.token for node in nodes), parents, tuple(chances))
-    return Draft(tree, values, tuple(node.source for node in nodes), tuple(node.drawn_from for node in nodes))
+    order, parents, values, chances = zip(*ranked, strict=True)
+    tokens, drawn_from = zip(*(nodes[node] for node in order), strict=True)
+    return Draft(Tree(tokens, parents, chances), values, tuple(sources[node] for node in order), drawn_from)
 
 
-def _graft(guess: Guess, root: _Node) -> None:
-    """Sources add their odds: one alone keeps its chances, agreement raises them, and a rival lowers them."""
-    unguessed = dict.fromkeys(guess.tree.parents, 1.0)
-    for parent, chance in zip(guess.tree.parents, guess.chances, strict=True):
-        unguessed[parent] -= chance
-    grafted: list[_Node] = []
-    for index, (token, parent) in enumerate(zip(guess.tree.tokens, guess.tree.parents, strict=True)):
-        siblings = (root if parent == ROOT else grafted[parent]).children
-        row = guess.drawn_from[index] if guess.drawn_from else None
-        odds = guess.chances[index] / max(unguessed[parent], _NEGLIGIBLE)
-        if guess.yields and siblings:
-            odds *= guess.chances[index] ** 3  # nearly all of a long match, and nearly none of a short one
-        node = siblings.setdefault((guess.source, index) if row else token, _Node(token, guess.source, row))
-        if odds > node.odds:
-            node.source = guess.source
-        node.odds += odds
-        grafted.append(node)
+def _best_first(
+    children: defaultdict[int, dict[object, int]], odds: list[float], max_depth: int, least_value: float
+) -> list[tuple[int, int, float, float]]:
+    """Each node worth more than `least_value`, with its parent's rank, its value and its chance."""
+    ranked: list[tuple[int, int, float, float]] = []
+    frontier = [(-1.0, ROOT, ROOT, 0, 1.0)]
+    while frontier:
+        loss, parent, node, depth, chance = heapq.heappop(frontier)
+        if node != ROOT:
+            ranked.append((node, parent, -loss, chance))
+        total = 1 + sum(odds[child] for child in children[node].values())
+        for child in children[node].values():
+            chance = odds[child] / total
+            if depth < max_depth and -loss * chance > least_value:
+                heapq.heappush(frontier, (loss * chance, len(ranked) - 1, child, depth + 1, chance))
+    return ranked

@@ -1,19 +1,17 @@
-"""Each round: which draft models to ask, for what, and how long to wait."""
+"""Which draft models to ask each round, for what, and how long to wait. Every function here is pure.
 
-import logging
-from dataclasses import dataclass
+`python -m benchmarks.simulator` shows what a change does to speed.
+"""
 
-from paceline.internal.v1 import draft_pb2 as pb
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
 from paceline_engine.cost import StepCost
-from paceline_services.protocol.drafts import MAX_TREE_NODES
-from paceline_verifier.settings import VerifierSettings
+from paceline_engine.drafting.growth import Limits
+from paceline_engine.tree import MAX_TREE_NODES
 from paceline_verifier.speculation import budget
 from paceline_verifier.speculation.budget import Forecast
-from paceline_verifier.speculation.guesses import Guesses
-from paceline_verifier.speculation.remote.link import ProposerLink
-from paceline_verifier.speculation.remote.validation import shape_parents
-
-log = logging.getLogger(__name__)
+from paceline_verifier.speculation.snapshot import Candidate, Order, Snapshot
 
 _PROBE_SHARE = 0.01  # of the time in steps
 _PROBE_TOKENS, _PROBE_DEPTH = 32, 3
@@ -25,289 +23,276 @@ _WAIT_SHARE = 0.75  # of --max-draft-wait, that it may be expected to take
 _FREE = StepCost(1e-9, 1e-12)
 _AHEAD_ENOUGH, _OTHERS_ENOUGH = 0.7, 0.85
 _DEADLINE_FACTOR, _DEADLINE_SLACK = 3.0, 0.02
+_AHEAD_SHARE = 0.85
+_SIT_OUT_ROWS = 2
+
+Kind = tuple[str, bool]  # see `Candidate.kind`
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A sequence that could use a draft model, and where."""
+class State:
+    """What the policy remembers between rounds."""
 
-    guesses: Guesses
-    draft: str
-    link: ProposerLink
-    have: tuple[float, ...]  # the values of the nodes that it has already
+    probe_allowance: float = 0.0  # seconds
+    typical_answer: float = 48.0  # tokens
+    probed: tuple[Kind, ...] = ()  # the most recent last
+    useless: frozenset[Kind] = frozenset()
 
-    @property
-    def backlog(self) -> int:
-        """The tokens that the draft must read before it can guess, if it has none of them cached."""
-        session = self.guesses.session(self.draft)
-        known = session.confirmed if session and session.link is self.link else 0
-        return len(self.guesses.sequence.tokens) - known
+    def after_step(self, seconds: float, max_wait: float) -> "State":
+        return replace(self, probe_allowance=min(self.probe_allowance + _PROBE_SHARE * seconds, max_wait))
 
-    @property
-    def behind(self) -> bool:
-        """Whether it has more to read than one round could have committed."""
-        return self.backlog > 2 + self.guesses.sequence.request.max_depth
-
-    @property
-    def acceptance(self) -> float:
-        return self.guesses.calibration(self.draft).first_child_rate
-
-    @property
-    def kind(self) -> tuple[str, bool]:
-        """Acceptance is learned for each draft, and apart for greedy and for sampled requests."""
-        return self.draft, self.guesses.sequence.request.sampling.greedy
-
-    @property
-    def cost(self) -> StepCost:
-        return self.link.costs[self.draft]
+    def after_answer(self, produced: int, *, cut: bool) -> "State":
+        """An answer that was cut short shows only that answers are at least that long."""
+        if cut and produced <= self.typical_answer:
+            return self
+        return replace(self, typical_answer=self.typical_answer + 0.3 * (produced - self.typical_answer))
 
 
 @dataclass(frozen=True)
-class Order:
-    candidate: Candidate
-    limits: pb.TreeLimits
-    deadline: float  # seconds from now
-    max_catch_up: int = 0
-    afresh: bool = False  # in a new session, which reads the whole context
+class Plan:
+    orders: Sequence[Order]
+    state: State
+    sitting_out: frozenset[int] = frozenset()  # sequences that skip the step, so that it need not wait
 
 
-class FixedPolicy:
-    """Everything to the ceiling, every round."""
+def plan(snapshot: Snapshot, state: State) -> Plan:
+    """Asks for the trees that should raise tokens a second, and spends a little on measuring the others."""
+    if snapshot.settings.speculation_budget == "fixed":
+        wanted = (each for each in snapshot.candidates if not each.offer.has_tree_ahead)
+        return Plan([_fixed_order(snapshot, each) for each in wanted], state)
 
-    def __init__(self, settings: VerifierSettings) -> None:
-        self._settings = settings
-
-    def orders(self, offers: list[list[Candidate]], have: budget.Values) -> list[Order]:
-        wait = self._settings.max_draft_wait
-        return [
-            Order(each, self.ahead_limits(each, len(have)), wait)
-            for candidates in offers
-            for each in candidates
-            if not ((session := each.guesses.session(each.draft)) and session.drafted_ahead and session.tree)
-        ]
-
-    def ahead_limits(self, candidate: Candidate, batch: int) -> pb.TreeLimits:
-        depth, width = candidate.guesses.sequence.max_depth, self._settings.speculative_width
-        limits = pb.TreeLimits(
-            max_depth=depth, max_nodes=min(depth * min(width, 2), MAX_TREE_NODES), max_children=width
-        )
-        return _shaped(limits, candidate, min(depth, MAX_TREE_NODES // 4), min(width, 2))
-
-    def stepped(self, seconds: float) -> None:
-        """Nothing to learn."""
-
-    def finished(self, produced: int, cut: bool) -> None:
-        """Nothing to learn."""
-
-
-class AdaptivePolicy:
-    """Asks for what is expected to raise tokens a second, and spends a little on learning the rest."""
-
-    def __init__(self, settings: VerifierSettings, cost: StepCost) -> None:
-        self._settings = settings
-        self._cost = cost
-        self._allowance = 0.0  # seconds that probes may spend
-        self._typical_answer = 48.0  # tokens
-        self._probed: dict[tuple[str, bool], int] = {}
-        self._useless: set[tuple[str, bool]] = set()  # by `Candidate.kind`
-
-    def stepped(self, seconds: float) -> None:
-        self._allowance = min(self._allowance + _PROBE_SHARE * seconds, self._settings.max_draft_wait)
-
-    def finished(self, produced: int, cut: bool) -> None:
-        """An answer that was cut short says only that answers are at least that long."""
-        if not cut or produced > self._typical_answer:
-            self._typical_answer += 0.3 * (produced - self._typical_answer)
-
-    def orders(self, offers: list[list[Candidate]], have: budget.Values) -> list[Order]:
-        """`offers` has each draft's candidates; `have` covers the whole decoding batch."""
-        now = budget.best_yield(have, self._cost).rate
-        offers = [part for candidates in offers for part in self._apart_if_useless(candidates)]
-        if len(offers) > 1:
-            offers = sorted(offers, key=lambda each: -self._promise(each, have))
-        orders: list[Order] = []
-        idle = []
-        for candidates in offers:
-            expected = self._forecast(candidates, have)
-            pays = expected.rate > now * budget.MARGIN
-            new = self._orders_of(candidates, expected, have, now, orders) if pays else []
-            orders += new
-            if not pays or (not new and candidates[0].acceptance < _USEFUL_ABOVE):
-                idle.append(candidates)
-        return orders + self._probe(idle, have, now)
-
-    def ahead_limits(self, candidate: Candidate, batch: int) -> pb.TreeLimits | None:
-        """None if this draft's trees would not pay in a batch of this size, even made in the background."""
-        if candidate.kind in self._useless:
-            return None
-        empty, waiting = [()] * batch, self._settings.speculate_ahead == "off"
-        cost, overhead = (candidate.cost, candidate.link.overhead) if waiting else (_FREE, 0.0)
-        depth = candidate.guesses.sequence.max_depth
-        expected = budget.forecast(empty, candidate.acceptance, depth, self._cost, cost, overhead)
-        if expected.rate <= budget.best_yield(empty, self._cost).rate * budget.MARGIN:
-            return None
-        return self._limits(candidate, expected, min_gain=0.0)
-
-    def _orders_of(
-        self,
-        candidates: list[Candidate],
-        expected: Forecast,
-        have: budget.Values,
-        now: float,
-        placed: list[Order],
-    ) -> list[Order]:
-        lacking = [each for each in candidates if _lacks(each, expected)]
-        if 0 < len(lacking) < len(candidates):
-            expected = self._forecast(lacking, have)
-        if not lacking or expected.rate <= now * budget.MARGIN:
-            return []
-        # Seconds, for each token of one of these sequences.
-        saving = (1 / now - 1 / expected.rate) * len(have) / len(lacking)
-        return [
-            order
-            for each in lacking
-            if self._adds(each, expected, placed)
-            and (order := self._order(each, expected, saving, len(have)))
-        ]
-
-    def _forecast(
-        self, candidates: list[Candidate], have: budget.Values, acceptance: float = 0.0
-    ) -> Forecast:
-        """Of asking for these candidates, at their own acceptance unless one is given."""
-        asked, others = [each.have for each in candidates], list(have)
-        for values in asked:
-            others.remove(values)
-        acceptance = acceptance or sum(each.acceptance for each in candidates) / len(candidates)
-        depth, first = max(each.guesses.sequence.max_depth for each in candidates), candidates[0]
-        return budget.forecast(asked, acceptance, depth, self._cost, first.cost, first.link.overhead, others)
-
-    def _promise(self, candidates: list[Candidate], have: budget.Values) -> float:
-        """Ranks drafts. A hard passage is hard for them all, and a change of draft costs a prefill."""
-        rates = [each.guesses.calibration(each.draft).lasting_rate for each in candidates]
-        return self._forecast(candidates, have, sum(rates) / len(rates)).rate
-
-    def _adds(self, candidate: Candidate, expected: Forecast, orders: list[Order]) -> bool:
-        """A second draft is asked only if it runs elsewhere and is done by the time that the first is."""
-        others = [order for order in orders if order.candidate.guesses is candidate.guesses]
-        return all(
-            order.candidate.link is not candidate.link
-            and not candidate.link.competes
-            and _deadline(expected.seconds) <= order.deadline
-            for order in others
+    state = replace(state, useless=_useless(snapshot.candidates, state.useless))
+    now = budget.best_yield(_values(snapshot), snapshot.cost).rate
+    # Requests of a kind that a draft fails at are judged apart, so that the other kind keeps the draft.
+    groups: dict[tuple[str, bool], list[Candidate]] = {}
+    for each in snapshot.candidates:
+        groups.setdefault((each.draft, each.kind in state.useless), []).append(each)
+    ranked = list(groups.values())
+    if len(ranked) > 1:
+        # By lasting acceptance: a hard passage is hard for every draft, and changing drafts costs a prefill.
+        ranked.sort(
+            key=lambda group: -_forecast(snapshot, group, _mean(e.lasting_acceptance for e in group)).rate
         )
 
-    def _order(self, candidate: Candidate, expected: Forecast, saving: float, batch: int) -> Order | None:
-        sequence, cost = candidate.guesses.sequence, candidate.cost
-        session, backlog = candidate.guesses.session(candidate.draft), candidate.backlog
-        limits = self._limits(candidate, expected, min_gain=expected.rate / batch * cost.seconds(batch))
-        produced, max_catch_up, afresh = sequence.produced, 0, False
-        longest = _WAIT_SHARE * self._settings.max_draft_wait / batch
-        if not candidate.behind:
-            # Once what the missing context has cost would have paid for reading it, read it.
-            lost = _WINDOW_LOSS * self._cost.floor * min(produced, sequence.remaining)
-            afresh = bool(
-                session and session.skipped and min(lost, longest) > len(sequence.tokens) * cost.per_row
+    orders: list[Order] = []
+    unused = []
+    for group in ranked:
+        expected = _forecast(snapshot, group)
+        pays = expected.rate > now * budget.MARGIN
+        new = _orders(snapshot, state, group, expected, now, orders) if pays else []
+        orders += new
+        if not pays or (not new and group[0].acceptance < _USEFUL_ABOVE):
+            unused.append(group)
+    if probe := _probe(snapshot, state, unused, now):
+        orders.append(probe)
+        # All of the allowance, or time saved up under load would later go on a burst of probes.
+        others = (kind for kind in state.probed if kind != probe.candidate.kind)
+        state = replace(state, probe_allowance=0.0, probed=(*others, probe.candidate.kind))
+    return Plan(orders, state, _sitting_out(snapshot, orders))
+
+
+def plan_ahead(snapshot: Snapshot, state: State, step_seconds: float) -> list[Order]:
+    """Work for draft models to do while the target's step runs: reading context, and the next trees."""
+    mode, orders = snapshot.settings.speculate_ahead, []
+    known: dict[object, Order | None] = {}  # a forecast covers the whole batch, so like candidates share one
+    for each in snapshot.candidates:
+        sequence, offer = each.sequence, each.offer
+        drafting = mode != "off" and sequence.sampling
+        has_cores = not offer.competes or (mode == "on" and sequence.produced)
+        if offer.works_ahead and has_cores and (drafting or _is_behind(snapshot, each)):
+            if (key := (each.kind, offer.host, sequence.max_depth)) not in known:
+                known[key] = _order_ahead(snapshot, state, each)
+            if order := known[key]:
+                seconds = max(0.0, _AHEAD_SHARE * step_seconds - offer.overhead) if drafting else 0.0
+                orders.append(replace(order, candidate=each, seconds=seconds))
+    return orders
+
+
+def _fixed_order(snapshot: Snapshot, candidate: Candidate) -> Order:
+    """The deepest tree that the settings allow, whether it pays or not."""
+    depth, width = candidate.sequence.max_depth, snapshot.settings.speculative_width
+    limits = Limits(max_depth=depth, max_nodes=min(depth * min(width, 2), MAX_TREE_NODES), max_children=width)
+    shape = min(depth, MAX_TREE_NODES // 4), min(width, 2)
+    return Order(candidate, limits, shape, snapshot.settings.max_draft_wait)
+
+
+def _order_ahead(snapshot: Snapshot, state: State, candidate: Candidate) -> Order | None:
+    """None if this draft's trees would not pay in a batch of this size, even when made in the background."""
+    if snapshot.settings.speculation_budget == "fixed":
+        return _fixed_order(snapshot, candidate)
+    if candidate.kind in state.useless:
+        return None
+    empty, offer = [()] * len(snapshot.sequences), candidate.offer
+    cost, overhead = (
+        (offer.cost, offer.overhead) if snapshot.settings.speculate_ahead == "off" else (_FREE, 0.0)
+    )
+    depth = candidate.sequence.max_depth
+    expected = budget.forecast(empty, candidate.acceptance, depth, snapshot.cost, cost, overhead)
+    if expected.rate <= budget.best_yield(empty, snapshot.cost).rate * budget.MARGIN:
+        return None
+    return _tree_order(snapshot, candidate, expected, min_gain=0.0)
+
+
+def _orders(
+    snapshot: Snapshot,
+    state: State,
+    group: list[Candidate],
+    expected: Forecast,
+    now: float,
+    placed: list[Order],
+) -> list[Order]:
+    """For one draft that pays. `now` is the batch's tokens a second without it."""
+    lacking = [each for each in group if _lacks_tree(each, expected)]
+    if 0 < len(lacking) < len(group):
+        expected = _forecast(snapshot, lacking)
+    if not lacking or expected.rate <= now * budget.MARGIN:
+        return []
+    rows, max_wait = len(snapshot.sequences) + snapshot.prefill_rows, snapshot.settings.max_draft_wait
+    saving = (1 / now - 1 / expected.rate) * rows / len(lacking)  # seconds for each token of such a sequence
+    min_gain = expected.rate / rows * _draft_cost(lacking).seconds(rows)  # what one draft step must add
+    orders = []
+    for each in lacking:
+        if _adds_no_wait(each, expected, placed) and (reading := _catch_up(snapshot, state, each, saving)):
+            tokens, max_catch_up, afresh = reading
+            seconds = min(
+                _deadline(expected.seconds + rows * each.offer.cost.prefill_seconds(tokens)), max_wait
             )
-            backlog = len(sequence.tokens) if afresh else backlog
-        elif not candidate.link.competes and not sequence.request.rejection:
-            if backlog * cost.per_row > self._cost.floor / 2:
-                return None  # it catches up on its own cores while decoding goes on
-        else:
-            left = min(sequence.remaining, max(produced, self._typical_answer - produced))
-            prefilled = len(sequence.request.prompt) - (sequence.cached_tokens or 0)
-            seconds = _CATCH_UP_SHARE * saving * left + _PREFILL_SHARE * prefilled * self._cost.per_row
-            max_catch_up = min(cost.rows_within(min(seconds, longest)), backlog)
-            if max_catch_up < min(backlog, _PROBE_TOKENS):
-                return None
-            backlog = min(backlog, max_catch_up)
-        deadline = _deadline(expected.seconds + backlog * batch * cost.per_row)
-        return Order(candidate, limits, min(deadline, self._settings.max_draft_wait), max_catch_up, afresh)
+            order = _tree_order(snapshot, each, expected, min_gain)
+            orders.append(replace(order, seconds=seconds, max_catch_up=max_catch_up, afresh=afresh))
+    return orders
 
-    def _limits(self, candidate: Candidate, expected: Forecast, min_gain: float) -> pb.TreeLimits:
-        nodes = len(expected.values)
-        limits = pb.TreeLimits(
-            max_depth=candidate.guesses.sequence.max_depth,
-            # Room beyond the typical tree, for the rounds in which the draft is sure.
-            max_nodes=min(2 * nodes + 2, MAX_TREE_NODES),
-            max_children=self._settings.speculative_width,
-            min_value=expected.values[-1] / 2 if nodes else 0.5,
-            min_gain=min_gain,
-            calibration=candidate.guesses.calibration(candidate.draft).table,
-            cheap_nodes=nodes,
-            dear_value=min(1.0, expected.rate * self._cost.per_row),
+
+def _catch_up(
+    snapshot: Snapshot, state: State, candidate: Candidate, saving: float
+) -> tuple[int, int, bool] | None:
+    sequence, offer, cost = candidate.sequence, candidate.offer, candidate.offer.cost
+    rows = len(snapshot.sequences) + snapshot.prefill_rows
+    longest = _WAIT_SHARE * snapshot.settings.max_draft_wait / rows
+    if not _is_behind(snapshot, candidate):
+        lost = _WINDOW_LOSS * snapshot.cost.floor * min(sequence.produced, sequence.remaining)
+        afresh = bool(offer.skipped and min(lost, longest) > cost.prefill_seconds(sequence.length))
+        return sequence.length if afresh else offer.backlog, 0, afresh
+    if offer.works_ahead and not offer.competes:
+        return (
+            None
+            if cost.prefill_seconds(offer.backlog) > snapshot.cost.floor / 2
+            else (offer.backlog, 0, False)
         )
-        depth = min(expected.depth, limits.max_depth, max(1, nodes))
-        return _shaped(
-            limits, candidate, depth, min(self._settings.speculative_width, max(1, nodes // depth))
-        )
-
-    def _probe(self, idle: list[list[Candidate]], have: budget.Values, now: float) -> list[Order]:
-        """Tries the draft that has gone untried the longest, of those that would pay now if good."""
-        poor = [
-            candidates
-            for candidates in idle
-            if self._allowance > candidates[0].cost.floor
-            and self._forecast(candidates, have, _GOOD).rate > now * budget.MARGIN
-        ]
-        if not poor:
-            return []
-        candidate = min(poor, key=lambda candidates: self._probed.get(candidates[0].kind, 0))[0]
-        depth, cost = min(_PROBE_DEPTH, candidate.guesses.sequence.max_depth), candidate.cost
-        seconds = (
-            candidate.link.overhead + cost.seconds(min(candidate.backlog, _PROBE_TOKENS)) + depth * cost.floor
-        )
-        if seconds > self._allowance:
-            return []
-        self._allowance = 0.0  # or time saved up under load would go on a burst of probes
-        self._probed[candidate.kind] = max(self._probed.values(), default=0) + 1
-        candidate.guesses.calibration(candidate.draft).age()
-        limits = _shaped(pb.TreeLimits(max_depth=depth, max_nodes=depth, max_children=1), candidate, depth, 1)
-        return [
-            Order(candidate, limits, min(_deadline(seconds), self._settings.max_draft_wait), _PROBE_TOKENS)
-        ]
-
-    def _apart_if_useless(self, candidates: list[Candidate]) -> list[list[Candidate]]:
-        """Requests of a kind that a draft fails at are judged alone, so that only they go without it."""
-        for each in {each.kind: each for each in candidates}.values():
-            self._warn_if_useless(each)
-        useless = [each for each in candidates if each.kind in self._useless]
-        useful = [each for each in candidates if each.kind not in self._useless]
-        return [part for part in (useful, useless) if part]
-
-    def _warn_if_useless(self, candidate: Candidate) -> None:
-        (draft, greedy), rate = candidate.kind, candidate.acceptance
-        requests = "greedy requests" if greedy else "sampled requests"
-        if rate < _USELESS_BELOW and candidate.kind not in self._useless:
-            self._useless.add(candidate.kind)
-            log.warning(
-                "the draft %s is rarely right (%.0f%%) for %s; drafting backs off until it improves",
-                draft,
-                rate * 100,
-                requests,
-            )
-        elif rate > _USEFUL_ABOVE and candidate.kind in self._useless:
-            self._useless.remove(candidate.kind)
-            log.info("the draft %s has improved for %s; drafting resumes", draft, requests)
+    left = min(sequence.remaining, max(sequence.produced, state.typical_answer - sequence.produced))
+    seconds = _CATCH_UP_SHARE * saving * left + _PREFILL_SHARE * sequence.prefilled * snapshot.cost.per_row
+    most = min(cost.prefill_rows(min(seconds, longest)), offer.backlog)
+    return None if most < min(offer.backlog, _PROBE_TOKENS) else (most, most, False)
 
 
-def _lacks(candidate: Candidate, expected: Forecast) -> bool:
-    """Not if the same draft has sent as good a tree ahead, or another source is far better."""
-    session = candidate.guesses.session(candidate.draft)
-    if session and session.confirmed == len(candidate.guesses.sequence.tokens) and not session.drafted_ahead:
-        return False  # it was asked while the sequence sat a step out
-    have, typical = sum(candidate.have[: len(expected.values)]), sum(expected.values)
-    if session and session.drafted_ahead and session.tree:
-        return have < _AHEAD_ENOUGH * typical
-    return have < _OTHERS_ENOUGH * len(expected.values)
+def _tree_order(snapshot: Snapshot, candidate: Candidate, expected: Forecast, min_gain: float) -> Order:
+    nodes, width = len(expected.values), snapshot.settings.speculative_width
+    limits = Limits(
+        max_depth=candidate.sequence.max_depth,
+        # Room beyond the typical tree, for the rounds in which the draft is sure.
+        max_nodes=min(2 * nodes + 2, MAX_TREE_NODES),
+        max_children=width,
+        min_value=expected.values[-1] / 2 if nodes else 0.5,
+        min_gain=min_gain,
+        calibration=candidate.calibration,
+        cheap_nodes=nodes,
+        marginal_value=min(1.0, expected.rate * snapshot.cost.row_seconds),
+    )
+    depth = min(expected.depth, limits.max_depth, max(1, nodes))
+    return Order(candidate, limits, (depth, min(width, max(1, nodes // depth))), 0.0)
+
+
+def _probe(snapshot: Snapshot, state: State, unused: list[list[Candidate]], now: float) -> Order | None:
+    """Tries the draft that has gone untried the longest, of those that would pay if they were good."""
+    hopeful = [
+        group[0]
+        for group in unused
+        if state.probe_allowance > group[0].offer.cost.floor
+        and _forecast(snapshot, group, _GOOD).rate > now * budget.MARGIN
+    ]
+    if not hopeful:
+        return None
+    candidate = min(
+        hopeful, key=lambda each: state.probed.index(each.kind) if each.kind in state.probed else -1
+    )
+    depth, offer = min(_PROBE_DEPTH, candidate.sequence.max_depth), candidate.offer
+    seconds = (
+        offer.overhead + offer.cost.seconds(min(offer.backlog, _PROBE_TOKENS)) + depth * offer.cost.floor
+    )
+    if seconds > state.probe_allowance:
+        return None
+    limits = Limits(max_depth=depth, max_nodes=depth, max_children=1)
+    seconds = min(_deadline(seconds), snapshot.settings.max_draft_wait)
+    return Order(candidate, limits, (depth, 1), seconds, _PROBE_TOKENS, probe=True)
+
+
+def _sitting_out(snapshot: Snapshot, orders: list[Order]) -> frozenset[int]:
+    """The sequences that wait for a draft with cores of its own, if the others fill a step without them."""
+    waiting = {order.candidate.index for order in orders if not order.candidate.offer.competes}
+    ready = [each.values for index, each in enumerate(snapshot.sequences) if index not in waiting]
+    if not (waiting and ready):
+        return frozenset()
+    if len(ready) + budget.best_yield(ready, snapshot.cost).nodes < _SIT_OUT_ROWS * snapshot.cost.free_rows:
+        return frozenset()
+    return frozenset(index for index in waiting if not snapshot.sequences[index].sat_out)
+
+
+def _forecast(snapshot: Snapshot, group: list[Candidate], acceptance: float = 0.0) -> Forecast:
+    """Of asking one draft for these candidates, at their own acceptance unless one is given."""
+    asked = {each.index for each in group}
+    return budget.forecast(
+        [each.sequence.values for each in group],
+        acceptance or _mean(each.acceptance for each in group),
+        max(each.sequence.max_depth for each in group),
+        snapshot.cost,
+        _draft_cost(group),
+        group[0].offer.overhead,
+        others=[values for index, values in enumerate(_values(snapshot)) if index not in asked],
+    )
+
+
+def _values(snapshot: Snapshot) -> budget.Values:
+    """Each row of prefill counts as a sequence without a draft: it too waits, and it too takes a row."""
+    return [each.values for each in snapshot.sequences] + [()] * snapshot.prefill_rows
+
+
+def _draft_cost(group: list[Candidate]) -> StepCost:
+    return group[0].offer.cost.at([each.sequence.length - each.offer.skipped for each in group])
+
+
+def _useless(candidates: Sequence[Candidate], before: frozenset[Kind]) -> frozenset[Kind]:
+    rates = {each.kind: each.acceptance for each in candidates}
+    failing = {kind for kind, rate in rates.items() if rate < _USELESS_BELOW}
+    return (before | failing) - {kind for kind, rate in rates.items() if rate > _USEFUL_ABOVE}
+
+
+def _lacks_tree(candidate: Candidate, expected: Forecast) -> bool:
+    """False if the draft has sent about as good a tree already, or another source is far better."""
+    have = sum(candidate.sequence.values[: len(expected.values)])
+    if candidate.offer.has_tree_ahead:
+        return have < _AHEAD_ENOUGH * sum(expected.values)
+    return not candidate.offer.answered and have < _OTHERS_ENOUGH * len(expected.values)
+
+
+def _is_behind(snapshot: Snapshot, candidate: Candidate) -> bool:
+    """Whether the draft has more to read than one round could have committed."""
+    return candidate.offer.backlog > 2 + snapshot.settings.num_speculative_tokens
+
+
+def _adds_no_wait(candidate: Candidate, expected: Forecast, placed: list[Order]) -> bool:
+    """A sequence's second draft must run elsewhere, and be done by the time that its first is."""
+    return all(
+        order.candidate.offer.host != candidate.offer.host
+        and not candidate.offer.competes
+        and _deadline(expected.seconds) <= order.seconds
+        for order in placed
+        if order.candidate.index == candidate.index
+    )
 
 
 def _deadline(expected_seconds: float) -> float:
     return _DEADLINE_FACTOR * expected_seconds + _DEADLINE_SLACK
 
 
-def _shaped(limits: pb.TreeLimits, candidate: Candidate, depth: int, width: int) -> pb.TreeLimits:
-    """Under rejection sampling, fixes the tree's shape before anything is drawn: `width` chains."""
-    if candidate.guesses.sequence.request.rejection:
-        limits.branching.extend([width] + [1] * (depth - 1))
-        limits.max_nodes = len(shape_parents(limits.branching))
-    return limits
+def _mean(numbers: Iterable[float]) -> float:
+    listed = list(numbers)
+    return sum(listed) / len(listed)

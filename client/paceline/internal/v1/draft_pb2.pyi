@@ -856,25 +856,33 @@ Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
 class StepCost(_message.Message):
-    """A step takes about the greater of floor_seconds and rows * row_seconds."""
+    """A step takes about the greater of floor_seconds and rows * row_seconds, plus the time of attention."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     FLOOR_SECONDS_FIELD_NUMBER: _builtins.int
     ROW_SECONDS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    ATTENDED_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     floor_seconds: _builtins.float
     """The time to read the weights."""
     row_seconds: _builtins.float
     """The time to compute one row."""
+    cached_token_seconds: _builtins.float
+    """The time to read the keys and values of one token of context. 0 if unknown."""
+    attended_token_seconds: _builtins.float
+    """The time for one row to attend to one token of context. 0 if unknown."""
     def __init__(
         self,
         *,
         floor_seconds: _builtins.float = ...,
         row_seconds: _builtins.float = ...,
+        cached_token_seconds: _builtins.float = ...,
+        attended_token_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floor_seconds", b"floor_seconds", "row_seconds", b"row_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attended_token_seconds", b"attended_token_seconds", "cached_token_seconds", b"cached_token_seconds", "floor_seconds", b"floor_seconds", "row_seconds", b"row_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,7 +10,7 @@ from typing import Any
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.http_api import shapes
 from paceline_gateway.http_api.encoded import Document, EncodedList, EncodedString
-from paceline_services.protocol.limits import SLICE_LOGPROBS
+from paceline_services.protocol.slices import SLICE_LOGPROBS
 
 _FINISH_REASONS: dict[int, shapes.FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",

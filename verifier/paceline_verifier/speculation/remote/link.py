@@ -1,11 +1,9 @@
-"""The stream to one proposer: connecting, reading, writing, and how well it answers."""
+"""The stream to one proposer: connecting, reading, writing and probing."""
 
 import asyncio
 import itertools
 import logging
-import statistics
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -18,6 +16,7 @@ from paceline_engine.cost import StepCost
 from paceline_services.network.placement import compete
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.speculation.remote.handshake import Call, Refused, Target, shake_hands
+from paceline_verifier.speculation.remote.health import LinkHealth
 from paceline_verifier.speculation.remote.opening import Opening
 from paceline_verifier.speculation.remote.validation import plausible_seconds, read_cost
 
@@ -25,9 +24,6 @@ log = logging.getLogger(__name__)
 
 _HANDSHAKE_SECONDS = 30.0
 _RETRY_SECONDS, _RETRY_REFUSED_SECONDS = 0.25, 5.0
-_MISSES_ALLOWED = 2
-_PROBE_SECONDS, _LONGEST_PROBE_PAUSE = 0.25, 8.0
-_STALE_SECONDS = 3.0
 _LARGE_MESSAGE_BYTES = 4 << 20
 _OPENINGS_BYTES = 256 << 10  # a message takes no further session's opening once it has this much of them
 _SILENT_ATTEMPTS = 240  # about a minute: a proposer that starts with us may take that long to load
@@ -39,18 +35,14 @@ Listener = Callable[[pb.TreeReply | None], None]
 class ProposerLink:
     def __init__(self, address: str, target: Target, max_wait: float, metrics: VerifierMetrics) -> None:
         self.address = address
-        self._target = target
-        self._max_wait = max_wait
-        self._metrics = metrics
+        self.target = target
+        self.max_wait = max_wait
+        self.metrics = metrics
         self.status = public.ProposerStatus(address=address, state=public.PROPOSER_STATE_CONNECTING)
         self.costs: dict[str, StepCost] = {}  # of the drafts that can be used now
         self.competes = False  # for this verifier's cores
         self.heard = False  # whether a handshake has ever ended, either way
-        self.full_until = 0.0
-        self.wanted_at = 0.0
-        self._misses = 0
-        self._overheads: deque[float] = deque([0.0], maxlen=5)
-        self._measured_at = 0.0
+        self.health = LinkHealth(time.monotonic())
         self._foreign_sessions = 0
         self._numbers = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
@@ -59,25 +51,16 @@ class ProposerLink:
         self._unopened: dict[int, tuple[Opening, list[pb.TreeRequest]]] = {}
         self._has_work = asyncio.Event()
 
-    @property
-    def responsive(self) -> bool:
-        return self._misses < _MISSES_ALLOWED
-
     def report(self) -> public.ProposerStatus:
         status = public.ProposerStatus()
         status.CopyFrom(self.status)
-        if self.costs and not self.responsive:
+        if self.costs and not self.health.responsive:
             status.detail = "set aside for now: its drafts come late or are malformed"
         return status
 
     @property
     def load(self) -> int:
         return self._foreign_sessions + len(self._listeners)
-
-    @property
-    def overhead(self) -> float:
-        """Seconds that a reply takes beyond its draft steps: network and queueing."""
-        return statistics.median_low(self._overheads)
 
     def open(self, listener: Listener) -> int:
         number = next(self._numbers)
@@ -99,22 +82,14 @@ class ProposerLink:
             self._work.closed_sessions.append(number)
             self._has_work.set()
 
-    def own_seconds(self, draft: str, steps: int, backlog: int) -> float:
-        """The most that such work takes at the proposer's reported costs, beside our other sessions."""
-        cost, sessions = self.costs[draft], len(self._listeners)
-        return steps * cost.seconds(max(2 * sessions, cost.free_rows)) + 2 * backlog * sessions * cost.per_row
-
-    def answered(self, reply: pb.TreeReply, seconds: float, own_seconds: float, on_time: bool) -> None:
-        """Compute time past `own_seconds` went to other verifiers, and will again: it is overhead."""
-        self._overheads.append(max(0.0, seconds - min(plausible_seconds(reply.compute_seconds), own_seconds)))
-        self._measured_at = time.monotonic()
-        if on_time:
-            self._misses = 0
-
-    def missed(self) -> None:
-        self._misses += 1
-        if self._misses == _MISSES_ALLOWED:
-            log.warning("proposer %s is late or sends bad drafts; decoding goes on without it", self.address)
+    def own_seconds(self, draft: str, steps: int, backlog: int, context: int) -> float:
+        """The most that such work should take at the proposer's reported costs, beside our other sessions."""
+        sessions = len(self._listeners)
+        cost = self.costs[draft].at([context] * sessions)
+        return (
+            steps * cost.seconds(max(2 * sessions, cost.free_rows))
+            + 2 * backlog * sessions * cost.row_seconds
+        )
 
     async def run(self, channel: grpc.aio.Channel) -> None:
         stub = draft_pb2_grpc.ProposerServiceStub(channel)
@@ -122,7 +97,7 @@ class ProposerLink:
             state, detail = await self._attempt(stub.Draft())
             refused = state == public.PROPOSER_STATE_REFUSED
             if refused:
-                self._metrics.handshakes.labels("refused").inc()
+                self.metrics.handshakes.labels("refused").inc()
             if refused and detail != self.status.detail:
                 log.error("serving without proposer %s (FAILED_PRECONDITION): %s", self.address, detail)
             elif self.status.state == public.PROPOSER_STATE_READY:
@@ -157,14 +132,14 @@ class ProposerLink:
 
     async def _converse(self, call: Call) -> None:
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
-            offer, agreement = await shake_hands(call, self._target)
-        wanted = self._target.wanted_drafts
+            offer, agreement = await shake_hands(call, self.target)
+        wanted = self.target.wanted_drafts
         drafts = [name for name in agreement.drafts if not wanted or name in wanted]
         if not drafts:
             raise Refused("the proposer agreed to none of the wanted drafts")
-        self._metrics.handshakes.labels("accepted").inc()
-        self.competes = compete(self._target.placement, offer.placement)
-        self.heard, self._misses = True, 0
+        self.metrics.handshakes.labels("accepted").inc()
+        self.competes = compete(self.target.placement, offer.placement)
+        self.heard, self.health = True, LinkHealth(time.monotonic())
         self._note_load(agreement.load, drafts)
         self.status = public.ProposerStatus(
             address=self.address,
@@ -216,33 +191,37 @@ class ProposerLink:
         return work
 
     async def _probe_forever(self) -> None:
-        """Finds out, at no request's expense, when a proposer that nobody waits for is quick again."""
-        pause = _PROBE_SECONDS
+        """Measures a proposer that no request is waiting for, so that no request pays for finding out."""
+        responsive = True
         while True:
-            await asyncio.sleep(pause)
-            if not self.responsive:
-                await self._probe()
-                pause = min(2 * pause, _LONGEST_PROBE_PAUSE)
-            elif self.wanted_at > self._measured_at + _STALE_SECONDS:
-                await self._probe()
-            elif self._misses == 0:
-                pause = _PROBE_SECONDS
+            await asyncio.sleep(self.health.probe_pause)
+            if responsive and not self.health.responsive:
+                log.warning(
+                    "proposer %s is late or sends bad drafts; decoding goes on without it", self.address
+                )
+            if self.health.needs_probe:
+                self.health.probed(await self._probe(), time.monotonic())
+            responsive = self.health.responsive
 
-    async def _probe(self) -> None:
+    async def _probe(self) -> float | None:
+        """The overhead of one small request, or None if it fails."""
         replies: asyncio.Queue[pb.TreeReply | None] = asyncio.Queue()
         number, start = self.open(replies.put_nowait), time.monotonic()
         options = pb.SessionOptions(draft=next(iter(self.costs)), top_p=1)
         limits = pb.TreeLimits(max_depth=1, max_nodes=1, max_children=1)
         self.send(pb.TreeRequest(session=number, open=options, tokens=[0], limits=limits))
-        self._measured_at = start
         try:
             with suppress(TimeoutError):
-                reply = await asyncio.wait_for(replies.get(), self._max_wait)
+                reply = await asyncio.wait_for(replies.get(), self.max_wait)
                 if reply and reply.outcome == pb.TREE_OUTCOME_OK:
-                    self._overheads.clear()
-                    own = self.own_seconds(options.draft, 1, 0)
-                    self.answered(reply, time.monotonic() - start, own, on_time=False)
-                    # On probation: one more miss, and it is set aside again for longer.
-                    self._misses = min(self._misses, _MISSES_ALLOWED - 1)
+                    return overhead_of(
+                        reply, time.monotonic() - start, self.own_seconds(options.draft, 1, 0, 1)
+                    )
+            return None
         finally:
             self.close(number)
+
+
+def overhead_of(reply: pb.TreeReply, seconds: float, own_seconds: float) -> float:
+    """For a reply that took `seconds`. Compute time past `own_seconds` went to others, so it counts."""
+    return max(0.0, seconds - min(plausible_seconds(reply.compute_seconds), own_seconds))

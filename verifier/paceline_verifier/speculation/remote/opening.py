@@ -8,7 +8,7 @@ from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, extend_hash
 
 
 class Opening:
-    """It takes tens of milliseconds to make for a long prompt, so admission makes it once, in its thread."""
+    """It takes tens of milliseconds to make for a long prompt, so it is made once, off the event loop."""
 
     def __init__(self, prompt: Sequence[int], penalties: Penalties, end_tokens: Collection[int]) -> None:
         options = pb.SessionOptions(penalties=pb.Penalties(**vars(penalties)), end_tokens=end_tokens)

@@ -51,7 +51,7 @@ class Proposers:
         return names
 
     def known_drafts(self, named: Iterable[str]) -> set[str]:
-        """What a request may name. It is served without one whose proposer is away or has yet to speak."""
+        """What a request may name: any draft seen so far, or any at all until every proposer has answered."""
         unheard = not all(link.heard for link in self._links.values())
         return self._seen.union(self.drafts(), named if unheard else ())
 
@@ -59,8 +59,6 @@ class Proposers:
         """The least loaded replica that answers in time and has room."""
         now = time.monotonic()
         usable = [
-            link
-            for link in self._links.values()
-            if draft in link.costs and link.responsive and link.full_until <= now
+            link for link in self._links.values() if draft in link.costs and link.health.takes_sessions(now)
         ]
         return min(usable, key=lambda link: link.load, default=None)

@@ -8,18 +8,21 @@ from collections import deque
 from dataclasses import dataclass
 
 from paceline.internal.v1 import draft_pb2 as pb
-from paceline_engine.tree import Distribution, Tree, depths
-from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, MAX_TREE_NODES, extend_hash
-from paceline_verifier.metrics import VerifierMetrics
+from paceline_engine.drafting.calibration import Calibration
+from paceline_engine.drafting.growth import Limits
+from paceline_engine.tree import MAX_TREE_NODES, Tree, depths
+from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, extend_hash
 from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
-from paceline_verifier.speculation.remote.link import ProposerLink
+from paceline_verifier.speculation.draft import Guess
+from paceline_verifier.speculation.remote.link import ProposerLink, overhead_of
 from paceline_verifier.speculation.remote.opening import Opening
-from paceline_verifier.speculation.remote.validation import BadReply, read_distributions, read_tree
+from paceline_verifier.speculation.remote.validation import BadReply, read_tree
+from paceline_verifier.speculation.snapshot import Order
 
 log = logging.getLogger(__name__)
 
-_FULL_SECONDS = 1.0
+_LOST_AFTER = 2  # times --max-draft-wait
 _PREFIXES_KEPT = 8
 
 
@@ -28,7 +31,7 @@ class Question:
     """A request that expects one reply."""
 
     length: int
-    limits: pb.TreeLimits
+    limits: Limits
     sent_at: float
     answered: asyncio.Future[None]
     late: bool = False
@@ -37,19 +40,13 @@ class Question:
 class Session:
     """`tree` always hangs from the sequence's last token. Once `ended`, a session is never used again."""
 
-    def __init__(
-        self,
-        link: ProposerLink,
-        draft: str,
-        sequence: Sequence,
-        vocabulary_size: int,
-        metrics: VerifierMetrics,
-    ) -> None:
+    works_ahead = True
+
+    def __init__(self, link: ProposerLink, draft: str, sequence: Sequence, opening: Opening) -> None:
         self.link = link
         self._draft = draft
         self._sequence = sequence
-        self._vocabulary_size = vocabulary_size
-        self._metrics = metrics
+        self._opening = opening
         self._number = link.open(self._receive)
         self._sent = 0
         self._prefixes = deque([(0, EMPTY_PREFIX_HASH)], maxlen=_PREFIXES_KEPT)
@@ -57,24 +54,43 @@ class Session:
         self.skipped = 0  # tokens of the context that the draft was told not to read
         self.question: Question | None = None
         self.tree = Tree()
-        self.drawn_from: list[Distribution] = []
-        self.drafted_ahead = False  # whether `tree` came unasked
+        self.drafted_ahead = False  # whether `tree` answers `ask_ahead`
         self.ended = False
 
-    def ask(self, limits: pb.TreeLimits, max_catch_up: int = 0) -> None:
+    def limits_of(self, order: Order) -> Limits:
+        return order.limits
+
+    def ask(self, limits: Limits, max_catch_up: int = 0) -> asyncio.Future[None]:
         answered = asyncio.get_running_loop().create_future()
         self.question = Question(len(self._sequence.tokens), limits, time.monotonic(), answered)
         if 0 < max_catch_up < len(self._sequence.tokens) - self.confirmed:
             self.skipped = len(self._sequence.tokens) - max_catch_up
-        self._send(pb.TreeRequest(limits=limits, max_catch_up=max_catch_up))
+        self._send(pb.TreeRequest(limits=_limits(limits), max_catch_up=max_catch_up))
+        return answered
 
-    def ask_ahead(self, limits: pb.TreeLimits, verifying: Tree, seconds: float) -> None:
+    def ask_ahead(self, limits: Limits, verifying: Tree, seconds: float) -> None:
         tree = pb.DraftTree(tokens=verifying.tokens, parents=verifying.parents)
-        self._send(pb.TreeRequest(limits=limits, ahead=pb.Ahead(verifying=tree, seconds=seconds)))
+        self._send(pb.TreeRequest(limits=_limits(limits), ahead=pb.Ahead(verifying=tree, seconds=seconds)))
+
+    def guess(self, calibration: Calibration) -> Guess:
+        return Guess(self._draft, self.tree, calibration.chances(self.tree))
 
     def follow(self, committed: list[int]) -> None:
-        self.tree = Tree() if self.drawn_from else self.tree.after(committed)
-        self.drawn_from = []
+        self.tree = self.tree.after(committed)
+
+    def give_up_waiting(self) -> None:
+        """The reply is still used when it comes, as far as it agrees with what was committed meanwhile."""
+        assert self.question
+        self.question.late = True
+        self.link.metrics.missed_deadlines.inc()
+        self.link.health.missed(self.question.sent_at, time.monotonic())
+
+    def end_if_lost(self) -> None:
+        question, now = self.question, time.monotonic()
+        if question and now - question.sent_at >= _LOST_AFTER * self.link.max_wait:
+            if not question.late:  # its sequence sat the step out, so no wait has counted the miss
+                self.link.health.missed(question.sent_at, now)
+            self.end()
 
     def end(self) -> None:
         self.ended = True
@@ -85,10 +101,9 @@ class Session:
         request.session, request.known_length = self._number, self._sent
         (known, prefix_hash), opening = self._prefixes[-1], None
         if not self._sent:
-            choice = self._sequence.request
-            opening = choice.opening or Opening(choice.prompt, choice.penalties, choice.end_tokens)
-            known, prefix_hash = len(choice.prompt), opening.prompt_hash
-            request.open.CopyFrom(_options(self._draft, choice))
+            opening = self._opening
+            known, prefix_hash = len(self._sequence.request.prompt), opening.prompt_hash
+            request.open.CopyFrom(_options(self._draft, self._sequence.request))
         tokens = self._sequence.tokens[known:]
         request.tokens.extend(tokens)
         self._sent = known + len(tokens)
@@ -104,17 +119,18 @@ class Session:
         except BadReply as error:
             outcome = "invalid"
             log.warning("proposer %s sent a bad draft: %s", self.link.address, error)
-            self.link.missed()
+            self.link.health.faulted()
             self.end()
-        self._metrics.draft_replies.labels(outcome).inc()
+        self.link.metrics.draft_replies.labels(outcome).inc()
 
     def _take(self, reply: pb.TreeReply) -> str:
+        """Returns the outcome, as the metrics name it. Raises BadReply."""
         if reply.outcome == pb.TREE_OUTCOME_UNKNOWN_SESSION:
-            self.link.missed()
+            self.link.health.faulted()
             self.end()
             return "unknown_session"
         if reply.outcome == pb.TREE_OUTCOME_DECLINED:
-            self.link.full_until = time.monotonic() + _FULL_SECONDS
+            self.link.health.declined(time.monotonic())
             self.end()
             return "declined"
         if reply.outcome != pb.TREE_OUTCOME_OK:
@@ -129,23 +145,22 @@ class Session:
             return "stale"
 
         limit = question.limits.max_nodes if question else MAX_TREE_NODES
-        tree, since = read_tree(reply.tree, self._vocabulary_size, limit), self._sequence.tokens[length:]
-        if question and question.limits.branching:
-            rows = read_distributions(
-                reply.distributions, tree, question.limits.branching, self._vocabulary_size
-            )
-            # A draw holds only for the round that asked for it.
-            self.tree, self.drawn_from = (Tree(), []) if question.late or since else (tree, rows)
-        elif not self._sequence.request.rejection:
-            self.tree = tree.after(since)
+        tree = read_tree(reply.tree, self.link.target.vocabulary_size, limit)
+        self._keep(reply, tree, question, self._sequence.tokens[length:])
         backlog = length - max(self.confirmed, self.skipped)
         self.confirmed, self.drafted_ahead = length, reply.ahead
         if not question:
             return "ahead"
-        own = self.link.own_seconds(self._draft, 1 + max(depths(tree.parents), default=0), max(0, backlog))
-        self.link.answered(reply, time.monotonic() - question.sent_at, own, on_time=not question.late)
+        steps, now = 1 + max(depths(tree.parents), default=0), time.monotonic()
+        own = self.link.own_seconds(self._draft, steps, max(0, backlog), length - self.skipped)
+        overhead = overhead_of(reply, now - question.sent_at, own)
+        self.link.health.answered(overhead, now, on_time=not question.late)
         self._settle()
         return "late" if question.late else "on_time"
+
+    def _keep(self, reply: pb.TreeReply, tree: Tree, question: Question | None, since: list[int]) -> None:
+        """`since` has the tokens that were committed after the prefix that the tree extends."""
+        self.tree = tree.after(since)
 
     def _settle(self) -> None:
         if self.question:
@@ -153,8 +168,13 @@ class Session:
             self.question = None
 
 
+def _limits(limits: Limits) -> pb.TreeLimits:
+    fields = dict(vars(limits))
+    return pb.TreeLimits(dear_value=fields.pop("marginal_value"), **fields)
+
+
 def _options(draft: str, request: Request) -> pb.SessionOptions:
-    """Those that the request's Opening lacks."""
+    """The options that differ between choices, or are quick to build. The Opening has the rest."""
     how = request.sampling
     return pb.SessionOptions(
         draft=draft,

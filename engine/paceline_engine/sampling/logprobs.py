@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline_engine.sampling.sampler import Sampling, top_tokens
-from paceline_verifier.core.acceptance import UnusableLogits
+from paceline_engine.sampling.sampler import Sampling, UnusableLogits, top_tokens
 
 _LEAST = -9999.0  # stands for minus infinity, which JSON lacks
 
