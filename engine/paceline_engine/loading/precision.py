@@ -6,7 +6,8 @@ import torch
 
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
-from paceline_engine.quant.formats import Scheme, scheme_of
+from paceline_engine.quant.formats import scheme_of
+from paceline_engine.quant.scheme import Scheme
 from paceline_engine.quant.weight import GROUP_SIZES, QuantFormat
 from paceline_engine.settings import EngineSettings
 

@@ -16,7 +16,7 @@ from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.skeleton import WITH_VISION, plain_config, skeleton_of
 from paceline_engine.models.projections import Experts, Projection, adopt, modules_of
 from paceline_engine.parallel.sharding import is_tested
-from paceline_engine.quant.formats import Scheme
+from paceline_engine.quant.scheme import Scheme
 from paceline_engine.quant.weight import Weight
 from paceline_engine.settings import EngineSettings
 

@@ -229,7 +229,7 @@ BAD_TARGET = {"only": {"targets": ["re:("], "weights": {}}}
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'; the supported methods are gptq, awq"),
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'; the supported methods are auto-round, awq, comp"),
         ({"bits": 4, "group_size": 64}, "has no quant_method"),
         ({"quant_method": "gptq"}, "lacks bits"),
         (GPTQ | {"bits": 3}, "bits = 3"),

@@ -1,27 +1,19 @@
-"""Reads the weights of checkpoints that a tool has quantised. Their plans for activations are ignored."""
+"""Checkpoints that a tool has quantised. Only weights are read; settings for activations are ignored.
+
+Each module here is one format. It has METHODS, the values of `quant_method` that it reads, and
+`parse(settings)`, which turns the checkpoint's `quantization_config` into a Scheme.
+"""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 from transformers import PreTrainedConfig
 
+from paceline_engine.discovery import modules_in
 from paceline_engine.errors import ModelError
-from paceline_engine.quant.formats import auto_round, awq, compressed_tensors, fp8, gptq
-from paceline_engine.quant.formats.scheme import Scheme
+from paceline_engine.quant.scheme import Scheme
 
-__all__ = ["Scheme", "scheme_of"]
-
-_METHODS: dict[str, Callable[[dict[str, Any]], Scheme | None]] = {
-    "gptq": gptq.parse,
-    "awq": awq.parse,
-    "fp8": fp8.parse,
-    "fbgemm_fp8": fp8.parse,
-    "compressed-tensors": compressed_tensors.parse,
-    "auto-round": auto_round.parse,
-}
 # Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
 _OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # Such weights are right only for inputs that are rotated as the model runs.
@@ -39,13 +31,13 @@ def scheme_of(config: PreTrainedConfig, folder: Path) -> Scheme | None:
     method = settings.get("quant_method", method)
     if method is None:
         raise ModelError(f"its {source} has no quant_method")
-    parse = _METHODS.get(str(method).lower())
-    if parse is None:
-        raise ModelError(f"it is quantised with {method!r}; the supported methods are {', '.join(_METHODS)}")
+    parsers = {name: module.parse for module in modules_in(__name__) for name in module.METHODS}
+    if str(method).lower() not in parsers:
+        raise ModelError(f"it is quantised with {method!r}; the supported methods are {', '.join(parsers)}")
     if rotation := next((key for key in _ROTATIONS if settings.get(key)), None):
         raise ModelError(f"its {source} sets {rotation}, and rotated weights are not supported")
     try:
-        return parse(settings)
+        scheme: Scheme | None = parsers[str(method).lower()](settings)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
@@ -55,10 +47,11 @@ def scheme_of(config: PreTrainedConfig, folder: Path) -> Scheme | None:
             f"its {source} has {field} = {first['input']!r}, which is not supported for {method}: "
             f"{first['msg']}"
         ) from error
+    return scheme
 
 
 def _settings_of(config: PreTrainedConfig, folder: Path) -> tuple[str, object, str | None] | None:
-    """Where the settings are, what they are, and the method that the place implies."""
+    """The key or file that has the settings, the settings, and the method to assume if they name none."""
     for part in (config, config.get_text_config()):
         for key, method in (("quantization_config", None), ("compression_config", "compressed-tensors")):
             if settings := getattr(part, key, None):

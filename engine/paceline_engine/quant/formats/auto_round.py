@@ -8,6 +8,8 @@ from paceline_engine.errors import ModelError
 from paceline_engine.quant.formats.awq import Awq
 from paceline_engine.quant.formats.gptq import Gptq, GroupSize, Override, group_sizes_of, widths_of
 
+METHODS = ("auto-round",)
+
 
 class _Override(Override):
     data_type: Literal["int", "float", "fp", "fp16", "bf16"] | None = None

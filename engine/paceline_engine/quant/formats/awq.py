@@ -9,9 +9,11 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from paceline_engine.errors import ModelError
 from paceline_engine.quant.formats.gptq import GroupSize, Override, group_sizes_of
-from paceline_engine.quant.formats.scheme import Scheme
-from paceline_engine.quant.formats.stored import Stored, from_unsigned, unpacked, words
+from paceline_engine.quant.scheme import Scheme
+from paceline_engine.quant.stored import Stored, from_unsigned, unpacked, words
 from paceline_engine.quant.weight import QuantizedWeight
+
+METHODS = ("awq",)
 
 _Gemm = Annotated[Literal["gemm"], BeforeValidator(lambda layout: str(layout).lower())]
 

@@ -9,9 +9,11 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt
 
 from paceline_engine.errors import ModelError
-from paceline_engine.quant.formats.scheme import Scheme
-from paceline_engine.quant.formats.stored import ALL, Block, Stored, from_unsigned, unpacked, words
+from paceline_engine.quant.scheme import Scheme
+from paceline_engine.quant.stored import ALL, Block, Stored, from_unsigned, unpacked, words
 from paceline_engine.quant.weight import BITS, QuantFormat, QuantizedWeight
+
+METHODS = ("compressed-tensors",)
 
 _Format = Literal[
     "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"

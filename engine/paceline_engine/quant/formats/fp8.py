@@ -7,9 +7,11 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel, PositiveInt
 
-from paceline_engine.quant.formats.scheme import Scheme
-from paceline_engine.quant.formats.stored import ALL, Block, Stored
+from paceline_engine.quant.scheme import Scheme
+from paceline_engine.quant.stored import ALL, Block, Stored
 from paceline_engine.quant.weight import QuantizedWeight
+
+METHODS = ("fp8", "fbgemm_fp8")
 
 _SCALES = ("weight_scale", "weight_scale_inv")
 

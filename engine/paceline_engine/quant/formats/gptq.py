@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field
 
-from paceline_engine.quant.formats.scheme import Scheme
-from paceline_engine.quant.formats.stored import ALL, Stored, from_unsigned, unpacked, words
+from paceline_engine.quant.scheme import Scheme
+from paceline_engine.quant.stored import ALL, Stored, from_unsigned, unpacked, words
 from paceline_engine.quant.weight import QuantizedWeight
+
+METHODS = ("gptq",)
 
 GroupSize = Annotated[int, Field(ge=ALL), AfterValidator(lambda size: size or ALL)]
 
