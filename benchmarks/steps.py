@@ -131,8 +131,8 @@ def main(target: str, draft: str, repeats: int, prefills: int, variant: str | No
     if variant:
         kernels.native.use_variant(variant)
     # Untouched pages would all be the system's one page of zeros, which is always in cache.
-    for part in (runner.pool.keys, runner.pool.values):
-        part[:, :, : pages_for(max(_CONTEXTS) + 1)].normal_()
+    for part in (tensor for layer in runner.pool.layers for tensor in layer.values()):
+        part[: pages_for(max(_CONTEXTS) + 1)].normal_()
     config = checkpoint.config
     weights = runner.weight_bytes - (
         0 if config.tie_word_embeddings else 2 * config.vocab_size * config.hidden_size

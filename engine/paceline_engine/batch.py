@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
+from paceline_engine.cache.pool import KVPool
+from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.tree import depths
 
 
@@ -51,14 +54,12 @@ class Batch:
     def __init__(self, spans: Sequence[Span], moves: Sequence[tuple[int, int]] = ()) -> None:
         self.spans = spans
         self.moves = moves  # (destination, source) slots, which every rank copies before the forward pass
-        self.span_rows: list[range] = []
         self.span_outputs: list[range] = []  # each span's rows of the logits
         tokens: list[int] = []
         outputs: list[int] = []
         for span in spans:
             tokens += span.tokens
             outputs += range(len(tokens) - span.outputs, len(tokens))
-            self.span_rows.append(range(len(tokens) - len(span.tokens), len(tokens)))
             self.span_outputs.append(range(len(outputs) - span.outputs, len(outputs)))
         self.tokens = np.array(tokens, np.int64)
         self.output_rows = np.array(outputs, np.int64)  # the rows that need logits
@@ -81,6 +82,20 @@ class Batch:
             flat += span.pages[: pages_for(span.end)]
             flat += span.parents
         return np.array(flat, np.int32)
+
+
+class Forward(Protocol):
+    """A model, or one rank's share of it."""
+
+    cache_specs: list[CacheSpec]  # one for each of its layers
+    weight_bytes: int
+    hidden_size: int
+    activations: torch.dtype
+
+    def attach(self, pool: KVPool) -> None: ...
+
+    def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        """The logits. Between pipeline stages, every row's hidden state goes in or comes out instead."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,27 +5,26 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline_engine import host_limits, kernels
+from paceline_engine import host_limits
 from paceline_engine.errors import ModelError
-from paceline_engine.parallel.config import ParallelConfig
 from paceline_engine.settings import EngineSettings
 
 # Of the memory that is free after loading. The rest is for activations, logits and the host's other programs.
-_KV_PART_ON_HOST, _KV_PART_ON_GPU = 0.5, 0.8
+_KV_FRACTION_ON_HOST, _KV_FRACTION_ON_GPU = 0.5, 0.8
 
 
 @dataclass(frozen=True)
-class Room:
-    """The memory that a rank can still take, and where more is to be had."""
+class MemoryBudget:
+    """The memory that a rank can still allocate, with advice for error messages."""
 
     free_bytes: int
-    kv_part: float  # of those, for KV pages, unless a flag sets their budget
-    holders: str  # what a model too large for it needs more of
-    flag: str = ""  # the one that raises `free_bytes`, if any does
+    kv_fraction: float  # of those, for KV pages, unless a flag sets their budget
+    holders: str  # "hosts" or "GPUs"
+    flag: str = ""  # the flag that raises `free_bytes`, if any does
 
 
-def choose_device(name: str, parallel: ParallelConfig) -> torch.device:
-    """A host's ranks take consecutive GPUs, from the one that is named."""
+def choose_device(name: str, local_rank: int, local_ranks: int) -> torch.device:
+    """A host's ranks take consecutive GPUs, starting at the named one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]*))?", name):
@@ -33,11 +32,11 @@ def choose_device(name: str, parallel: ParallelConfig) -> torch.device:
     if name == "cpu":
         return torch.device(name)
     first, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
-    if (needed := first + max(parallel.local_ranks, parallel.local_rank + 1)) > count:
+    if (needed := first + max(local_ranks, local_rank + 1)) > count:
         raise ModelError(
             f"--device {name}: torch sees {count} GPUs, and this needs {needed}; use --device cpu"
         )
-    return torch.device("cuda", first + parallel.local_rank)
+    return torch.device("cuda", first + local_rank)
 
 
 def make_current(device: torch.device) -> None:
@@ -46,20 +45,12 @@ def make_current(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
-def has_kernels(device: torch.device) -> bool:
-    return device.type == "cpu" and not kernels.unavailable
-
-
-def activations_on(device: torch.device, weights: torch.dtype) -> torch.dtype:
-    return torch.float32 if device.type == "cpu" else weights
-
-
-def room_on(device: torch.device, settings: EngineSettings, parallel: ParallelConfig) -> Room:
+def memory_budget(device: torch.device, settings: EngineSettings, local_ranks: int) -> MemoryBudget:
     """This rank's part of the host's free memory, or what is left of its share of a GPU."""
     if device.type == "cpu":
-        kv_part = _KV_PART_ON_HOST * settings.kv_cache_share
-        return Room(host_limits.free_memory() // parallel.local_ranks, kv_part, "hosts")
+        kv_fraction = _KV_FRACTION_ON_HOST * settings.kv_cache_share
+        return MemoryBudget(host_limits.free_memory() // local_ranks, kv_fraction, "hosts")
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * settings.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
-    return Room(max(0, min(free, allowed)), _KV_PART_ON_GPU, "GPUs", "--gpu-memory-utilization")
+    return MemoryBudget(max(0, min(free, allowed)), _KV_FRACTION_ON_GPU, "GPUs", "--gpu-memory-utilization")

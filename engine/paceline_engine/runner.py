@@ -1,39 +1,14 @@
 """A loaded model: spans in, logits out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
-from paceline_engine.batch import Batch, Span, StepOutput
+from paceline_engine.backends.base import Backend
+from paceline_engine.batch import Batch, Forward, Span, StepOutput
 from paceline_engine.cache.pages import Moves
-from paceline_engine.cache.pool import KVPool, KVShape
+from paceline_engine.cache.pool import KVPool
 from paceline_engine.vocabulary import Vocabulary
-
-
-class Forward(Protocol):
-    """A model, or one rank's share of it."""
-
-    kv_shape: KVShape
-    weight_bytes: int
-    width: int  # of the hidden state
-    activations: torch.dtype
-
-    def attach(self, pool: KVPool) -> None: ...
-
-    def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        """The logits. Between pipeline stages, every row's hidden state goes in or comes out."""
-
-
-@dataclass(frozen=True)
-class Backend:
-    description: str  # for people
-    threads: int
-    gpu: str = ""  # its UUID, if the model runs on one
-    in_experts: float = 0.0  # the part of the weights
-    experts_used: float = 1.0  # the part of those that one token reads
-    tile_rows: int = 1  # how many rows its products take together
 
 
 class Runner:
@@ -55,7 +30,7 @@ class Runner:
         # Ids from here on are padding rows without a token, or tokens without a row.
         self.vocabulary_size = min(len(vocabulary.tokens), embedding_rows)
         gaps = [index for index, token in enumerate(vocabulary.tokens[: self.vocabulary_size]) if not token]
-        self._gaps = torch.tensor(gaps, device=pool.keys.device) if gaps else None
+        self._gaps = torch.tensor(gaps, device=pool.device) if gaps else None
 
     def run(self, spans: Sequence[Span], moves: Moves | None = None) -> StepOutput:
         """Applies the page allocator's queued `moves`, then computes the spans and fills their KV slots.

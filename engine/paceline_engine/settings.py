@@ -7,10 +7,12 @@ from typing import Literal
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
     device: str = "auto"
+    # "packed" is the native kernels without fused blocks. Only tests ask for it, so it is not a flag's value.
+    backend: Literal["auto", "packed", "reference"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     threads: int | None = None
     # "auto" leaves a target as it is, and makes a draft int8 where the native kernels run.
-    # The last three only confirm what the checkpoint is.
+    # The last three convert nothing: the checkpoint must already be in that format.
     quantization: Literal[
         "auto", "none", "int8", "int4", "fp8", "fp4", "gptq", "awq", "compressed-tensors"
     ] = "auto"

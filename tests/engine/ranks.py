@@ -11,7 +11,7 @@ from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.parallel import group as group_module
 from paceline_engine.parallel.config import ParallelConfig
 from paceline_engine.parallel.group import Group
-from tests.engine.running import on_path, small_settings
+from tests.engine.running import settings_for
 
 
 class Stopped(Exception):
@@ -33,9 +33,9 @@ def _one_at_a_time(function, lock):
 
 
 @contextmanager
-def parallel(name, tp_size, pp_size, path=None, **options):
+def parallel(name, tp_size, pp_size, backend=None, **options):
     """Rank 0's runner, and every rank's share of the model."""
-    settings, count, shares = small_settings(**options), tp_size * pp_size, {}
+    settings, count, shares = settings_for(backend, **options), tp_size * pp_size, {}
 
     def follow(group):
         with suppress(Stopped):
@@ -45,7 +45,7 @@ def parallel(name, tp_size, pp_size, path=None, **options):
         shares[group.parallel.rank] = load(checkpoint, settings, draft, group)
         return shares[group.parallel.rank]
 
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch, on_path(path):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         lock = threading.Lock()
         for function in ("skeleton_of", "read_model"):
             patch.setattr(loader, function, _one_at_a_time(getattr(loader, function), lock))

@@ -1,6 +1,4 @@
-"""Loads a model on a chosen path, and compares what it gives with transformers."""
-
-from contextlib import contextmanager
+"""Loads a model on a chosen backend, and compares what it gives with transformers."""
 
 import numpy as np
 import pytest
@@ -13,44 +11,41 @@ from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.settings import EngineSettings
 from paceline_engine.tree import ROOT
 
-PATHS = ["fused", "packed", "torch"]
+BACKENDS = ["fused", "packed", "reference"]
 
 
 def small_settings(**options):
     return EngineSettings(**({"device": "cpu", "threads": 1, "max_num_seqs": 4} | options))
 
 
-@contextmanager
-def on_path(path):
-    """Without a path, the loader chooses."""
-    if path in ("fused", "packed") and kernels.unavailable:
+def settings_for(backend, **options):
+    """Without a backend, the loader chooses. So it does for "fused", which not every model can have."""
+    if backend in ("fused", "packed") and kernels.unavailable:
         pytest.skip(kernels.unavailable)
-    with pytest.MonkeyPatch.context() as patch:
-        if path == "torch":
-            patch.setattr(kernels, "unavailable", "a test turned the kernels off")
-        elif path == "packed":
-            patch.setattr(loader, "can_fuse", lambda model: False)
-        yield
+    return small_settings(backend="auto" if backend in (None, "fused") else backend, **options)
 
 
-def load(name, path=None, *, draft=False, **options):
-    settings = small_settings(**options)
-    with on_path(path):
-        runner = loader.load_runner(Checkpoint(str(name), settings), settings, draft=draft)
-    assert path is None or path in runner.backend.description
+def load(name, backend=None, *, draft=False, **options):
+    settings = settings_for(backend, **options)
+    runner = loader.load_runner(Checkpoint(str(name), settings), settings, draft=draft)
+    assert backend in (None, runner.backend.name)
     return runner
+
+
+def cache_tensors(pool):
+    return [tensor for layer in pool.layers for tensor in layer.values()]
 
 
 def run(runner, spans, moves=None):
     return runner.run(spans, moves).host_logits()
 
 
-def moves_of(pages, trunk, path):
+def moves_of(pages, trunk, backend):
     """What committing `path` queues, for a tree that follows `trunk` tokens in these pages."""
     allocator = PageAllocator(0)
     table = PageTable(allocator)
     table.pages, table.cached = list(pages), trunk
-    table.commit([0] * PAGE_SIZE * len(pages), path)
+    table.commit([0] * PAGE_SIZE * len(pages), backend)
     return allocator.moves
 
 

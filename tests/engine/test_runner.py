@@ -5,7 +5,7 @@ import torch
 from paceline_engine.batch import Span
 from paceline_engine.tree import ROOT
 from tests.engine.running import (
-    PATHS,
+    BACKENDS,
     assert_close,
     branch,
     load,
@@ -48,6 +48,14 @@ OTHERS = {
     "opt": {"family": "opt"},
     "opt-fp16": {"family": "opt", "dtype": torch.float16},
     "gemma2": {"family": "gemma2", "sliding_window": 8, "attn_logit_softcapping": 2.0},
+    "head-sizes-by-layer": {
+        "family": "gemma4_text",
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 8,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": 400,
+        "hidden_size_per_layer_input": 8,
+    },
     "stablelm": {"family": "stablelm"},
     "phimoe": {"family": "phimoe", "sliding_window": 8, "num_local_experts": 4},
     "phi3": {"family": "phi3", "sliding_window": 8},
@@ -77,12 +85,12 @@ def tree_logits(reference, trunk):
 
 
 @pytest.mark.parametrize(
-    ("kind", "path"),
-    [(kind, path) for kind in MODELS for path in PATHS if kind in FUSABLE or path != "fused"],
+    ("kind", "backend"),
+    [(kind, backend) for kind in MODELS for backend in BACKENDS if kind in FUSABLE or backend != "fused"],
 )
-def test_chunked_prefill_on_scattered_pages_gives_the_logits_of_transformers(saved, kind, path):
+def test_chunked_prefill_on_scattered_pages_gives_the_logits_of_transformers(saved, kind, backend):
     name, reference = saved(kind)
-    runner = load(name, path, kv_cache_dtype="float32")
+    runner = load(name, backend, kv_cache_dtype="float32")
     long, short = random_tokens(100), random_tokens(33, seed=2)
     pages = [9, 2, 30, 0]
 
@@ -98,17 +106,17 @@ def test_chunked_prefill_on_scattered_pages_gives_the_logits_of_transformers(sav
 
 
 @pytest.mark.parametrize(
-    ("kind", "path"),
+    ("kind", "backend"),
     [
-        (kind, path)
+        (kind, backend)
         for kind in ("llama", "mistral", "gpt2")
-        for path in PATHS
-        if (kind, path) != ("gpt2", "fused")
+        for backend in BACKENDS
+        if (kind, backend) != ("gpt2", "fused")
     ],
 )
-def test_a_node_sees_only_its_branch_whether_the_tree_is_whole_grown_or_compacted(saved, kind, path):
+def test_a_node_sees_only_its_branch_whether_the_tree_is_whole_grown_or_compacted(saved, kind, backend):
     name, reference = saved(kind)
-    runner = load(name, path)
+    runner = load(name, backend)
     trunk, pages = random_tokens(27), [7, 3]  # the tree crosses into the second page
     expected = tree_logits(reference, trunk)
 
@@ -127,7 +135,7 @@ def test_a_node_sees_only_its_branch_whether_the_tree_is_whole_grown_or_compacte
 
 @pytest.mark.parametrize("kind", OTHERS)
 def test_a_model_that_only_resembles_llama_is_not_fused(saved, kind):
-    assert "fused" not in load(saved(kind)[0]).backend.description
+    assert load(saved(kind)[0]).backend.name != "fused"
 
 
 @pytest.mark.parametrize("rows", [-1, 40])

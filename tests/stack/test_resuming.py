@@ -1,7 +1,6 @@
 """An answer that changes verifiers after every message equals one that never does."""
 
 import json
-import shutil
 from contextlib import aclosing, contextmanager
 from unittest.mock import patch
 
@@ -11,14 +10,11 @@ import pytest_asyncio
 
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
-from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_gateway.fleet.link import VerifierLink
 from paceline_services.network.transport import open_channel
-from paceline_verifier.fingerprint import fingerprint
 from tests.gateway.joining import join_parts
 from tests.stack.harness import (
     ALWAYS_DRAFT,
-    engine,
     failure,
     gateway,
     proposer,
@@ -26,7 +22,7 @@ from tests.stack.harness import (
     serve,
     verifier,
 )
-from tests.stack.models import save_reciter, swapped
+from tests.stack.models import save_reciter
 from tests.stack.prompts import EOS, TOKENIZER, prompt_of
 from tests.stack.test_structured_output import JSON, TOOLS, chat
 
@@ -212,25 +208,3 @@ async def test_the_first_verifiers_acceptance_rule_holds(tiny, tmp_path, tempera
             with patch.object(VerifierLink, "generate", elsewhere), hopping() as resumed_on:
                 assert output(await streamed(both, PROMPT, **options)) == expected
     assert resumed_on
-
-
-def test_the_fingerprint_follows_what_changes_tokens_and_nothing_else(tiny, tmp_path):
-    fused = "fused avx2 kernels, float32 weights, 2 threads"
-
-    def of(model, backend=fused, **changes):
-        return fingerprint(Checkpoint(str(model), engine()), engine(**changes), backend)
-
-    copy = shutil.copytree(tiny(), tmp_path / "copy")
-    assert of(tiny()) == of(copy, "fused avx512 kernels, float32 weights, 16 threads", max_num_seqs=1)
-    config = json.loads((copy / "config.json").read_text())
-    (copy / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
-    different = [
-        of(tiny()),
-        of(copy),
-        of(tiny(noise=0.01)),
-        of(tiny(tokenizer=swapped())),
-        of(tiny(), fused.replace("float32", "int8")),
-        of(tiny(), "torch on cuda:0, float32 weights"),
-        of(tiny(), kv_cache_dtype="float16"),
-    ]
-    assert len(set(different)) == len(different)

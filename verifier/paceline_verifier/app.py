@@ -87,7 +87,7 @@ class Verifier:
     def _load(self, checkpoint: Checkpoint) -> tuple[Runner, StepCost, str]:
         engine = self._settings.engine
         runner = load_runner(checkpoint, engine, group=self._group)
-        return runner, measure_cost(runner), fingerprint(checkpoint, engine, runner.backend.description)
+        return runner, measure_cost(runner), fingerprint(checkpoint, engine, runner.backend)
 
     def _assemble(
         self,

@@ -1,4 +1,4 @@
-"""Names what a verifier computes. An answer moves only between verifiers with the same fingerprint."""
+"""A hash of all that decides a verifier's tokens. Requests fail over only between equal fingerprints."""
 
 import hashlib
 import json
@@ -6,17 +6,17 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from paceline_engine import kernels
+from paceline_engine.backends.base import Backend
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.sampling.noise import gumbel, noise_key
 from paceline_engine.settings import EngineSettings
 
-# The parts of a backend's description that change no token: threads, instruction set, a GPU's number.
-_IMMATERIAL = re.compile(r",? \d+ threads?\b|\b(?:avx512|avx2|neon) |(?<=cuda):\d+", re.IGNORECASE)
 _BOOKKEEPING = ("transformers_version", "_name_or_path")
 _READERS = 4
 
 
-def fingerprint(checkpoint: Checkpoint, settings: EngineSettings, backend: str) -> str:
+def fingerprint(checkpoint: Checkpoint, settings: EngineSettings, backend: Backend) -> str:
     """It does not depend on where the files are, or on the model's name."""
     files = checkpoint.weight_files()
     with checkpoint.reading("files"), ThreadPoolExecutor(_READERS) as readers:
@@ -27,11 +27,28 @@ def fingerprint(checkpoint: Checkpoint, settings: EngineSettings, backend: str) 
         "config": {name: value for name, value in config.items() if name not in _BOOKKEEPING},
         "tokenizer": [checkpoint.vocabulary.digest.hex(), sorted(checkpoint.vocabulary.added)],
         "precision": [settings.dtype, settings.quantization, settings.kv_cache_dtype],
-        "backend": _IMMATERIAL.sub("", backend),
-        # A sample stands for the version, so that nobody can forget to raise one.
+        "backend": _arithmetic(backend),
+        # A sample of the noise, so that a change to its generator changes the fingerprint by itself.
         "noise": gumbel(noise_key(1, 2, [3]), 4, 16).round(4).tolist(),
     }
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _arithmetic(backend: Backend) -> str:
+    """What changes rounding, which threads, the instruction set and a GPU's index do not.
+
+    Released verifiers hash these exact strings. Changing one stops failover between them and this version.
+    """
+    if backend.name != "reference":
+        path = f"{backend.name} kernels,"
+    elif backend.device.type != "cpu":
+        path = f"torch on {backend.device.type},"
+    else:
+        reason = (kernels.unavailable or "it was chosen").replace("AVX2 ", "")
+        path = f"the slower torch path, because {reason};"
+    parallel = backend.group.parallel
+    ranks = f", -tp {parallel.tp_size} -pp {parallel.pp_size}" if parallel.ranks > 1 else ""
+    return f"{path} {backend.weight_format} weights{ranks}"
 
 
 def _sha256(path: Path) -> str:

@@ -1,129 +1,116 @@
-"""The forward pass for any architecture: transformers' own modules, over our pages."""
+"""The forward pass for any architecture: transformers' modules, with a backend's products and attention."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from paceline_engine.backends.attention import IMPLEMENTATION, Attender, PagedStep, ShapeProbe, attending
-from paceline_engine.backends.cpu.modules import PackedExperts, PackedLinear
-from paceline_engine.backends.cpu.packing import Embedding, Packer
-from paceline_engine.backends.reference.modules import TorchExperts, TorchLinear
+from paceline_engine.backends.attention import IMPLEMENTATION, Attention, LayerInput, attending
+from paceline_engine.backends.base import Backend
 from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pool import KVPool
-from paceline_engine.devices import activations_on
+from paceline_engine.cache.specs import AttentionSpec, CacheSpec
+from paceline_engine.errors import ModelError
+from paceline_engine.models.family import configured_window
 from paceline_engine.models.projections import Experts, Projection, modules_of
-from paceline_engine.parallel.group import Group
-from paceline_engine.parallel.sharding import MissingLayer, StageEnd, VocabParallelEmbedding
+from paceline_engine.parallel.sharding import PreviousStage, VocabParallelEmbedding
+from paceline_engine.tree import ROOT
 
 
 class TransformersForward:
-    """With a packer, linears and attention run in the native kernels; without, everything runs in torch."""
-
-    pool: KVPool
-
-    def __init__(
-        self, model: PreTrainedModel, device: torch.device, packer: Packer | None, group: Group
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, backend: Backend) -> None:
         self._model: Any = model
-        self._device = device
-        self._native = packer is not None
-        self.activations = activations_on(device, model.dtype)
-        self.width = model.config.get_text_config().hidden_size
-        self._earlier_layers = [module for _, module in modules_of(model, MissingLayer)]
-        _inject(model, device, self.activations, packer, group)
+        self._backend, self._device = backend, backend.device
+        self.activations = backend.activation_dtype(model.dtype)
+        self.hidden_size = model.config.get_text_config().hidden_size
+        self._previous_stages = [module for _, module in modules_of(model, PreviousStage)]
+        _load_weights(model, backend, self.activations)
         tensors = {tensor.data_ptr(): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
-        self.weight_bytes = sum(tensors.values()) + (packer.packed_bytes if packer else 0)
-        probe = ShapeProbe()
-        self._call(
-            Batch([Span([0, 0], 0, [])]),
-            probe,
-            torch.zeros(2, self.width, dtype=self.activations, device=device),
-        )
-        self.kv_shape = probe.shape()
+        self.weight_bytes = sum(tensors.values())
+        probe = _CacheProbe()
+        hidden = torch.zeros(2, self.hidden_size, dtype=self.activations, device=self._device)
+        self._call(Batch([Span([0, 0], 0, [])]), probe, hidden)
+        if not probe.specs:
+            raise ModelError("it has no attention that transformers lets a server replace")
+        self.cache_specs = probe.specs
 
     def attach(self, pool: KVPool) -> None:
-        self.pool = pool
+        self._pool = pool
 
     def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        return self._call(batch, PagedStep(self.pool, batch, self._native), hidden)
+        return self._call(batch, self._backend.attention(self._pool, batch), hidden)
 
     @torch.inference_mode()
-    def plain(self, tokens: Sequence[int]) -> torch.Tensor:
-        """The last token's logits by the model's own attention, with no pages and no packing of sequences."""
-        self._use_attention("eager")
-        logits: torch.Tensor = self._model(
-            torch.tensor([tokens], device=self._device), use_cache=False
-        ).logits
-        return logits[0, -1]
+    def self_check(self) -> None:
+        """Raises ModelError unless a batch with a tree in it gives the logits of the model's own passes."""
+        self.attach(self._backend.new_pool(self.cache_specs, 2, self.activations))
+        paged = self(Batch([Span([3, 1, 2], 0, [0]), Span([2, 0, 1, 3, 2], 0, [1], (ROOT, ROOT, 1))]))
+        self._model.config._attn_implementation = "eager"
+        sequences = (torch.tensor([tokens], device=self._device) for tokens in ([3, 1, 2], [2, 0, 3, 2]))
+        plain = torch.stack([self._model(ids, use_cache=False).logits[0, -1] for ids in sequences]).float()
+        tolerance = (1e-3 if self.activations == torch.float32 else 5e-2) * (1 + plain.abs().max())
+        if paged.shape != plain.shape or not (paged - plain).abs().max() <= tolerance:
+            raise ModelError(
+                "its output over paged attention differs from its own: it mixes tokens outside attention, "
+                "or its weights give NaN"
+            )
 
     @torch.inference_mode()
-    def _call(self, batch: Batch, attender: Attender, hidden: torch.Tensor | None) -> torch.Tensor:
-        self._use_attention(IMPLEMENTATION)
-        for layer in self._earlier_layers:
-            layer.output = None if hidden is None else hidden[None]
-        try:
-            with attending(attender):
-                output: torch.Tensor = self._model(
-                    input_ids=torch.from_numpy(batch.tokens[None]).to(self._device),
-                    position_ids=torch.from_numpy(batch.positions[None]).to(self._device),
-                    logits_to_keep=torch.from_numpy(batch.output_rows).to(self._device),
-                    use_cache=False,
-                ).logits
-        except StageEnd as end:
-            output = end.hidden
+    def _call(self, batch: Batch, attention: Attention, hidden: torch.Tensor | None) -> torch.Tensor:
+        self._model.config._attn_implementation = IMPLEMENTATION
+        for stage in self._previous_stages:
+            stage.output = None if hidden is None else hidden[None]
+        arrays = batch.tokens, batch.positions, batch.output_rows
+        tokens, positions, output_rows = (torch.from_numpy(each).to(self._device) for each in arrays)
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
+        with attending(attention):
+            if self._backend.group.parallel.last_stage:
+                output: torch.Tensor = self._model(**inputs, logits_to_keep=output_rows).logits
+            else:
+                output = self._model.base_model(**inputs).last_hidden_state
         return output[0]
 
-    def _use_attention(self, name: str) -> None:
-        self._model.config._attn_implementation = name
+
+class _CacheProbe:
+    """Learns each layer's cache from a forward pass, because configs name the shapes in too many ways."""
+
+    def __init__(self) -> None:
+        self.specs: list[CacheSpec] = []
+
+    def attend(self, layer: LayerInput) -> torch.Tensor:
+        kv_heads, sizes = layer.key.shape[1], (layer.key.shape[2], layer.value.shape[2])
+        self.specs.append(
+            AttentionSpec(kv_heads, *sizes, layer.stated_window or configured_window(layer.module))
+        )
+        return layer.query.new_zeros(*layer.query.shape[:2], sizes[1])
 
 
-def _inject(
-    model: Any, device: torch.device, dtype: torch.dtype, packer: Packer | None, group: Group
-) -> None:
-    """Gives the stand-ins their weights, and moves the rest. All is copied, so that the files can close."""
-    sets = [name for name, _ in modules_of(model, Experts)]
-    names = [
-        name
-        for name, _ in modules_of(model, Projection)
-        if not name.startswith(tuple(f"{each}." for each in sets))
-    ]
-    _move(model, device, dtype)
-    head, table, rows = model.get_output_embeddings(), model.get_input_embeddings(), None
-    for name in tqdm(names + sets, desc="Packing weights", leave=False):
-        module: Any = model.get_submodule(name)
-        if isinstance(module, Experts):
-            partial = any(projection.partial for _, projection in modules_of(module, Projection))
-            module = PackedExperts(module, packer) if packer else TorchExperts(module, device, dtype)
-        elif packer and module is head and isinstance(table, VocabParallelEmbedding):
-            matrix, rows = packer.pack_tied(head.read(), head.bias, table.rows)
-            partial, module = False, PackedLinear(head, packer, matrix)
+def _load_weights(model: Any, backend: Backend, dtype: torch.dtype) -> None:
+    """Replaces the placeholders with the backend's modules. All is copied, so that the files can close."""
+    experts = [name for name, _ in modules_of(model, Experts)]
+    in_experts = tuple(f"{name}." for name in experts)
+    linears = [name for name, _ in modules_of(model, Projection) if not name.startswith(in_experts)]
+    _move(model, backend.device, dtype)
+    head, table, embedding = model.get_output_embeddings(), model.get_input_embeddings(), None
+    for name in tqdm(linears + experts, desc="Packing weights", leave=False):
+        placeholder = model.get_submodule(name)
+        if isinstance(placeholder, Experts):
+            module = backend.experts(placeholder)
+        elif placeholder is head and isinstance(table, VocabParallelEmbedding):
+            module, embedding = backend.head_and_embedding(head, table.rows)
         else:
-            partial = module.partial
-            module = PackedLinear(module, packer) if packer else TorchLinear(module, device, dtype)
-        if partial:
-            module.register_forward_hook(lambda module, inputs, output: group.all_reduce_sum(output))
+            module = backend.linear(placeholder)
+        if any(projection.row_parallel for _, projection in modules_of(placeholder, Projection)):
+            module.register_forward_hook(lambda module, inputs, output: backend.group.all_reduce_sum(output))
         model.set_submodule(name, module)
     if isinstance(table, VocabParallelEmbedding):
-        rows = rows or (packer.keep_table(table.rows) if packer else _torch_rows(model, table, device))
-        table.fill(rows, group, dtype)
-
-
-def _torch_rows(model: Any, table: VocabParallelEmbedding, device: torch.device) -> Embedding:
-    """A tied head's weight serves for both."""
-    head, rows = model.get_output_embeddings(), table.rows.to(device, copy=True)
-    if isinstance(head, TorchLinear) and torch.equal(head.weight, rows.to(head.weight.dtype)):
-        rows = head.weight
-    table.register_buffer("kept", rows)
-    return lambda ids: F.embedding(ids, rows)
+        table.fill(embedding or backend.embedding(table.rows), backend.group, dtype)
 
 
 def _move(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Nothing is narrowed: rotary frequencies, for one, stay in fp32."""
+    """Copies the remaining tensors to the device. None is narrowed, so rotary frequencies stay in fp32."""
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
         widened = dtype == torch.float32 and tensor.is_floating_point()

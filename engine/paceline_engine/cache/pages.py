@@ -76,13 +76,12 @@ class PageAllocator:
 
 
 class PageTable:
-    """The pages of one sequence, which it alone gives back. Tables with different salts share nothing."""
+    """The pages of one sequence, which only it releases. Tables with different salts share no prefix."""
 
     def __init__(self, allocator: PageAllocator, salt: str = "") -> None:
         self._allocator = allocator
-        self._digests = [
-            hashlib.sha256(salt.encode()).digest()
-        ]  # of the salt, then of each full page's prefix
+        # The hash of the salt, and then of the prefix up to the end of each full page.
+        self._digests = [hashlib.sha256(salt.encode()).digest()]
         self.pages: list[int] = []
         self.cached = 0  # how many of the sequence's tokens have their keys and values in the pages
 
@@ -92,7 +91,7 @@ class PageTable:
         return (len(self.pages) + self._allocator.free) * PAGE_SIZE
 
     def reuse(self, tokens: Sequence[int]) -> None:
-        """Skips ahead over pages that others have filled. The last token is always left to compute."""
+        """Takes the next pages from the prefix cache. The last token is always left, for its logits."""
         while self.cached % PAGE_SIZE == 0 and self.cached + PAGE_SIZE < len(tokens):
             digest = self._next_digest(tokens)
             page = self._allocator.share(digest)
@@ -150,6 +149,5 @@ class PageTable:
 
     def _next_digest(self, tokens: Sequence[int]) -> bytes:
         start = (len(self._digests) - 1) * PAGE_SIZE
-        return hashlib.sha256(
-            self._digests[-1] + array("q", tokens[start : start + PAGE_SIZE]).tobytes()
-        ).digest()
+        page = array("q", tokens[start : start + PAGE_SIZE]).tobytes()
+        return hashlib.sha256(self._digests[-1] + page).digest()

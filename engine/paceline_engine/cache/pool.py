@@ -1,62 +1,50 @@
 """The memory behind KV pages."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from paceline_engine.allocation import untouched
 from paceline_engine.cache.pages import PAGE_SIZE
+from paceline_engine.cache.specs import CacheSpec, page_bytes
 
-
-@dataclass(frozen=True)
-class KVShape:
-    layers: int
-    heads: int
-    key_size: int
-    value_size: int
-
-    def page_bytes(self, dtype: torch.dtype) -> int:
-        return self.layers * self.heads * (self.key_size + self.value_size) * PAGE_SIZE * dtype.itemsize
+LayerCache = dict[str, torch.Tensor]  # a layer's tensors by name, each indexed [page, slot, head, dimension]
+PAGE, SLOT, HEAD, DIMENSION = _AXES = range(4)
+Layout = Mapping[str, Sequence[int]]  # the order of a tensor's axes in memory, where it is not that one
 
 
 class KVPool:
-    """keys[layer, head, page, dimension, slot] and values[layer, head, page, slot, dimension].
-
-    A head's pages lie side by side, and keys are transposed, because that is how attention reads them.
-    """
-
-    def __init__(self, shape: KVShape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
-        def allocate(*page: int) -> torch.Tensor:
-            size = (shape.layers, shape.heads, pages, *page)
-            if device.type == "cpu":
-                return untouched(math.prod(size) * dtype.itemsize).view(dtype).view(size)
-            return torch.zeros(size, dtype=dtype, device=device)
-
-        self.pages = pages
-        self.page_bytes = shape.page_bytes(dtype)
-        self.keys = allocate(shape.key_size, PAGE_SIZE)
-        self.values = allocate(PAGE_SIZE, shape.value_size)
-        # numpy copies small strided slices several times faster than torch does.
-        self._by_slot: list[Any] = [
-            _array(tensor) if device.type == "cpu" else indexable(tensor)
-            for tensor in (self.keys.transpose(3, 4), self.values)
-        ]
-
-    def arrays(self, layer: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Keys and values, for the native kernels."""
-        return _array(self.keys[layer]), _array(self.values[layer])
+    def __init__(
+        self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype, device: torch.device, layout: Layout
+    ) -> None:
+        self.specs, self.pages, self.device = specs, pages, device
+        self.page_bytes = page_bytes(specs, dtype)
+        self.layers: list[LayerCache] = [{} for _ in specs]
+        # Layers of one shape share an allocation, so that a move is one copy for all of them.
+        alike: dict[tuple[str, tuple[int, int]], list[LayerCache]] = defaultdict(list)
+        for spec, layer in zip(specs, self.layers, strict=True):
+            for name, shape in spec.token_shapes().items():
+                alike[name, shape].append(layer)
+        self._stacks: list[Any] = []
+        for (name, shape), layers in alike.items():
+            order = [0, *(1 + axis for axis in layout.get(name, _AXES))]
+            size = [(len(layers), pages, PAGE_SIZE, *shape)[axis] for axis in order]
+            stack = _zeros(size, dtype, device).permute(np.argsort(order).tolist())
+            for layer, tensor in zip(layers, stack, strict=True):
+                layer[name] = tensor
+            # numpy copies small strided slices several times faster than torch does.
+            self._stacks.append(indexable(stack).numpy() if device.type == "cpu" else indexable(stack))
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies (destination, source) slots. Every source is read before any destination is written."""
         (to_pages, pages), (to_offsets, offsets) = np.divmod(np.array(moves).T, PAGE_SIZE)
-        sources = [rows[:, :, pages, offsets] for rows in self._by_slot]
-        for rows, source in zip(self._by_slot, sources, strict=True):
-            rows[:, :, to_pages, to_offsets] = source
+        sources = [stack[:, pages, offsets] for stack in self._stacks]
+        for stack, source in zip(self._stacks, sources, strict=True):
+            stack[:, to_pages, to_offsets] = source
 
 
 def indexable(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,5 +52,7 @@ def indexable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
-def _array(tensor: torch.Tensor) -> NDArray[Any]:
-    return indexable(tensor).numpy()
+def _zeros(size: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return untouched(math.prod(size) * dtype.itemsize).view(dtype).view(size)
+    return torch.zeros(size, dtype=dtype, device=device)

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
-from paceline_engine.devices import Room
+from paceline_engine.devices import MemoryBudget
 from paceline_engine.errors import ModelError
 from paceline_engine.settings import EngineSettings
 
@@ -26,10 +26,12 @@ def context_length(config: Any, requested: int | None) -> int:
     return requested or limit or _UNSTATED_CONTEXT
 
 
-def size_pool(context: int, page_bytes: int, room: Room, settings: EngineSettings) -> tuple[int, int]:
-    """Returns the number of pages, and the context length, of which they hold at least one."""
-    budget = settings.kv_cache_memory_bytes or int(room.free_bytes * room.kv_part)
-    flag = room.flag if room.flag and not settings.kv_cache_memory_bytes else "--kv-cache-memory-bytes"
+def size_pool(
+    context: int, page_bytes: int, memory: MemoryBudget, settings: EngineSettings
+) -> tuple[int, int]:
+    """Returns the number of pages and the context length, shortened if need be so that one context fits."""
+    budget = settings.kv_cache_memory_bytes or int(memory.free_bytes * memory.kv_fraction)
+    flag = memory.flag if memory.flag and not settings.kv_cache_memory_bytes else "--kv-cache-memory-bytes"
     pages = min(budget // page_bytes, settings.max_num_seqs * (pages_for(context) + 1))
     if pages >= pages_for(context):
         return pages, context

@@ -1,4 +1,4 @@
-"""The handshake's verdict on a pair, reached offline and without weights."""
+"""Checks a target's and a draft's tokenizers as the handshake does, but offline and without weights."""
 
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.settings import EngineSettings

@@ -1,4 +1,4 @@
-"""What becomes of a checkpoint's numbers, given its own format and the flags."""
+"""The formats of a model's weights and KV cache, from its checkpoint and the flags."""
 
 from dataclasses import dataclass
 
@@ -18,13 +18,12 @@ _SCALE_BITS = 0.25  # for each weight, in groups of 128
 @dataclass(frozen=True)
 class Precision:
     scheme: Scheme | None  # if the checkpoint is quantised
-    online_format: QuantFormat | None  # if it is to be, on load
-    stored_bits: int  # of its other weights, if the config can be believed
+    online_format: QuantFormat | None  # if it is to be quantised while loading
+    stored_bits: int  # of its unquantised weights, according to the config
     kv_cache: str
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, settings: EngineSettings, *, cheap: bool) -> "Precision":
-        """`cheap` makes int8 the default."""
+    def of(cls, checkpoint: Checkpoint, settings: EngineSettings, *, int8_by_default: bool) -> "Precision":
         scheme, wanted = scheme_of(checkpoint.config, checkpoint.folder), settings.quantization
         online_format: QuantFormat | None = None
         if scheme:
@@ -34,7 +33,7 @@ class Precision:
         elif wanted in GROUP_SIZES:
             online_format = wanted
         elif wanted == "auto":
-            online_format = "int8" if cheap else None
+            online_format = "int8" if int8_by_default else None
         elif wanted != "none":
             raise ModelError(
                 f"--quantization {wanted} was given, but it is not quantised; "
@@ -49,11 +48,12 @@ class Precision:
         return self.scheme.bits + _SCALE_BITS if self.scheme else None
 
     def kv_dtype(self, weights: torch.dtype, device: torch.device) -> torch.dtype:
-        # On the CPU, fp16 costs what bf16 does and errs a tenth as much in logprobs.
+        # On the CPU, fp16 is as fast as bf16, with a tenth of the error in logprobs.
         usual = torch.float16 if device.type == "cpu" and weights != torch.float32 else weights
         return _KV_DTYPES.get(self.kv_cache, usual)
 
-    def describe(self, weights: torch.dtype) -> str:
+    def weight_format(self, weights: torch.dtype) -> str:
+        """Part of the verifier's fingerprint, so the spelling is fixed."""
         if self.scheme:
             return f"{self.scheme.bits}-bit {self.scheme.name}"
         return self.online_format or str(weights).removeprefix("torch.")

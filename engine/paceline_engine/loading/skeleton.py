@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from paceline_engine.cache.specs import LAYER_TYPES
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
-from paceline_engine.models.projections import adopt
+from paceline_engine.models.families import is_wrapper
+from paceline_engine.models.projections import insert_placeholders
 from paceline_engine.settings import EngineSettings
-
-# From 4B up, Gemma 3 comes with a vision tower. Only its language model is read.
-WITH_VISION = ("gemma3",)
 
 
 def skeleton_of(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedModel:
@@ -28,7 +27,7 @@ def skeleton_of(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedM
             model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 config, attn_implementation="eager", trust_remote_code=settings.trust_remote_code
             )
-    adopt(model)
+    insert_placeholders(model)
     return model
 
 
@@ -37,7 +36,7 @@ def plain_config(checkpoint: Checkpoint) -> Any:
     config = copy.deepcopy(checkpoint.config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
-    if config.model_type not in WITH_VISION:
+    if not is_wrapper(config.model_type):
         return config
     text = config.get_text_config()
     text.tie_word_embeddings = config.tie_word_embeddings is not False
@@ -48,7 +47,7 @@ def _check_config(config: PreTrainedConfig) -> None:
     if config.is_encoder_decoder:
         raise ModelError("it is an encoder-decoder model; only decoder-only language models can be served")
     kinds = getattr(config.get_text_config(), "layer_types", None) or ()
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+    if others := set(kinds) - LAYER_TYPES:
         raise ModelError(
             f"it has {', '.join(sorted(others))} layers, whose state cannot be rolled back "
             "after a rejected draft"
@@ -58,7 +57,7 @@ def _check_config(config: PreTrainedConfig) -> None:
 def _check_class(model_class: Any) -> None:
     if getattr(model_class, "_is_stateful", False):
         raise ModelError("it keeps recurrent state, which cannot be rolled back after a rejected draft")
-    # Many models that work do not declare themselves compatible, so only a no from both tests counts.
+    # Many models that work do not declare themselves compatible, so refuse only if both checks fail.
     replaceable = getattr(model_class, "_can_set_attn_implementation", lambda: True)
     if not model_class.is_backend_compatible() and not replaceable():
         raise ModelError("it has no attention that transformers lets a server replace")

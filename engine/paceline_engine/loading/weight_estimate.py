@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paceline_engine.devices import Room
+from paceline_engine.devices import MemoryBudget
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.precision import Precision
 from paceline_engine.models.projections import Experts, Projection, modules_of, online_format_of
@@ -13,7 +13,7 @@ from paceline_engine.quant.weight import QuantFormat
 def weight_bytes(
     skeleton: Any, stored_bits: float, quantized_bits: float | None, online_format: QuantFormat | None
 ) -> int:
-    """Of one rank's share. A tied embedding counts only if the head cannot stand in for it."""
+    """Of one rank's share. An embedding that shares the head's weights is counted once."""
     head, total = skeleton.get_output_embeddings(), 0.0
     for name, projection in modules_of(skeleton, Projection):
         bits = stored_bits if projection is head else quantized_bits or stored_bits
@@ -28,10 +28,10 @@ def weight_bytes(
     return int(total + values * stored_bits / 8)
 
 
-def check_fit(skeleton: Any, precision: Precision, room: Room, *, widened: bool) -> None:
+def check_fit(skeleton: Any, precision: Precision, memory: MemoryBudget, *, widened: bool) -> None:
     """`widened`: dense weights will take 32 bits, whatever their type."""
     stored_bits = 32 if widened else precision.stored_bits
-    quantized_bits, online_format, free = precision.quantized_bits, precision.online_format, room.free_bytes
+    quantized_bits, online_format, free = precision.quantized_bits, precision.online_format, memory.free_bytes
     needed = weight_bytes(skeleton, stored_bits, quantized_bits, online_format)
     if needed <= free:
         return
@@ -43,9 +43,9 @@ def check_fit(skeleton: Any, precision: Precision, room: Room, *, widened: bool)
     for kind in () if quantized_bits else ("int8", "int4"):
         if (smaller := weight_bytes(skeleton, stored_bits, None, kind)) < free:
             remedies.append(f"--quantization {kind} ({_gigabytes(smaller)})")
-    if room.flag:
-        remedies.append(f"a higher {room.flag} (for the draft under `up`, its --draft- form)")
-    remedies.append(f"-tp or -pp over at least {-(-needed // max(free, 1))} times as many {room.holders}")
+    if memory.flag:
+        remedies.append(f"a higher {memory.flag} (for the draft under `up`, its --draft- form)")
+    remedies.append(f"-tp or -pp over at least {-(-needed // max(free, 1))} times as many {memory.holders}")
     raise ModelError(
         f"its weights need about {_gigabytes(needed)} in this process, which can have {_gigabytes(free)}; "
         f"try {', or '.join(remedies)}"
@@ -53,7 +53,7 @@ def check_fit(skeleton: Any, precision: Precision, room: Room, *, widened: bool)
 
 
 def expert_share(model: Any) -> tuple[float, float]:
-    """The part of the multiplied weights that is in experts, and the part of those that one token uses."""
+    """The fraction of the linear weights that is in experts, and the fraction of those that a token uses."""
     sets = [experts for _, experts in modules_of(model, Experts)]
     chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
     if not sets or not chosen:

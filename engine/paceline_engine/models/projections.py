@@ -1,4 +1,4 @@
-"""Stand-ins for a model's large weights, which are read, cut and rounded only when a runner takes them."""
+"""Placeholders for a model's large weights. Each is read, sharded and quantised when a backend takes it."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -22,8 +22,9 @@ from paceline_engine.quant.weight import (
 )
 
 M = TypeVar("M", bound=nn.Module)
+Embedding = Callable[[torch.Tensor], torch.Tensor]  # from token ids to their rows
 
-_ROUTERS = ("gate", "router", "shared_expert_gate")  # small, and a wrong choice of expert costs much
+_ROUTERS = ("gate", "router", "shared_expert_gate")  # never quantised: they are small, and sensitive
 _PLAIN_EXPERTS = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
 
 
@@ -37,7 +38,7 @@ class Projection(nn.Module):
         self.bias = None if bias is None else bias.detach()
         self.transposed = False  # transformers' own module has it as [inputs, outputs]
         self.online_format: QuantFormat | None = None
-        self.partial = False  # its outputs are one rank's terms of a sum
+        self.row_parallel = False  # its inputs are divided among ranks, so its outputs need an all-reduce
         self._rows: Sequence[slice] = ()
         self._columns: slice | None = None
 
@@ -47,7 +48,7 @@ class Projection(nn.Module):
         self.bias = None if self.bias is None else self._pick(self.bias)
 
     def take_columns(self, wanted: slice, *, with_bias: bool) -> None:
-        self._columns, self.inputs, self.partial = wanted, len(range(self.inputs)[wanted]), True
+        self._columns, self.inputs, self.row_parallel = wanted, len(range(self.inputs)[wanted]), True
         self.bias = self.bias if with_bias else None
 
     def read(self) -> Weight:
@@ -73,18 +74,22 @@ class Experts(nn.Module):
         super().__init__()
         self.shell = copy.copy(original)
         self.shell._parameters = {}
+        halves = (pair.chunk(2) for pair in original.gate_up_proj)
         self.mlps = nn.ModuleList(
-            nn.ModuleDict(
-                {"gate_proj": _of(gate), "up_proj": _of(up), "down_proj": _of(down)},
-            )
-            for (gate, up), down in zip(
-                (pair.chunk(2) for pair in original.gate_up_proj), original.down_proj, strict=True
-            )
+            nn.ModuleDict({"gate_proj": _of(gate), "up_proj": _of(up), "down_proj": _of(down)})
+            for (gate, up), down in zip(halves, original.down_proj, strict=True)
         )
 
 
-def adopt(model: nn.Module) -> None:
-    """Swaps the stand-ins in, for every linear and every set of experts of the usual form."""
+class MissingLayer(nn.Module):
+    """In place of a module that another pipeline stage has."""
+
+    def forward(self, hidden: torch.Tensor, *arguments: object, **options: object) -> torch.Tensor | None:
+        return hidden
+
+
+def insert_placeholders(model: nn.Module) -> None:
+    """Replaces every linear, and every set of plain gated experts, with a placeholder."""
     for name in [name for name, _ in model.named_modules()][::-1]:
         module: Any = model.get_submodule(name)
         if type(module) in (nn.Linear, Conv1D):
@@ -111,7 +116,7 @@ def quantize_on_load(model: Any, kind: QuantFormat) -> None:
 
 
 def online_format_of(name: str, is_head: bool, kind: QuantFormat) -> QuantFormat | None:
-    """The head takes no less than 8 bits: it is a small part of a model, and its errors go straight out."""
+    """The head keeps at least 8 bits: it is a small part of a model, and its errors change the logits."""
     if name.rpartition(".")[2] in _ROUTERS:
         return None
     return "int8" if is_head and BITS[kind] == 4 else kind

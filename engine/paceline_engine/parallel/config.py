@@ -10,7 +10,7 @@ RENDEZVOUS_VARIABLE = "PACELINE_RANK_RENDEZVOUS"  # set only for the ranks that 
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """Ranks count through the shards of the first stage, then those of the second, and so on."""
+    """Ranks are numbered by pipeline stage, and within a stage by tensor-parallel rank."""
 
     tp_size: int = 1
     pp_size: int = 1
@@ -30,6 +30,11 @@ class ParallelConfig:
     @property
     def pp_rank(self) -> int:
         return self.rank // self.tp_size
+
+    @property
+    def busy_local_ranks(self) -> int:
+        """How many of this host's ranks compute at once: a stage's ranks do, but stages mostly take turns."""
+        return min(self.tp_size, self.local_ranks)
 
     @property
     def last_stage(self) -> bool:
@@ -69,6 +74,5 @@ def config_from_environment(
         if not environment.get("MASTER_ADDR"):
             raise ModelError("RANK is set, so MASTER_ADDR must name the host of rank 0")
     local_ranks = max(1, number("LOCAL_WORLD_SIZE", 1))
-    return ParallelConfig(
-        tp_size, pp_size, rank, number("LOCAL_RANK", 0), local_ranks, rendezvous or "env://"
-    )
+    local_rank = number("LOCAL_RANK", 0)
+    return ParallelConfig(tp_size, pp_size, rank, local_rank, local_ranks, rendezvous or "env://")

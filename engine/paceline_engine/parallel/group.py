@@ -1,7 +1,7 @@
 """The connections between a verifier's ranks.
 
-A group has no way back from a failure: a collective that breaks leaves the ranks out of step. So any rank
-that notices one ends its process, and the others notice that. Clients of rank 0 get UNAVAILABLE.
+A failed collective leaves the ranks out of sync, and cannot be retried. So a rank that sees one exits, and
+the others exit when its heartbeat stops. Clients of rank 0 get UNAVAILABLE.
 """
 
 import json
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 dist: Any = torch.distributed  # its groups are used one by one, without the process-wide default
 
 _JOINING = timedelta(minutes=30)  # other hosts may still be fetching their image
-_FOREVER = timedelta(days=3650)  # an idle rank waits for its next step; the heartbeat finds the dead
+_FOREVER = timedelta(days=3650)  # an idle rank waits for its next step; the heartbeat detects a dead one
 _BEAT_SECONDS, _SILENCE = 1.0, timedelta(seconds=10)
 
 
@@ -33,18 +33,18 @@ class Group:
 
     def __init__(self, parallel: ParallelConfig = SINGLE_RANK) -> None:
         self.parallel = parallel
-        self._heart: threading.Thread | None = None
+        self._heartbeat: threading.Thread | None = None
         self._leaving = threading.Event()
         self._dismissed = False  # rank 0 has left, so a broken connection is no fault
         # Messages and logits go over gloo. Activations go over NCCL if they are on GPUs.
         self._control: Any = None
-        self._shards: Any = None
-        self._stages: Any = None
+        self._tp_group: Any = None
+        self._pp_group: Any = None
 
     def join(self) -> None:
         """Waits for all the ranks."""
         parallel = self.parallel
-        if parallel.ranks == 1 or self._heart:
+        if parallel.ranks == 1 or self._heartbeat:
             return
         log.info("rank %d of %d is waiting for the others", parallel.rank, parallel.ranks)
         try:
@@ -56,30 +56,28 @@ class Group:
             beats = self._connect("beats", parallel.rank, parallel.ranks)
         except (OSError, RuntimeError) as error:
             raise ModelError(f"rank {parallel.rank} could not join the other ranks: {error}") from error
-        self._heart = threading.Thread(target=self._beat, args=[beats], name="heartbeat", daemon=True)
-        self._heart.start()
+        self._heartbeat = threading.Thread(target=self._beat, args=[beats], name="heartbeat", daemon=True)
+        self._heartbeat.start()
 
     def use(self, device: torch.device) -> None:
+        """Connects the groups that carry activations on this device."""
         parallel = self.parallel
         with self.in_step():
+            tp_rank, pp_rank = parallel.tp_rank, parallel.pp_rank
             if parallel.tp_size > 1:
-                self._shards = self._connect(
-                    f"stage{parallel.pp_rank}", parallel.tp_rank, parallel.tp_size, device
-                )
+                self._tp_group = self._connect(f"stage{pp_rank}", tp_rank, parallel.tp_size, device)
             if parallel.pp_size > 1:
-                self._stages = self._connect(
-                    f"shard{parallel.tp_rank}", parallel.pp_rank, parallel.pp_size, device
-                )
+                self._pp_group = self._connect(f"shard{tp_rank}", pp_rank, parallel.pp_size, device)
 
     def leave(self) -> None:
         """For rank 0: has the others exit with status 0."""
         self._leaving.set()
-        if self._heart:
-            self._heart.join()
+        if self._heartbeat:
+            self._heartbeat.join()
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """Work that the other ranks are part of."""
+        """Wraps collective work. With several ranks, an error in it ends the process."""
         try:
             yield
         except Exception as error:
@@ -104,30 +102,30 @@ class Group:
         return json.loads(data.numpy().tobytes()) if self.parallel.rank else value
 
     def all_reduce_min(self, *numbers: int) -> list[int]:
-        """The least of each over all the ranks, once they all have called."""
+        """The minimum of each number over all the ranks. It is also a barrier."""
         if self.parallel.ranks == 1:
             return list(numbers)
         with self.in_step():
-            least: list[int] = _gather(self._control, torch.tensor(numbers)).amin(0).tolist()
-        return least
+            minima: list[int] = _gather(self._control, torch.tensor(numbers)).amin(0).tolist()
+        return minima
 
     def all_reduce_sum(self, terms: torch.Tensor) -> torch.Tensor:
-        """Over this stage's shards."""
-        if self._shards is None:
+        """Over this stage's tensor-parallel ranks."""
+        if self._tp_group is None:
             return terms
         terms = terms.contiguous()
         if terms.is_cuda:
-            self._shards.allreduce([terms]).wait()
+            self._tp_group.allreduce([terms]).wait()
             return terms
         # An all-reduce orders its additions by the tensor's size, which would make a row depend on its batch.
-        return reduce(torch.add, _gather(self._shards, terms).unbind())
+        return reduce(torch.add, _gather(self._tp_group, terms).unbind())
 
     def to_next_stage(self, hidden: torch.Tensor) -> Any:
         """Returns at once, with something to `wait()` for."""
-        return self._stages.send([hidden.contiguous()], self.parallel.pp_rank + 1, 0)
+        return self._pp_group.send([hidden.contiguous()], self.parallel.pp_rank + 1, 0)
 
     def from_previous_stage(self, hidden: torch.Tensor) -> torch.Tensor:
-        self._stages.recv([hidden], self.parallel.pp_rank - 1, 0).wait()
+        self._pp_group.recv([hidden], self.parallel.pp_rank - 1, 0).wait()
         return hidden
 
     def to_leader(self, logits: torch.Tensor) -> None:
@@ -153,12 +151,11 @@ class Group:
         return connected
 
     def _own_address(self) -> str:
-        """The one from which rank 0 is reached. A host's name often resolves to loopback, or to nothing."""
+        """The local address that routes to rank 0. The host's own name often resolves only to loopback."""
         if self.parallel.rendezvous != "env://":
             return "127.0.0.1"
-        family, kind, _, _, leader = socket.getaddrinfo(os.environ["MASTER_ADDR"], 9, type=socket.SOCK_DGRAM)[
-            0
-        ]
+        addresses = socket.getaddrinfo(os.environ["MASTER_ADDR"], 9, type=socket.SOCK_DGRAM)
+        family, kind, _, _, leader = addresses[0]
         with socket.socket(family, kind) as probe:
             probe.connect(leader)  # sends nothing
             return str(probe.getsockname()[0])
@@ -171,7 +168,7 @@ class Group:
             except RuntimeError as error:
                 self.fail(f"another rank has ended, or has been silent for {_SILENCE.seconds} s ({error})")
             if leaving.item():
-                # A rank that exits breaks the others' wait for a step, so first all must know.
+                # An exit breaks the other ranks' connections, so wait until all of them expect it.
                 self._dismissed = bool(self.parallel.rank)
                 with suppress(RuntimeError):
                     beats.allreduce([leaving]).wait(_SILENCE)

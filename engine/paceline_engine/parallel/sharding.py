@@ -1,71 +1,29 @@
-"""Cuts a transformers model down to one rank's share, from outside and before any large weight is read.
+"""Cuts a transformers model down to one rank's share, before any large weight is read.
 
-Within a layer this is Megatron's scheme: a shard has some heads and some of the MLP's width, so the products
-that end a block give one term of a sum. The embedding and the head are cut by token.
+Tensor parallelism is Megatron's: a rank has some of each layer's heads and MLP width, and an all-reduce sums
+each block's output. The embedding and the head are divided by token. The family names the modules.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
-from paceline_engine.backends.cpu.packing import Embedding
 from paceline_engine.errors import ModelError
-from paceline_engine.models.projections import Projection, modules_of
+from paceline_engine.models.families import families, family_of
+from paceline_engine.models.family import Family
+from paceline_engine.models.projections import Embedding, MissingLayer, Projection, modules_of
 from paceline_engine.parallel.config import ParallelConfig
 from paceline_engine.parallel.group import Group
 
-# Cutting goes by the modules' names, so it is allowed only where tests have shown what they mean.
-FAMILIES = (
-    "gemma2",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "granitemoe",
-    "llama",
-    "mistral",
-    "mixtral",
-    "opt",
-    "phi3",
-    "qwen2",
-    "qwen2_moe",
-    "qwen3",
-    "qwen3_moe",
-    "smollm3",
-)
-# What the rows of a projection are, in order: query heads, KV heads, or the MLP's width.
-_ROWS = {
-    "q_proj": "q",
-    "k_proj": "k",
-    "v_proj": "k",
-    "qkv_proj": "qkk",
-    "c_attn": "qkk",
-    "query_key_value": "q",  # each head's query, key and value lie together
-    "gate_up_proj": "mm",
-    **dict.fromkeys(("gate_proj", "up_proj", "fc1", "c_fc", "dense_h_to_4h"), "m"),
-}
-_BLOCK_ENDS = ("o_proj", "out_proj", "dense", "c_proj", "down_proj", "fc2", "dense_4h_to_h")
 
-
-class MissingLayer(nn.Module):
-    """A layer of an earlier stage. It gives what that stage has sent."""
+class PreviousStage(MissingLayer):
+    """In place of the last layer before this stage. It returns the hidden states that were received."""
 
     output: torch.Tensor | None = None
 
     def forward(self, *arguments: object, **options: object) -> torch.Tensor | None:
         return self.output
-
-
-class StageEnd(Exception):
-    def __init__(self, hidden: torch.Tensor) -> None:
-        self.hidden = hidden
-
-
-class Beyond(nn.Module):
-    """A part of a later stage. Reaching it ends this stage's pass."""
-
-    def forward(self, hidden: torch.Tensor, *arguments: object, **options: object) -> NoReturn:
-        raise StageEnd(hidden)
 
 
 class VocabParallelEmbedding(nn.Module):
@@ -79,7 +37,7 @@ class VocabParallelEmbedding(nn.Module):
         self._scale = getattr(original, "scalar_embed_scale", 1.0)
 
     def fill(self, look_up: Embedding, group: Group, dtype: torch.dtype) -> None:
-        """`look_up` reads a copy of `rows`, which are then let go."""
+        """`look_up` reads a copy of `rows`, which are released here."""
         self._look_up, self._group, self._dtype = look_up, group, dtype
         del self.rows
 
@@ -96,27 +54,22 @@ class VocabParallelEmbedding(nn.Module):
         return found if self._scale == 1 else found * torch.tensor(self._scale, dtype=self._dtype)
 
 
-def is_tested(model: Any) -> bool:
-    return model.config.model_type in FAMILIES and type(model).__module__.startswith("transformers.models.")
-
-
 def cut(model: Any, parallel: ParallelConfig) -> None:
     """Raises ModelError if the model does not divide."""
-    config = model.config
-    if not is_tested(model):
+    config, family = model.config, family_of(model)
+    if not family.model_types:
         if parallel.ranks > 1:
-            raise ModelError(f"-tp and -pp work with {', '.join(FAMILIES)}, and it is a {config.model_type}")
+            supported = ", ".join(sorted(families()))
+            raise ModelError(f"-tp and -pp work with {supported}, and it is a {config.model_type}")
         return
-    layers = next(
-        found for _, found in modules_of(model, nn.ModuleList) if len(found) == config.num_hidden_layers
-    )
+    layers = model.get_submodule(family.layers)
     if len(layers) < parallel.pp_size:
         raise ModelError(f"its {len(layers)} layers are too few for -pp {parallel.pp_size}")
     if parallel.tp_size > 1:
-        _shard_layers(layers, config, parallel)
+        _shard_layers(layers, family, config, parallel)
     own = share_of(len(layers), parallel.pp_rank, parallel.pp_size)
     for index in (*range(own.start), *range(own.stop, len(layers))):
-        layers[index] = MissingLayer() if index < own.start else Beyond()
+        layers[index] = PreviousStage() if index == own.start - 1 else MissingLayer()
 
     tokens = share_of(config.vocab_size, parallel.tp_rank, parallel.tp_size)
     model.set_input_embeddings(
@@ -124,7 +77,9 @@ def cut(model: Any, parallel: ParallelConfig) -> None:
     )
     model.get_output_embeddings().take_rows(tokens)
     if not parallel.last_stage:
-        model.set_output_embeddings(Beyond())
+        model.set_output_embeddings(MissingLayer())
+        for parent, _, name in (each.rpartition(".") for each in family.after_layers):
+            setattr(model.get_submodule(parent), name, MissingLayer())  # an optional module may be None
 
 
 def share_of(count: int, index: int, parts: int) -> slice:
@@ -132,7 +87,7 @@ def share_of(count: int, index: int, parts: int) -> slice:
     return slice(count * index // parts, count * (index + 1) // parts)
 
 
-def _shard_layers(layers: nn.ModuleList, config: Any, parallel: ParallelConfig) -> None:
+def _shard_layers(layers: nn.ModuleList, family: Family, config: Any, parallel: ParallelConfig) -> None:
     tp_size, heads = parallel.tp_size, config.num_attention_heads
     grouped = hasattr(type(config), "num_key_value_heads")
     kv_heads = config.num_key_value_heads if grouped else heads
@@ -140,34 +95,30 @@ def _shard_layers(layers: nn.ModuleList, config: Any, parallel: ParallelConfig) 
         raise ModelError(f"its {heads} attention heads do not divide by -tp {tp_size}")
     if kv_heads % tp_size and tp_size % kv_heads:
         raise ModelError(f"its {kv_heads} KV heads neither divide by -tp {tp_size} nor divide it")
-    kv_shards = min(tp_size, kv_heads)  # with more ranks than that, neighbours hold the same head
+    # With more ranks than KV heads, neighbouring ranks hold the same one.
+    shards = {"heads": tp_size, "kv_heads": min(tp_size, kv_heads), "mlp": tp_size}
     for name, projection in modules_of(layers, Projection):
         leaf = name.rpartition(".")[2]
-        if leaf in _BLOCK_ENDS:
+        if leaf in family.row_parallel:
             if projection.inputs % tp_size:
                 raise ModelError(f"its MLP width of {projection.inputs} does not divide by -tp {tp_size}")
             projection.take_columns(
                 share_of(projection.inputs, parallel.tp_rank, tp_size), with_bias=not parallel.tp_rank
             )
-        elif kinds := _ROWS.get(leaf):
-            units = [{"q": heads, "k": kv_heads, "m": 1}[kind] for kind in kinds]
+        elif splits := family.column_parallel.get(leaf):
+            units = [{"heads": heads, "kv_heads": kv_heads, "mlp": 1}[split] for split in splits]
             start, rows = 0, []
-            for kind, unit in zip(kinds, units, strict=True):
-                size, parts = projection.outputs * unit // sum(units), kv_shards if kind == "k" else tp_size
+            for split, unit in zip(splits, units, strict=True):
+                size, parts = projection.outputs * unit // sum(units), shards[split]
                 part = share_of(size, parallel.tp_rank * parts // tp_size, parts)
                 rows.append(slice(start + part.start, start + part.stop))
                 start += size
             projection.take_rows(*rows)
 
-    # Most attention modules infer their heads from the tensors. These are what the others read.
     config.num_attention_heads = heads // tp_size
     if grouped:
-        config.num_key_value_heads = kv_heads // kv_shards
+        config.num_key_value_heads = kv_heads // shards["kv_heads"]
     for module in layers.modules():
-        for name, parts in (
-            ("num_heads", tp_size),
-            ("split_size", tp_size),
-            ("num_key_value_heads", kv_shards),
-        ):
+        for name, split in family.sharded_attributes.items():
             if hasattr(module, name):
-                setattr(module, name, getattr(module, name) // parts)
+                setattr(module, name, getattr(module, name) // shards[split])

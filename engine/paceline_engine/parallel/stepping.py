@@ -1,4 +1,4 @@
-"""A step on several ranks. Rank 0 sends one kind of message, with drafts or without, and all do the same."""
+"""A step on several ranks. Rank 0 broadcasts the batch, and each rank runs its share of the model on it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,17 +6,16 @@ from typing import NoReturn
 
 import torch
 
-from paceline_engine.batch import Batch, Span
+from paceline_engine.batch import Batch, Forward, Span
 from paceline_engine.cache.pages import pages_for
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.devices import make_current
 from paceline_engine.parallel.group import Group
 from paceline_engine.parallel.sharding import share_of
-from paceline_engine.runner import Forward
 
-# Each micro-batch reads a stage's weights again, so one pays only if its rows take longer than that.
-_LEAST_ROWS = {"cpu": 16, "cuda": 128}
-_BATCHES_A_STAGE = 2
+# Each micro-batch reads a stage's weights again, so it needs enough rows to outweigh that cost.
+_MIN_MICRO_BATCH_ROWS = {"cpu": 16, "cuda": 128}
+_MICRO_BATCHES_PER_STAGE = 2
 
 
 class ParallelForward:
@@ -26,8 +25,8 @@ class ParallelForward:
         self._share = share
         self._group = group
         self._embedding_rows = embedding_rows
-        self.kv_shape, self.weight_bytes = share.kv_shape, share.weight_bytes
-        self.width, self.activations = share.width, share.activations
+        self.cache_specs, self.weight_bytes = share.cache_specs, share.weight_bytes
+        self.hidden_size, self.activations = share.hidden_size, share.activations
 
     def attach(self, pool: KVPool) -> None:
         self._share.attach(pool)
@@ -36,15 +35,15 @@ class ParallelForward:
     def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         parallel = self._group.parallel
         with self._group.in_step():
-            self._group.broadcast({"moves": batch.moves, "spans": [_plain(span) for span in batch.spans]})
+            self._group.broadcast({"moves": batch.moves, "spans": [_as_json(span) for span in batch.spans]})
             parts, rows = self._run(batch), len(batch.output_rows)
             if not rows:
-                return torch.empty(0, self._embedding_rows, device=self._pool.keys.device)
+                return torch.empty(0, self._embedding_rows, device=self._pool.device)
             for tp_rank in range(len(parts), parallel.tp_size):
                 tokens = share_of(self._embedding_rows, tp_rank, parallel.tp_size)
                 logits = torch.empty(rows, tokens.stop - tokens.start)
                 parts.append(self._group.from_rank(parallel.ranks - parallel.tp_size + tp_rank, logits))
-        return torch.cat(parts, dim=1).to(self._pool.keys.device)
+        return torch.cat(parts, dim=1).to(self._pool.device)
 
     def follow(self) -> NoReturn:
         with self._group.in_step():
@@ -58,17 +57,17 @@ class ParallelForward:
                         self._group.to_leader(logits)
 
     def _run(self, step: Batch) -> list[torch.Tensor]:
-        """This rank's columns of the logits, if any. A stage moves on while the next takes its output."""
-        parallel, device = self._group.parallel, self._pool.keys.device
+        """This rank's columns of the logits, if any. Sends are asynchronous, so that stages overlap."""
+        parallel, device, dtype = self._group.parallel, self._pool.device, self.activations
         make_current(device)
-        most = 1 if parallel.pp_size == 1 else _BATCHES_A_STAGE * parallel.pp_size
+        most = 1 if parallel.pp_size == 1 else _MICRO_BATCHES_PER_STAGE * parallel.pp_size
         outputs, sending = [], []
-        parts = micro_batches(step.spans, most, _LEAST_ROWS[device.type])
+        parts = micro_batches(step.spans, most, _MIN_MICRO_BATCH_ROWS[device.type])
         for batch in map(Batch, parts) if len(parts) > 1 else [step]:
             hidden = None
             if parallel.pp_rank:
-                hidden = torch.empty(len(batch.tokens), self.width, dtype=self.activations, device=device)
-                self._group.from_previous_stage(hidden)
+                size = len(batch.tokens), self.hidden_size
+                hidden = self._group.from_previous_stage(torch.empty(size, dtype=dtype, device=device))
             outputs.append(self._share(batch, hidden))
             if not parallel.last_stage:
                 sending.append(self._group.to_next_stage(outputs[-1]))
@@ -77,10 +76,10 @@ class ParallelForward:
         return [torch.cat(outputs).float().cpu()] if parallel.last_stage else []
 
 
-def micro_batches(spans: Sequence[Span], most: int, least_rows: int) -> list[list[Span]]:
+def micro_batches(spans: Sequence[Span], most: int, min_rows: int) -> list[list[Span]]:
     """About equal parts of a step, in its order. A span is cut only within its trunk."""
     rows = sum(len(span.tokens) for span in spans)
-    size = -(-rows // max(1, min(most, rows // least_rows)))
+    size = -(-rows // max(1, min(most, rows // min_rows)))
     batches: list[list[Span]] = []
     room = 0
     for span in spans:
@@ -90,11 +89,8 @@ def micro_batches(spans: Sequence[Span], most: int, least_rows: int) -> list[lis
                 room = size
             count = room if span.start + room < span.trunk else len(span.tokens)
             later = len(span.tokens) - count
-            batches[-1].append(
-                Span(span.tokens[:count], span.start, span.pages, (), max(0, span.outputs - later))
-                if later
-                else span
-            )
+            first = Span(span.tokens[:count], span.start, span.pages, (), max(0, span.outputs - later))
+            batches[-1].append(first if later else span)
             span = replace(
                 span, tokens=span.tokens[count:], start=span.start + count, outputs=min(span.outputs, later)
             )
@@ -102,11 +98,6 @@ def micro_batches(spans: Sequence[Span], most: int, least_rows: int) -> list[lis
     return batches
 
 
-def _plain(span: Span) -> list[object]:
-    return [
-        list(span.tokens),
-        span.start,
-        list(span.pages[: pages_for(span.end)]),
-        list(span.parents),
-        span.outputs,
-    ]
+def _as_json(span: Span) -> list[object]:
+    pages = span.pages[: pages_for(span.end)]
+    return [list(span.tokens), span.start, list(pages), list(span.parents), span.outputs]

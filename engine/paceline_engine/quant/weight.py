@@ -1,4 +1,4 @@
-"""Quantised weights in one form, whatever made them: a checkpoint's tool, or rounding on load."""
+"""Quantised weights in one form, whether read from a checkpoint or quantised online, while loading."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +11,8 @@ QuantFormat = Literal["int8", "int4", "fp8", "fp4"]
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 BITS: dict[QuantFormat, int] = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
-GROUP_SIZES: dict[QuantFormat, int] = {
-    "int8": 128,
-    "int4": 64,
-    "fp8": 128,
-    "fp4": 64,
-}  # when rounding on load
+# How many inputs share a scale in online quantisation.
+GROUP_SIZES: dict[QuantFormat, int] = {"int8": 128, "int4": 64, "fp8": 128, "fp4": 64}
 _FP8_LARGEST = 448.0
 _ROWS_AT_ONCE = 256  # keeps the temporaries in cache
 
@@ -110,7 +106,7 @@ def _round(block: torch.Tensor, kind: QuantFormat) -> tuple[torch.Tensor, torch.
     else:
         scales = torch.maximum(high, -low) / {"int8": 127, "fp8": _FP8_LARGEST, "fp4": 6}[kind]
     if BITS[kind] == 4:
-        scales = scales.bfloat16().float()  # a size that every device keeps exactly
+        scales = scales.bfloat16().float()  # every backend stores a bf16 scale exactly
     divisors = scales.clamp(min=1e-30)
     steps, zeros = block / divisors, (-low / divisors).round()
     if kind == "int8":
@@ -128,9 +124,5 @@ def _round(block: torch.Tensor, kind: QuantFormat) -> tuple[torch.Tensor, torch.
 
 
 def _alike(one: QuantizedWeight, other: QuantizedWeight) -> bool:
-    same_form = (one.kind, one.zeros is None, one.scales.shape[1]) == (
-        other.kind,
-        other.zeros is None,
-        other.scales.shape[1],
-    )
-    return same_form and torch.equal(one.groups, other.groups)
+    first, second = ((each.kind, each.zeros is None, each.scales.shape[1]) for each in (one, other))
+    return first == second and torch.equal(one.groups, other.groups)

@@ -6,7 +6,16 @@ import pytest
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import pages_for
 from paceline_engine.tree import ROOT
-from tests.engine.running import assert_close, assert_same_bits, branch, load, moves_of, random_tokens, run
+from tests.engine.running import (
+    assert_close,
+    assert_same_bits,
+    branch,
+    cache_tensors,
+    load,
+    moves_of,
+    random_tokens,
+    run,
+)
 from tests.tiny import save_tiny
 
 MODELS = {
@@ -78,9 +87,9 @@ def test_logits_have_the_same_bits_in_any_batch_tree_chunking_thread_count_and_v
 # A last-bit difference can round a key to the neighbouring fp16 value.
 @pytest.mark.parametrize(("kv", "tolerance"), [("float32", 1e-4), ("float16", 5e-3)])
 @pytest.mark.parametrize("kind", MODELS)
-def test_logits_are_within_rounding_of_the_torch_path(tmp_path, kind, kv, tolerance):
+def test_logits_are_within_rounding_of_the_reference_backend(tmp_path, kind, kv, tolerance):
     name, rng = save_tiny(tmp_path, **MODELS[kind]), np.random.default_rng(7)
-    fused, plain = (load(name, path, kv_cache_dtype=kv) for path in ("fused", "torch"))
+    fused, plain = (load(name, backend, kv_cache_dtype=kv) for backend in ("fused", "reference"))
     free_pages = rng.permutation(plain.pool.pages).tolist()
     for step in random_steps(rng, [Request(rng, fused, free_pages) for _ in range(4)]):
         for (request, span), logits in zip(step, run(plain, [span for _, span in step]), strict=True):
@@ -108,5 +117,6 @@ def test_a_step_that_fails_and_runs_again_applies_its_moves_once(tmp_path):
 def test_what_a_page_held_before_does_not_matter(tmp_path):
     runner, span = load(save_tiny(tmp_path), "fused"), Span(random_tokens(40), 0, [0, 1], outputs=40)
     (fresh,) = run(runner, [span])
-    runner.pool.keys[:, :, :2] = runner.pool.values[:, :, :2] = np.nan
+    for tensor in cache_tensors(runner.pool):
+        tensor[:2] = np.nan
     assert_same_bits(run(runner, [span])[0], fresh)

@@ -6,7 +6,7 @@ from transformers.pytorch_utils import Conv1D
 
 from paceline_engine.backends.cpu.modules import PackedLinear
 from paceline_engine.backends.cpu.packing import Packer
-from paceline_engine.models.projections import adopt
+from paceline_engine.models.projections import insert_placeholders
 from paceline_engine.quant.weight import QuantizedWeight, quantise
 from tests.engine.running import assert_close, assert_same_bits
 
@@ -104,7 +104,7 @@ def test_a_packed_linear_stands_in_for_the_module(variant, make):
     torch.manual_seed(0)
     module, x = make(), torch.randn(2, 3, 37)
     module.bias.normal_()
-    adopt(holder := nn.Sequential(module))
+    insert_placeholders(holder := nn.Sequential(module))
     assert_close(PackedLinear(holder[0], Packer())(x).numpy(), module(x).numpy(), 2e-6)
 
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from paceline_engine.cache.sizing import context_length, size_pool
-from paceline_engine.devices import room_on
+from paceline_engine.devices import memory_budget
 from paceline_engine.errors import ModelError
-from paceline_engine.parallel.config import SINGLE_RANK
 from paceline_engine.settings import EngineSettings
 
 
@@ -19,7 +18,7 @@ def pool(monkeypatch):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_bytes, 2 * free_bytes))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
         settings = EngineSettings(**options)
-        return size_pool(320, 100, room_on(torch.device(device), settings, SINGLE_RANK), settings)
+        return size_pool(320, 100, memory_budget(torch.device(device), settings, 1), settings)
 
     return pool
 

@@ -67,14 +67,14 @@ def dequantised_model(name):
 
 def dequantised_weights(name):
     """By module. The engine decodes them, and the digests prove that they are the tool's."""
-    from paceline_engine.quant.formats import (
-        scheme_of,
-    )  # here, as the script that writes digests needs no engine
+    # Imported here, as the script that writes digests needs no engine.
+    from paceline_engine.quant.formats import scheme_of
+    from paceline_engine.quant.scheme import Stored
 
     scheme, tensors = scheme_of(AutoConfig.from_pretrained(HERE / name), HERE / name), stored_tensors(name)
     weights = {}
     for prefix, (outputs, inputs, expected) in tool_digests(name).items():
-        weights[prefix] = scheme.read(tensors, prefix, outputs, inputs).dense()
+        weights[prefix] = scheme.read(Stored(tensors, prefix, outputs, inputs)).dense()
         assert digest(weights[prefix]) == expected, f"{prefix} of {name} is not what its tool dequantised"
     return weights
 

@@ -1,6 +1,7 @@
 import codecs
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +13,9 @@ from paceline_engine.batch import Span
 from paceline_engine.errors import ModelError
 from paceline_engine.loading import loader
 from paceline_engine.loading.checkpoint import Checkpoint
-from paceline_engine.models.projections import adopt
+from paceline_engine.models.projections import insert_placeholders
 from paceline_engine.settings import EngineSettings
-from tests.engine.running import assert_close, assert_same_bits, load, random_tokens, run
+from tests.engine.running import assert_close, assert_same_bits, load, random_tokens, reference_logits, run
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
 
@@ -44,37 +45,49 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
-def refusal(name, path=None, **options):
+def refusal(name, backend=None, **options):
     with pytest.raises(ModelError) as caught:
-        load(name, path, **options)
+        load(name, backend, **options)
     return str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("draft", "quantization", "weights"),
-    [(False, "auto", "float32"), (False, "int8", "int8"), (True, "auto", "int8"), (True, "none", "float32")],
+    ("backend", "draft", "quantization", "is_int8"),
+    [
+        ("fused", False, "auto", False),
+        ("fused", False, "int8", True),
+        ("fused", True, "auto", True),
+        ("fused", True, "none", False),
+        ("reference", True, "auto", False),
+    ],
 )
-def test_only_a_draft_is_quantised_by_default(original, draft, quantization, weights):
-    runner = load(original, "fused", draft=draft, quantization=quantization)
-    assert f" {weights} weights" in runner.backend.description
+def test_only_a_draft_on_the_kernels_is_quantised_by_default(original, backend, draft, quantization, is_int8):
+    runner = load(original, backend, draft=draft, quantization=quantization)
+    exact = reference_logits(reference_model(original), random_tokens(40))
+    error = (logits_of(runner) - exact).std() / exact.std()
+    size = runner.weight_bytes / Path(original, "model.safetensors").stat().st_size
+    assert (1e-3 < error < 0.06 and size < 0.5) if is_int8 else (error < 1e-5 and size > 0.9)
+    assert f" {'int8' if is_int8 else 'float32'} weights" in runner.backend.description
 
 
-@pytest.mark.parametrize("path", ["fused", "packed"])
-def test_int8_is_smaller_and_stays_close_to_the_original(original, path):
-    exact, rounded = load(original, path), load(original, path, quantization="int8")
+@pytest.mark.parametrize("backend", ["fused", "packed"])
+def test_int8_is_smaller_and_stays_close_to_the_original(original, backend):
+    exact, rounded = load(original, backend), load(original, backend, quantization="int8")
     error = logits_of(rounded) - logits_of(exact)
     assert 0 < error.std() < 0.06 * logits_of(exact).std()
     assert rounded.weight_bytes < 0.5 * exact.weight_bytes
 
 
-def test_without_the_kernels_a_draft_loads_unrounded(original):
-    description = load(original, "torch", draft=True).backend.description
-    assert "a test turned the kernels off; float32 weights" in description
+def test_without_the_kernels_the_reference_backend_runs_and_says_why(original, monkeypatch):
+    monkeypatch.setattr("paceline_engine.kernels.unavailable", "they were not built")
+    backend = load(original, draft=True).backend
+    assert backend.name == "reference"
+    assert "because they were not built; float32 weights" in backend.description
 
 
 @pytest.mark.parametrize(("dtype", "kv"), [("auto", torch.float32), ("bfloat16", torch.float16)])
 def test_the_kv_cache_is_fp32_only_for_fp32_weights(original, dtype, kv):
-    assert load(original, dtype=dtype).pool.keys.dtype == kv
+    assert load(original, dtype=dtype).pool.layers[0]["keys"].dtype == kv
 
 
 def test_a_config_that_claims_a_narrower_dtype_rounds_nothing(original, folder):
@@ -212,10 +225,10 @@ def test_attention_with_an_unknown_argument_is_refused(tmp_path):
 
 def test_a_model_that_mixes_tokens_outside_attention_is_refused(original, monkeypatch):
     model = reference_model(original).requires_grad_(False)
-    adopt(model)
+    insert_placeholders(model)
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out.cumsum(dim=1))
     monkeypatch.setattr(loader, "read_model", lambda *arguments: model)
-    assert "mixes tokens outside attention" in refusal(original, "torch")
+    assert "mixes tokens outside attention" in refusal(original, "reference")
 
 
 @pytest.mark.parametrize(

@@ -14,16 +14,17 @@ from paceline_engine.errors import ModelError
 from paceline_engine.loading import loader, weights
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.loader import load_runner
-from paceline_engine.parallel import sharding
+from paceline_engine.models.families import families
 from paceline_engine.parallel.config import ParallelConfig, config_from_environment
 from paceline_engine.parallel.group import Group
 from paceline_engine.parallel.stepping import micro_batches
 from paceline_engine.tree import ROOT
 from tests.engine.ranks import Stopped, ThreadGroup, parallel
 from tests.engine.running import (
-    PATHS,
+    BACKENDS,
     assert_close,
     assert_same_bits,
+    cache_tensors,
     load,
     random_tokens,
     run,
@@ -35,15 +36,15 @@ from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
 
 def test_every_family_that_may_be_cut_is_tested():
-    assert {options.get("family", "llama") for options in FAMILIES.values()} == set(sharding.FAMILIES)
+    assert {options.get("family", "llama") for options in FAMILIES.values()} == set(families())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_gives_the_logits_of_transformers_on_one_rank_and_on_four(tmp_path, family):
     name = save_tiny(tmp_path, **FAMILIES[family])
     expected = expected_of_steps(reference_model(name), len(byte_tokenizer()))
-    for path in (None, "torch"):
-        assert_close(run_steps(load(name, path)), expected)
+    for backend in (None, "reference"):
+        assert_close(run_steps(load(name, backend)), expected)
     with parallel(name, 2, 2) as (runner, _):
         assert_close(run_steps(runner), expected)
 
@@ -51,9 +52,9 @@ def test_a_family_gives_the_logits_of_transformers_on_one_rank_and_on_four(tmp_p
 @pytest.mark.parametrize(
     ("family", "tp_size", "pp_size"), [("mixtral", 2, 2), ("llama3", 4, 1), ("qwen2", 1, 2)]
 )
-def test_the_torch_path_runs_on_several_ranks(tmp_path, family, tp_size, pp_size):
+def test_the_reference_backend_runs_on_several_ranks(tmp_path, family, tp_size, pp_size):
     name = save_tiny(tmp_path, **FAMILIES[family], num_hidden_layers=3)
-    with parallel(name, tp_size, pp_size, "torch") as (runner, _):
+    with parallel(name, tp_size, pp_size, "reference") as (runner, _):
         assert_close(run_steps(runner), expected_of_steps(reference_model(name), runner.vocabulary_size))
 
 
@@ -83,17 +84,17 @@ def test_an_embedding_narrower_than_the_layers_is_cut_too(tmp_path):
     )
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("stored_twice", [False, True])
-def test_a_tied_head_is_kept_once_and_the_files_are_let_go(tmp_path, path, stored_twice):
+def test_a_tied_head_is_kept_once_and_the_files_are_let_go(tmp_path, backend, stored_twice):
     name, untied = (save_tiny(tmp_path / str(tie), tie_word_embeddings=tie) for tie in (True, False))
     file = Path(name, "model.safetensors")
     tensors = safetensors.load(file.read_bytes())
     table = tensors["model.embed_tokens.weight"]
     if stored_twice:  # as in Qwen3-0.6B
         safetensors.save_file(tensors | {"lm_head.weight": table.clone()}, file)
-    runner = load(name, path)
-    assert load(untied, path).weight_bytes - runner.weight_bytes == table.nbytes
+    runner = load(name, backend)
+    assert load(untied, backend).weight_bytes - runner.weight_bytes == table.nbytes
     assert not (maps := Path("/proc/self/maps")).exists() or str(file) not in maps.read_text()
 
 
@@ -114,7 +115,7 @@ def test_another_dtype_does_not_make_every_rank_convert_every_layer(tmp_path, mo
 
 
 def test_stages_work_on_different_micro_batches_at_once(tmp_path):
-    with parallel(save_tiny(tmp_path), 1, 2, "torch") as (runner, shares):
+    with parallel(save_tiny(tmp_path), 1, 2, "reference") as (runner, shares):
         run(runner, [Span([1], 0, [0])])
         both, calls = threading.Barrier(2, timeout=30), [0, 0]
 
@@ -148,10 +149,9 @@ def test_replicas_of_a_kv_head_agree_after_every_step(tmp_path):
     with parallel(save_tiny(tmp_path, num_key_value_heads=1), 2, 1) as (runner, shares):
 
         def compare():
-            first, second = shares[0].pool, shares[1].pool
-            assert first.keys.any()
-            assert torch.equal(first.keys, second.keys)
-            assert torch.equal(first.values, second.values)
+            for first, second in zip(*(cache_tensors(shares[rank].pool) for rank in (0, 1)), strict=True):
+                assert first.any()
+                assert torch.equal(first, second)
 
         run(runner, [Span([1], 0, [0])])
         run_steps(runner, compare)
@@ -198,14 +198,14 @@ def test_a_shape_that_does_not_divide_is_refused_before_weights_or_ranks_are_nee
 
 
 def test_ranks_whose_flags_differ_all_say_so(tmp_path):
-    name = save_tiny(tmp_path)
+    name, cpu = save_tiny(tmp_path), torch.device("cpu")
 
     def start(rank):
         settings = small_settings(quantization=("int8", "none")[rank])
         checkpoint, group = Checkpoint(name, settings), groups[rank]
         group.join()
         with pytest.raises(ModelError, match="the ranks differ in their model, --device, --dtype"):
-            loader._check_agreement(checkpoint, settings, torch.device("cpu"), group)
+            loader._check_agreement(checkpoint, settings, loader._choose_backend(settings, cpu, group))
 
     groups = [
         ThreadGroup(ParallelConfig(2, 1, rank, rendezvous=f"file://{tmp_path}/store")) for rank in range(2)
@@ -224,7 +224,7 @@ def test_a_connection_that_breaks_as_the_ranks_exit_is_no_fault(tmp_path):
             if self is groups[1]:  # rank 3 gets its steps through rank 1
                 with suppress(Stopped):
                     groups[3].fail("connection closed")
-            elif threading.current_thread() is not self._heart:
+            elif threading.current_thread() is not self._heartbeat:
                 raise Stopped
 
     groups = [Exiting(ParallelConfig(4, 1, rank, rendezvous=f"file://{tmp_path}/store")) for rank in range(4)]

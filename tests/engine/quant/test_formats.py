@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from paceline_engine.errors import ModelError
 from paceline_engine.quant.formats import scheme_of
+from paceline_engine.quant.scheme import Stored
 from tests.engine.checkpoints import (
     HERE,
     NAMES,
@@ -54,7 +55,7 @@ def scheme_for(settings, folder=HERE, key="quantization_config"):
 def read(name, prefix, tensors=None, scheme=None):
     scheme, tensors = scheme or scheme_for(settings_of(name)), tensors or stored_tensors(name)
     assert scheme.holds(tensors, prefix)
-    return scheme.read(tensors, prefix, *tool_digests(name)[prefix][:2])
+    return scheme.read(Stored(tensors, prefix, *tool_digests(name)[prefix][:2]))
 
 
 def assert_reads_as_the_tool(name, scheme, tensors=None):
@@ -62,7 +63,7 @@ def assert_reads_as_the_tool(name, scheme, tensors=None):
     modules = {key.rpartition(".")[0] for key in tensors}
     assert {prefix for prefix in modules if scheme.holds(tensors, prefix)} == set(tool_digests(name))
     for prefix, (outputs, inputs, expected) in tool_digests(name).items():
-        assert digest(scheme.read(tensors, prefix, outputs, inputs).dense()) == expected, prefix
+        assert digest(scheme.read(Stored(tensors, prefix, outputs, inputs)).dense()) == expected, prefix
 
 
 def compressed(weights=None, **settings):
@@ -87,7 +88,7 @@ def test_weights_keep_their_stored_width_and_leave_the_files_as_they_were(name):
     scheme, tensors = scheme_for(settings_of(name)), stored_tensors(name)
     before = {key: each.clone() for key, each in tensors.items()}
     for prefix, (outputs, inputs, _) in tool_digests(name).items():
-        quantized = scheme.read(tensors, prefix, outputs, inputs)
+        quantized = scheme.read(Stored(tensors, prefix, outputs, inputs))
         stored = next(
             filter(
                 tensors.__contains__, (f"{prefix}.{leaf}" for leaf in ("qweight", "weight_packed", "weight"))
@@ -135,7 +136,7 @@ def test_the_oracle_holds_the_tools_weights_and_shares_the_tiny_tokenizer(name, 
 def test_mixtrals_experts_are_read_under_their_original_names(tmp_path):
     quantised_checkpoint("mixtral-gptq", tmp_path, original_names=True)
     scheme, tensors = scheme_for(settings_of("mixtral-gptq")), load_file(tmp_path / "model.safetensors")
-    quantized = scheme.read(tensors, "model.layers.1.block_sparse_moe.experts.2.w3", 128, 64)
+    quantized = scheme.read(Stored(tensors, "model.layers.1.block_sparse_moe.experts.2.w3", 128, 64))
     assert (
         digest(quantized.dense()) == tool_digests("mixtral-gptq")["model.layers.1.mlp.experts.2.up_proj"][2]
     )
@@ -170,7 +171,7 @@ def test_fp8_scales_divide_where_the_config_says_so():
 def test_a_last_block_can_be_short():
     tensors = stored_tensors("llama-fp8")
     tensors[f"{DOWN}.weight"] = tensors[f"{DOWN}.weight"][:, :200]
-    short = scheme_for(settings_of("llama-fp8")).read(tensors, DOWN, 64, 200)
+    short = scheme_for(settings_of("llama-fp8")).read(Stored(tensors, DOWN, 64, 200))
     assert torch.equal(short.dense(), read("llama-fp8", DOWN).dense()[:, :200])
 
 

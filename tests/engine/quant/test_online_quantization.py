@@ -12,7 +12,7 @@ from paceline_engine.errors import ModelError
 from paceline_engine.quant.weight import quantise
 from tests.engine.checkpoints import NAMES, dequantised_model, quantised_checkpoint
 from tests.engine.ranks import parallel
-from tests.engine.running import assert_close, load
+from tests.engine.running import assert_close, cache_tensors, load
 from tests.engine.steps import expected_of_steps, run_steps
 from tests.families import FAMILIES
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
@@ -23,7 +23,7 @@ TOLERANCE = 1e-3  # the integer kernels round activations to 16 bits
 @pytest.mark.parametrize("fixture", NAMES)
 def test_a_tools_checkpoint_gives_the_logits_of_the_tools_own_weights(tmp_path, fixture):
     name = quantised_checkpoint(fixture, tmp_path)
-    runners = [load(name, path, kv_cache_dtype="float32") for path in (None, "torch")]
+    runners = [load(name, backend, kv_cache_dtype="float32") for backend in (None, "reference")]
     expected = expected_of_steps(dequantised_model(fixture), runners[0].vocabulary_size)
     for runner in runners:
         assert_close(run_steps(runner), expected, TOLERANCE)
@@ -78,29 +78,31 @@ def test_rounding_on_load_gives_the_logits_of_the_rounded_weights_at_their_size(
         if ("proj" in key or "lm_head" in key) and weight.ndim > 1:
             own = "int8" if "lm_head" in key and "4" in kind else kind
             weight.copy_(quantise(weight.flatten(0, -2), own).dense().view_as(weight))
-    for path in (None, "torch"):
-        runner = load(name, path, quantization=kind)
+    for backend in (None, "reference"):
+        runner = load(name, backend, quantization=kind)
         assert_close(run_steps(runner), expected_of_steps(reference, runner.vocabulary_size), TOLERANCE)
-        assert runner.weight_bytes < (0.23 if "4" in kind else 0.33) * load(name, path).weight_bytes
+        assert runner.weight_bytes < (0.23 if "4" in kind else 0.33) * load(name, backend).weight_bytes
 
 
 def test_an_fp8_cache_holds_what_torch_rounds_to_in_a_quarter_of_the_room(tmp_path):
     name = save_tiny(tmp_path, num_hidden_layers=1)
-    exact, fused, plain = load(name), *(load(name, path, kv_cache_dtype="fp8") for path in ("fused", "torch"))
+    exact, fused, plain = (
+        load(name),
+        *(load(name, backend, kv_cache_dtype="fp8") for backend in ("fused", "reference")),
+    )
     logits = [run_steps(runner) for runner in (exact, fused, plain)]
-    for part in ("keys", "values"):
-        rounded = getattr(exact.pool, part).to(torch.float8_e4m3fn)
-        assert torch.equal(getattr(fused.pool, part).float(), rounded.float())
+    for rounded, whole in zip(cache_tensors(fused.pool), cache_tensors(exact.pool), strict=True):
+        assert torch.equal(rounded.float(), whole.to(torch.float8_e4m3fn).float())
     assert_close(logits[1], logits[2], 1e-3)
     assert 0 < (logits[1] - logits[0]).std() < 0.1 * logits[0].std()
     assert fused.pool.page_bytes * 4 == exact.pool.page_bytes
 
 
-@pytest.mark.parametrize(("path", "advised"), [("fused", True), ("torch", False)])
-def test_a_16_bit_dtype_is_advised_where_it_would_fit(tmp_path, monkeypatch, path, advised):
+@pytest.mark.parametrize(("backend", "advised"), [("fused", True), ("reference", False)])
+def test_a_16_bit_dtype_is_advised_where_it_would_fit(tmp_path, monkeypatch, backend, advised):
     AutoConfig.for_model("llama", dtype="float32").save_pretrained(tmp_path)  # Llama 2 7B
     byte_tokenizer().save_pretrained(tmp_path)
     monkeypatch.setattr("paceline_engine.host_limits.free_memory", lambda: 15 * 10**9)
     with pytest.raises(ModelError, match=r"need about 27\.0 GB") as caught:
-        load(tmp_path, path)
+        load(tmp_path, backend)
     assert ("--dtype bfloat16 (13.5 GB)" in str(caught.value)) == advised

@@ -1,7 +1,7 @@
-"""The forward pass for Llama-shaped models: every layer is two native blocks."""
+"""The forward pass for a model that its family describes as blocks. Each is one native kernel."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,42 +9,16 @@ import torch
 from numpy.typing import NDArray
 from transformers.utils.logging import tqdm
 
+from paceline_engine.backends.cpu.modules import native_arrays
 from paceline_engine.backends.cpu.packing import Packer
 from paceline_engine.batch import Batch
-from paceline_engine.cache.pool import KVPool, KVShape
+from paceline_engine.cache.pool import KVPool, LayerCache
+from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.kernels import native
+from paceline_engine.models.family import AttentionBlock, Decoder, MlpBlock
 from paceline_engine.models.projections import Projection
 from paceline_engine.parallel.group import Group
-from paceline_engine.parallel.sharding import Beyond, MissingLayer
 from paceline_engine.quant.weight import stacked
-
-# By exact class: other families have modules of the same names that compute something else.
-_LLAMA_SHAPED = {
-    f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}ForCausalLM"
-    for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")
-}
-
-
-def can_fuse(model: Any) -> bool:
-    if f"{type(model).__module__}.{type(model).__name__}" not in _LLAMA_SHAPED:
-        return False
-    head_size = _own_layers(model)[0].self_attn.head_dim
-    return bool(
-        model.config.hidden_act in ("silu", "swish")
-        and head_size % 16 == 0
-        and len(model.model.rotary_emb.inv_freq) * 2 == head_size
-    )
-
-
-@dataclass(frozen=True)
-class _Layer:
-    """A packed layer whose attention still lacks its pages."""
-
-    norm: NDArray[np.float32]
-    qkv: "native.Matrix"
-    attention: dict[str, Any]
-    out: "native.Matrix"
-    mlp: "native.Block"
 
 
 class FusedForward:
@@ -52,66 +26,53 @@ class FusedForward:
 
     activations = torch.float32
 
-    def __init__(self, model: Any, packer: Packer, group: Group) -> None:
+    def __init__(self, model: Any, decoder: Decoder, group: Group) -> None:
         """Raises Unstackable. Leaves the model as it was."""
-        decoder, config, layers = model.model, model.config, _own_layers(model)
         self._group = group
-        self._whole = group.parallel.tp_size == 1  # so blocks can add their residual themselves
-        self._epsilon = config.rms_norm_eps
-        frequencies = _floats(decoder.rotary_emb.inv_freq)
+        self._unsharded = group.parallel.tp_size == 1  # so blocks can add their residual themselves
+        self._epsilon, self._norm = decoder.epsilon, _floats(decoder.final_norm)
+        packer = Packer()  # in the order of use, so that a step reads the weights front to back
         self._layers = [
-            self._pack(layer, packer, frequencies, decoder.rotary_emb.attention_scaling)
-            for layer in tqdm(layers, desc="Packing weights", leave=False)
+            (self._pack_attention(attention, packer), self._pack_mlp(mlp, packer))
+            for attention, mlp in tqdm(decoder.layers, desc="Packing weights", leave=False)
         ]
-        self._norm, table, head = _floats(decoder.norm.weight), decoder.embed_tokens, model.lm_head
+        table, head = model.get_input_embeddings(), model.get_output_embeddings()
         if group.parallel.last_stage:
-            self._head, look_up = packer.pack_tied(head.read(), head.bias, table.rows)
+            self._head, embedding = packer.pack_tied(head.read(), head.bias, table.rows)
             self._logit_count = head.outputs
         else:
-            look_up = packer.keep_table(table.rows)
-        self._blocks: tuple[native.Block, ...] = ()
-        head_size = layers[0].self_attn.head_dim
-        self.kv_shape = KVShape(len(layers), config.num_key_value_heads, head_size, head_size)
-        self.weight_bytes, self.width = packer.packed_bytes, config.hidden_size
+            embedding = packer.keep_table(table.rows)
         self._table = copy.copy(table)
-        self._table.fill(look_up, group, self.activations)
+        self._table.fill(embedding, group, self.activations)
+        self._blocks: tuple[native.Block, ...] = ()
+        self.cache_specs: list[CacheSpec] = [attention.cache for attention, _ in decoder.layers]
+        self.weight_bytes, self.hidden_size = packer.packed_bytes, model.config.hidden_size
 
-    def _pack(
-        self, layer: Any, packer: Packer, frequencies: NDArray[np.float32], rotary_scale: float
-    ) -> _Layer:
-        attention, mlp = layer.self_attn, layer.mlp
-        is_mistral = attention.config.model_type == "mistral"
-        window = getattr(attention.config if is_mistral else attention, "sliding_window", None)
-        options = {
-            "heads": attention.config.num_attention_heads,
-            "scale": attention.scaling,
-            "window": window or 0,
-            "frequencies": frequencies if getattr(attention, "use_rope", True) else None,
-            "rotary_scale": rotary_scale,
+    def _pack_attention(self, block: AttentionBlock, packer: Packer) -> Callable[[LayerCache], Any]:
+        """The native block needs the layer's cache, which is sized only after the weights are loaded."""
+        norm, qkv, out = _floats(block.norm), _pack(packer, *block.qkv), _pack(packer, block.out)
+        options: dict[str, Any] = {
+            "heads": block.qkv[0].outputs // block.cache.key_size,
+            "scale": block.scale,
+            "window": block.cache.window or 0,
+            "frequencies": _floats(block.frequencies),
+            "rotary_scale": block.rotary_scale,
+            "query_norm": _floats(block.query_norm),
+            "key_norm": _floats(block.key_norm),
             "epsilon": self._epsilon,
         }
-        if hasattr(attention, "q_norm"):
-            options |= {
-                "query_norm": _floats(attention.q_norm.weight),
-                "key_norm": _floats(attention.k_norm.weight),
-            }
-        # Packed in the order of use, so that a step reads the weights front to back.
-        qkv = _pack(packer, attention.q_proj, attention.k_proj, attention.v_proj)
-        out = _pack(packer, attention.o_proj)
-        up = packer.pack_gated(mlp.gate_proj.read(), mlp.up_proj.read(), mlp.gate_proj.bias, mlp.up_proj.bias)
-        norm = _floats(layer.post_attention_layernorm.weight)
-        mlp_block = native.block(norm, self._epsilon, up, None, _pack(packer, mlp.down_proj), self._whole)
-        return _Layer(_floats(layer.input_layernorm.weight), qkv, options, out, mlp_block)
+        return lambda cache: native.block(
+            norm, self._epsilon, qkv, native.attention(*native_arrays(cache), **options), out, self._unsharded
+        )
+
+    def _pack_mlp(self, block: MlpBlock, packer: Packer) -> "native.Block":
+        up = packer.pack_gated(block.gate.read(), block.up.read(), block.gate.bias, block.up.bias)
+        down = _pack(packer, block.down)
+        return native.block(_floats(block.norm), self._epsilon, up, None, down, self._unsharded)
 
     def attach(self, pool: KVPool) -> None:
-        blocks = []
-        for index, layer in enumerate(self._layers):
-            attention = native.attention(*pool.arrays(index), **layer.attention)
-            blocks += [
-                native.block(layer.norm, self._epsilon, layer.qkv, attention, layer.out, self._whole),
-                layer.mlp,
-            ]
-        self._blocks = tuple(blocks)
+        layers = zip(self._layers, pool.layers, strict=True)
+        self._blocks = tuple(block for (attention, mlp), cache in layers for block in (attention(cache), mlp))
 
     def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         if hidden is None:
@@ -132,7 +93,7 @@ class FusedForward:
     def _run(
         self, blocks: tuple["native.Block", ...], rows: NDArray[np.float32], layout: NDArray[np.int32] | None
     ) -> None:
-        if self._whole:
+        if self._unsharded:
             native.run_blocks(blocks, rows, layout)
             return
         for block in blocks:
@@ -140,14 +101,10 @@ class FusedForward:
             rows += self._group.all_reduce_sum(torch.from_numpy(terms)).numpy()
 
 
-def _own_layers(model: Any) -> list[Any]:
-    return [layer for layer in model.model.layers if not isinstance(layer, MissingLayer | Beyond)]
-
-
 def _pack(packer: Packer, *parts: Projection) -> "native.Matrix":
     biases = [part.bias for part in parts if part.bias is not None]
     return packer.pack(stacked([part.read() for part in parts]), torch.cat(biases) if biases else None)
 
 
-def _floats(tensor: torch.Tensor) -> NDArray[np.float32]:
-    return tensor.detach().to(torch.float32, copy=True).numpy()
+def _floats(tensor: torch.Tensor | None) -> NDArray[np.float32] | None:
+    return None if tensor is None else tensor.detach().to(torch.float32, copy=True).numpy()

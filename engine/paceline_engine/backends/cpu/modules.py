@@ -1,6 +1,7 @@
-"""transformers' modules, redone on the native kernels with fp32 activations."""
+"""Attention, linears and experts for transformers' models, in the native kernels with fp32 activations."""
 
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,48 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from paceline_engine.backends.attention import LayerInput
 from paceline_engine.backends.cpu.packing import Packer
+from paceline_engine.backends.reference.attention import TorchAttention
+from paceline_engine.batch import Batch
+from paceline_engine.cache.pool import DIMENSION, HEAD, PAGE, SLOT, KVPool, LayerCache, indexable
+from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.kernels import native
 from paceline_engine.models.projections import Experts, Projection
 from paceline_engine.quant.weight import Unstackable
+
+# The kernel reads one head's pages in a row, and wants keys transposed.
+LAYOUT = {"keys": (HEAD, PAGE, DIMENSION, SLOT), "values": (HEAD, PAGE, SLOT, DIMENSION)}
+
+
+def supports(spec: CacheSpec) -> bool:
+    return spec.key_size == spec.value_size and spec.key_size % 16 == 0
+
+
+def native_arrays(cache: LayerCache) -> tuple[NDArray[Any], NDArray[Any]]:
+    keys, values = (indexable(cache[name]).permute(order).numpy() for name, order in LAYOUT.items())
+    return keys, values
+
+
+class NativeAttention:
+    """Layers that the kernel does not support run in torch."""
+
+    def __init__(self, pool: KVPool, batch: Batch) -> None:
+        self._pool, self._batch = pool, batch
+
+    @cached_property
+    def _fallback(self) -> TorchAttention:
+        return TorchAttention(self._pool, self._batch)
+
+    def attend(self, layer: LayerInput) -> torch.Tensor:
+        if layer.softcap or not supports(spec := self._pool.specs[layer.index]):
+            return self._fallback.attend(layer)
+        out = torch.empty(layer.query.shape)
+        qkv = torch.cat([layer.query, layer.key, layer.value], dim=1).contiguous()
+        arrays = native_arrays(self._pool.layers[layer.index])
+        paged = native.attention(*arrays, layer.query.shape[1], layer.scale, spec.window or 0)
+        native.attend(paged, self._batch.native_layout, qkv.numpy(), out.numpy())
+        return out
 
 
 class PackedLinear(nn.Module):

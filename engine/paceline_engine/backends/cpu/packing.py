@@ -1,6 +1,5 @@
 """Rearranges weights into the panels that the native kernels read (native/paceline.h)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from paceline_engine.allocation import Arena
 from paceline_engine.kernels import native
+from paceline_engine.models.projections import Embedding
 from paceline_engine.quant.weight import BITS, QuantizedWeight, Weight, by_rows
 
 _PANEL = 64
@@ -18,8 +18,6 @@ _LINE_INPUTS = {"fp8": 1, "int8": 2, "int4": 8, "fp4": 8}
 _GROUP_SIZES = (128, 64, 32, 16, 8)
 _FP4_RANKS = torch.tensor([7, 8, 9, 10, 11, 12, 13, 14, 7, 6, 5, 4, 3, 2, 1, 0], dtype=torch.uint8)
 _PANELS_AT_ONCE = 8  # keeps the temporaries in cache
-
-Embedding = Callable[[torch.Tensor], torch.Tensor]  # ids to fp32 rows
 
 
 class Packer:
@@ -34,7 +32,7 @@ class Packer:
 
     def pack(self, weight: Weight, bias: torch.Tensor | None = None) -> "native.Matrix":
         if isinstance(weight, QuantizedWeight):
-            return self._pack_coded(weight, bias)
+            return self._pack_quantized(weight, bias)
         return self._pack_dense(weight, bias)[0]
 
     def pack_gated(
@@ -83,7 +81,7 @@ class Packer:
             to.view(dtype).view(columns.shape).copy_(columns)
         return native.matrix(data.numpy(), _FORMATS[dtype], outputs, inputs, _padded_bias(bias)), data
 
-    def _pack_coded(self, weight: QuantizedWeight, bias: torch.Tensor | None) -> "native.Matrix":
+    def _pack_quantized(self, weight: QuantizedWeight, bias: torch.Tensor | None) -> "native.Matrix":
         (outputs, inputs), layout = weight.shape, _lay_out(weight)
         line, bits = _LINE_INPUTS[weight.kind], BITS[weight.kind]
         stored = inputs if layout.order is None else len(layout.order)
@@ -100,9 +98,8 @@ class Packer:
         order = None if layout.order is None else layout.order.int().numpy()
         zeros = bits == 4 or weight.zeros is not None
         form = _FORMATS[weight.kind]
-        return native.matrix(
-            data.numpy(), form, outputs, inputs, _padded_bias(bias), layout.size, zeros, order
-        )
+        padded = _padded_bias(bias)
+        return native.matrix(data.numpy(), form, outputs, inputs, padded, layout.size, zeros, order)
 
     def _take(self, outputs: int, row_bytes: int) -> torch.Tensor:
         panels = -(-outputs // _PANEL)
@@ -111,7 +108,7 @@ class Packer:
 
 @dataclass(frozen=True)
 class _Layout:
-    """The kernels' groups are consecutive, and all of one size. Others are sorted, and padded to that."""
+    """The kernels need groups of consecutive inputs and one size. Other groups are sorted and padded."""
 
     size: int
     groups: torch.Tensor  # for each stored group, the weight's group that it is a part of
@@ -137,7 +134,7 @@ def _lay_out(weight: QuantizedWeight) -> _Layout:
 
 
 def _scale_words(weight: QuantizedWeight, rows: slice, layout: _Layout) -> torch.Tensor:
-    """int32 [rows, groups, 1]. Beside a zero a scale keeps 16 significant bits, enough for a 16-bit one."""
+    """int32 [rows, groups, 1]. A zero point takes the lowest byte, which an fp16 scale leaves free."""
     scales = weight.scales[rows][:, layout.groups] * {"fp8": 256, "fp4": 0.5}.get(weight.kind, 1)
     words = scales.contiguous().view(torch.int32)
     if weight.zeros is not None:

@@ -4,54 +4,44 @@ All indices are made on the host before the layers run, so that a layer never wa
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from paceline_engine.backends.attention import LayerInput
 from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
-from paceline_engine.cache.pool import indexable
+from paceline_engine.cache.pool import KVPool, indexable
 from paceline_engine.tree import ROOT
-
-
-@dataclass(frozen=True)
-class LayerInput:
-    """One layer's call. The tensors are [rows, heads, size]."""
-
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    scale: float
-    window: int | None
-    softcap: float | None
 
 
 class TorchAttention:
     """One step. Spans of about one size form a bucket, so that padding at most doubles rows and slots."""
 
-    def __init__(self, batch: Batch, device: torch.device) -> None:
+    def __init__(self, pool: KVPool, batch: Batch) -> None:
+        self._pool = pool
         alike: dict[tuple[int, int], list[tuple[Span, int]]] = defaultdict(list)
-        for span, rows in zip(batch.spans, batch.span_rows, strict=True):
-            size = (len(rows) - 1).bit_length(), (pages_for(span.end) - 1).bit_length()
-            alike[size].append((span, rows.start))
-        self._new = _pages_and_slots(batch.slots, device)
-        self._buckets = [_Bucket(members, len(batch.tokens), device) for members in alike.values()]
+        row = 0
+        for span in batch.spans:
+            size = (len(span.tokens) - 1).bit_length(), (pages_for(span.end) - 1).bit_length()
+            alike[size].append((span, row))
+            row += len(span.tokens)
+        self._new = _pages_and_slots(batch.slots, pool.device)
+        self._buckets = [_Bucket(members, row, pool.device) for members in alike.values()]
 
-    def attend(self, layer: LayerInput, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        caches = keys.permute(1, 3, 0, 2), values.permute(1, 2, 0, 3)  # both [page, slot, head, dimension]
-        limit = torch.finfo(keys.dtype).max
+    def attend(self, layer: LayerInput) -> torch.Tensor:
+        spec, stored = self._pool.specs[layer.index], self._pool.layers[layer.index]
+        caches = stored["keys"], stored["values"]
+        limit = torch.finfo(stored["keys"].dtype).max
         for cache, new in zip(caches, (layer.key, layer.value), strict=True):
             indexable(cache)[self._new] = indexable(new.float().clamp(-limit, limit).to(cache.dtype))
         rows, heads, _ = layer.query.shape
-        out = layer.query.new_empty(
-            rows + 1, heads, values.shape[-1]
-        )  # the last row takes the padding's results
+        out = layer.query.new_empty(rows + 1, heads, spec.value_size)  # padding writes to the last row
         for bucket in self._buckets:
             key, value = (indexable(cache)[bucket.seen].view(cache.dtype).to(out.dtype) for cache in caches)
             out[bucket.results] = _attend(
-                layer, layer.query[bucket.queries], key, value, bucket.visible(layer.window)
+                layer, layer.query[bucket.queries], key, value, bucket.visible(spec.window)
             )
         return out[:rows]
 

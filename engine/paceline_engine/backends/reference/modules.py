@@ -25,28 +25,27 @@ class TorchLinear(nn.Module):
     def __init__(self, projection: Projection, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.out_features, self.in_features = projection.outputs, projection.inputs
-        self._kept = _Kept(projection.read(), device, dtype)
+        self._stored = _StoredWeight(projection.read(), device, dtype)
         self.bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
 
     @property
     def weight(self) -> torch.Tensor:
-        return self._kept.dense()
+        return self._stored.dense()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self.weight, self.bias)
 
 
 class TorchExperts(nn.Module):
-    """Lends one layer's weights to transformers' grouped product, for the length of a call."""
+    """Dequantises one layer's experts for transformers' grouped product, and frees them after the call."""
 
     def __init__(self, experts: Experts, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.shell = experts.shell
         mlps: list[Any] = list(experts.mlps)
-        self._ups = _keep(
-            [mlp[part].read() for mlp in mlps for part in ("gate_proj", "up_proj")], device, dtype
-        )
-        self._downs = _keep([mlp.down_proj.read() for mlp in mlps], device, dtype)
+        ups = [mlp[part].read() for mlp in mlps for part in ("gate_proj", "up_proj")]
+        self._ups = _store(ups, device, dtype)
+        self._downs = _store([mlp.down_proj.read() for mlp in mlps], device, dtype)
         self._count = len(mlps)
         if any(size * dtype.itemsize % 16 for size in (mlps[0].down_proj.inputs, mlps[0].down_proj.outputs)):
             self.shell.config._experts_implementation = "eager"  # the grouped product needs aligned rows
@@ -54,11 +53,8 @@ class TorchExperts(nn.Module):
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         for name, parts in (("gate_up_proj", self._ups), ("down_proj", self._downs)):
             dense = [part.dense() for part in parts]
-            setattr(
-                self.shell,
-                name,
-                (torch.cat(dense) if dense[1:] else dense[0]).unflatten(0, (self._count, -1)),
-            )
+            joined = torch.cat(dense) if dense[1:] else dense[0]
+            setattr(self.shell, name, joined.unflatten(0, (self._count, -1)))
         try:
             result: torch.Tensor = self.shell(hidden, chosen, weights)
             return result
@@ -66,13 +62,13 @@ class TorchExperts(nn.Module):
             del self.shell.gate_up_proj, self.shell.down_proj
 
 
-def _keep(weights: list[Weight], device: torch.device, dtype: torch.dtype) -> Any:
+def _store(weights: list[Weight], device: torch.device, dtype: torch.dtype) -> Any:
     with suppress(Unstackable):  # act-order gives each expert groups of its own
         weights = [stacked(weights)]
-    return nn.ModuleList(_Kept(weight, device, dtype) for weight in weights)
+    return nn.ModuleList(_StoredWeight(weight, device, dtype) for weight in weights)
 
 
-class _Kept(nn.Module):
+class _StoredWeight(nn.Module):
     """A weight on its device, at its stored size. Its tensors are buffers, so that they are counted."""
 
     codes: torch.Tensor
@@ -114,6 +110,5 @@ class _Kept(nn.Module):
         codes, zeros = self.codes[rows], None if self.zeros is None else self.zeros[rows]
         if BITS[kind] == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, : len(self.groups)]
-        return QuantizedWeight(kind, codes, self.scales[rows], self.groups, zeros).dense(
-            self._dtype, self.fp4_values
-        )
+        weight = QuantizedWeight(kind, codes, self.scales[rows], self.groups, zeros)
+        return weight.dense(self._dtype, self.fp4_values)

@@ -9,8 +9,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from paceline_engine.errors import ModelError
 from paceline_engine.quant.formats.gptq import GroupSize, Override, group_sizes_of
-from paceline_engine.quant.scheme import Scheme
-from paceline_engine.quant.stored import Stored, from_unsigned, unpacked, words
+from paceline_engine.quant.scheme import Scheme, Stored, from_unsigned, unpacked, words
 from paceline_engine.quant.weight import QuantizedWeight
 
 METHODS = ("awq",)
@@ -37,13 +36,11 @@ class Awq(Scheme):
     def holds(self, tensors: Mapping[str, torch.Tensor], prefix: str) -> bool:
         return f"{prefix}.qweight" in tensors or f"{prefix}.qzeros" in tensors
 
-    def read(
-        self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int
-    ) -> QuantizedWeight:
-        for name in (f"{prefix.rpartition('.')[0]}.{each}.scales" for each in _ACTIVATIONS):
-            if name in tensors and (tensors[name] != 1).any():
+    def read(self, stored: Stored) -> QuantizedWeight:
+        for name in (f"{stored.prefix.rpartition('.')[0]}.{each}.scales" for each in _ACTIVATIONS):
+            if name in stored.tensors and (stored.tensors[name] != 1).any():
                 raise ModelError(f"{name} scales an activation function, which is not supported")
-        stored = Stored(tensors, prefix, outputs, inputs)
+        outputs, inputs = stored.outputs, stored.inputs
         packed = stored.take("qweight", (inputs, words(outputs, 4)), dtype=torch.int32)
         scales, block = stored.scales("scales", [(1, size) for size in self.group_sizes], transposed=True)
         zeros = stored.take("qzeros", (scales.shape[1], words(outputs, 4)), dtype=torch.int32)

@@ -9,8 +9,7 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt
 
 from paceline_engine.errors import ModelError
-from paceline_engine.quant.scheme import Scheme
-from paceline_engine.quant.stored import ALL, Block, Stored, from_unsigned, unpacked, words
+from paceline_engine.quant.scheme import ALL, Block, Scheme, Stored, from_unsigned, unpacked, words
 from paceline_engine.quant.weight import BITS, QuantFormat, QuantizedWeight
 
 METHODS = ("compressed-tensors",)
@@ -70,7 +69,7 @@ class _Form:
 
     def read(self, stored: Stored) -> QuantizedWeight:
         scales, block = stored.scales("weight_scale", [self.block])
-        # An order of all -1 was never filled in.
+        # A g_idx of all -1 is a placeholder, and means no act-order.
         ordered = (stored.take("weight_g_idx") != -1).any() if stored.has("weight_g_idx") else self.act_order
         groups = stored.groups(block, "weight_g_idx" if ordered else None)
         if self.kind == "fp8":
@@ -106,20 +105,18 @@ class CompressedTensors(Scheme):
         narrow = weight is not None and weight.itemsize == 1
         return narrow or f"{prefix}.weight_packed" in tensors or f"{prefix}.weight_scale" in tensors
 
-    def read(
-        self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int
-    ) -> QuantizedWeight:
+    def read(self, stored: Stored) -> QuantizedWeight:
         # A name outranks a pattern, and a pattern a class. The files name no classes, and a module can have
         # been renamed as it was saved, so the last resort is any form that its tensors fit.
         forms = (
-            [form for form in self.forms if prefix in form.names]
-            or [form for form in self.forms if any(pattern.match(prefix) for pattern in form.patterns)]
+            [form for form in self.forms if stored.prefix in form.names]
+            or [form for form in self.forms if any(each.match(stored.prefix) for each in form.patterns)]
             or sorted(self.forms, key=lambda form: "Linear" not in form.names)
         )
         errors = []
         for form in forms:
             try:
-                return form.read(Stored(tensors, prefix, outputs, inputs))
+                return form.read(stored)
             except ModelError as error:
                 errors.append(error)
         raise errors[0]

@@ -7,8 +7,7 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel, PositiveInt
 
-from paceline_engine.quant.scheme import Scheme
-from paceline_engine.quant.stored import ALL, Block, Stored
+from paceline_engine.quant.scheme import ALL, Block, Scheme, Stored
 from paceline_engine.quant.weight import QuantizedWeight
 
 METHODS = ("fp8", "fbgemm_fp8")
@@ -35,10 +34,7 @@ class Fp8(Scheme):
         narrow = weight is not None and weight.itemsize == 1
         return narrow or any(f"{prefix}.{leaf}" in tensors for leaf in _SCALES)
 
-    def read(
-        self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int
-    ) -> QuantizedWeight:
-        stored = Stored(tensors, prefix, outputs, inputs)
+    def read(self, stored: Stored) -> QuantizedWeight:
         codes = stored.fp8_codes()
         usual = "weight_scale_inv" if self.block or self.divides else "weight_scale"
         leaf = next(filter(stored.has, _SCALES), usual)

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field
 
-from paceline_engine.quant.scheme import Scheme
-from paceline_engine.quant.stored import ALL, Stored, from_unsigned, unpacked, words
+from paceline_engine.quant.scheme import ALL, Scheme, Stored, from_unsigned, unpacked, words
 from paceline_engine.quant.weight import QuantizedWeight
 
 METHODS = ("gptq",)
@@ -40,7 +39,7 @@ class _Settings(BaseModel):
 @dataclass(frozen=True)
 class Gptq(Scheme):
     name = "gptq"
-    widths: frozenset[int]  # a layer's shapes tell which of these, and of the group sizes, it has
+    widths: frozenset[int]  # a layer's own width and group size are inferred from its shapes
     group_sizes: frozenset[int]
     zeros_less_one: bool  # the first version of the format
     act_order: bool = False
@@ -48,17 +47,15 @@ class Gptq(Scheme):
     def holds(self, tensors: Mapping[str, torch.Tensor], prefix: str) -> bool:
         return f"{prefix}.qweight" in tensors or f"{prefix}.qzeros" in tensors
 
-    def read(
-        self, tensors: Mapping[str, torch.Tensor], prefix: str, outputs: int, inputs: int
-    ) -> QuantizedWeight:
-        stored = Stored(tensors, prefix, outputs, inputs)
+    def read(self, stored: Stored) -> QuantizedWeight:
+        outputs, inputs = stored.outputs, stored.inputs
         widths: dict[tuple[int, ...], int] = {(words(inputs, bits), outputs): bits for bits in self.widths}
         packed = stored.take("qweight", *widths, dtype=torch.int32)
         bits = widths[packed.shape]
         scales, block = stored.scales("scales", [(1, size) for size in self.group_sizes], transposed=True)
         zeros = stored.take("qzeros", (scales.shape[1], words(outputs, bits)), dtype=torch.int32)
         if self.zeros_less_one:
-            # Added to whole words, as it was taken from them: a zero of 0 has borrowed from its neighbour.
+            # The tool subtracts from whole words, borrowing across codes, so add to whole words too.
             zeros = (zeros.long() + _ONE_IN_EACH_CODE[bits]).int()
         ordered = stored.has("g_idx") or (self.act_order and scales.shape[1] > 1)
         groups = stored.groups(block, "g_idx" if ordered else None)

@@ -1,0 +1,7 @@
+"""Qwen2 and Qwen3, dense and with experts."""
+
+from paceline_engine.models.families.llama import llama_decoder
+from paceline_engine.models.family import Family
+
+QWEN = Family(["qwen2", "qwen3"], decoder=llama_decoder)
+QWEN_MOE = Family(["qwen2_moe", "qwen3_moe"])

@@ -1,0 +1,79 @@
+"""What the engine must know about an architecture, beyond what its transformers class computes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from paceline_engine.cache.specs import AttentionSpec
+from paceline_engine.models.projections import Projection
+
+Split = Literal["heads", "kv_heads", "mlp"]  # what a size counts, which decides how ranks divide it
+
+_ATTENTION: dict[str, list[Split]] = {"q_proj": ["heads"], "k_proj": ["kv_heads"], "v_proj": ["kv_heads"]}
+_MLP: dict[str, list[Split]] = {"gate_proj": ["mlp"], "up_proj": ["mlp"]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBlock:
+    """hidden += out(attention(qkv(norm(hidden))))"""
+
+    norm: torch.Tensor
+    qkv: tuple[Projection, Projection, Projection]
+    out: Projection
+    cache: AttentionSpec
+    scale: float
+    frequencies: torch.Tensor | None  # of the rotary embedding, if the layer has one
+    rotary_scale: float
+    query_norm: torch.Tensor | None
+    key_norm: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class MlpBlock:
+    """hidden += down(silu(gate(norm(hidden))) * up(norm(hidden)))"""
+
+    norm: torch.Tensor
+    gate: Projection
+    up: Projection
+    down: Projection
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A pipeline stage's layers as residual blocks, for a backend that fuses them. Norms are RMSNorms."""
+
+    layers: list[tuple[AttentionBlock, MlpBlock]]
+    final_norm: torch.Tensor | None  # only the last stage has it
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Family:
+    """One of those in families/. The defaults are Llama's module names, run by transformers' own modules."""
+
+    model_types: Sequence[str]  # as in config.json; empty for an unlisted architecture, which gets one rank
+    wrapper_types: Sequence[str] = ()  # multimodal models that contain it; only the language model is read
+    decoder: Callable[[Any], Decoder | None] = lambda model: None  # the model's blocks, if they can be fused
+    # Pipeline parallelism: the list of layers, and the modules between it and the head.
+    layers: str = "model.layers"
+    after_layers: Sequence[str] = ("model.norm",)
+    # Tensor parallelism: the projections that are divided by outputs, with the parts that each is made of;
+    # those that are divided by inputs; and the attributes in which modules keep a size that is divided.
+    column_parallel: Mapping[str, Sequence[Split]] = field(default_factory=lambda: _ATTENTION | _MLP)
+    row_parallel: Sequence[str] = ("o_proj", "down_proj")
+    sharded_attributes: Mapping[str, Split] = field(default_factory=dict)
+    # Patterns and replacements that turn a module's name into its name in published checkpoints.
+    stored_names: Sequence[tuple[str, str]] = ()
+
+
+def configured_window(attention: Any) -> int | None:
+    """Some models, such as Qwen2-MoE, apply their window only through the attention mask."""
+    config = getattr(attention, "config", None)
+    # A config keeps any key that its file has, but the model reads only those that its class declares.
+    if not hasattr(type(config), "sliding_window"):
+        return None
+    kinds = getattr(config, "layer_types", None)
+    sliding = not kinds or kinds[attention.layer_idx] == "sliding_attention"
+    return getattr(config, "sliding_window", None) if sliding else None
