@@ -35,8 +35,8 @@ class Backend(ABC):
         self.threads = 1 if self.gpu else rank_threads * group.parallel.busy_local_ranks  # on this host
 
     @abstractmethod
-    def build(self, model: Any) -> Forward:
-        """Takes the weights of a model that has been cut to this rank's share."""
+    def build(self, model: Any, dtype: torch.dtype) -> Forward:
+        """Takes the weights, of this type where not quantised, from a model cut to this rank's share."""
 
     @abstractmethod
     def start(self) -> str:
@@ -54,9 +54,6 @@ class Backend(ABC):
     @abstractmethod
     def head_and_embedding(self, head: Projection, table: torch.Tensor) -> tuple[nn.Module, Embedding]:
         """If they are tied, their weights are kept once."""
-
-    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
-        return torch.float32 if self.device.type == "cpu" else weights
 
     def new_pool(self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype) -> KVPool:
         return KVPool(specs, pages, dtype, self.device, self.cache_layout)

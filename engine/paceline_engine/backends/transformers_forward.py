@@ -20,10 +20,10 @@ from paceline_engine.tree import ROOT
 
 
 class TransformersForward:
-    def __init__(self, model: PreTrainedModel, backend: Backend) -> None:
+    def __init__(self, model: PreTrainedModel, backend: Backend, activations: torch.dtype) -> None:
         self._model: Any = model
         self._backend, self._device = backend, backend.device
-        self.activations = backend.activation_dtype(model.dtype)
+        self.activations = activations
         self.hidden_size = model.config.get_text_config().hidden_size
         self._previous_stages = [module for _, module in modules_of(model, PreviousStage)]
         _load_weights(model, backend, self.activations)

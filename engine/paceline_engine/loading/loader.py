@@ -78,13 +78,14 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, group: 
 
     log.info("loading %s", checkpoint.name)
     model = read_model(checkpoint, settings, precision.scheme)
-    backend.weight_format = precision.weight_format(model.dtype)
-    kv_dtype = precision.kv_dtype(model.dtype, device)
+    dtype = model.dtype  # transformers reads it from a parameter, and `cut` may leave none
+    backend.weight_format = precision.weight_format(dtype)
+    kv_dtype = precision.kv_dtype(dtype, device)
     with checkpoint.reading("weights"):
         if precision.online_format:
             quantize_on_load(model, precision.online_format)
         cut(model, parallel)
-        forward = backend.build(model)
+        forward = backend.build(model, dtype)
         # Listed families are tested, and in 16 bits some would fail the check: their plain attention
         # overflows, or rounding changes their choice of experts.
         worth_checking = forward.activations == torch.float32 or not family_of(model).model_types

@@ -100,7 +100,7 @@ def test_a_bf16_step_runs_on_a_device_whose_values_cannot_be_read(tmp_path, monk
     equal = torch.equal  # the loader compares a tied head with the embedding
     monkeypatch.setattr(torch, "equal", lambda one, other: not one.is_meta and equal(one, other))
     backend = ReferenceBackend(meta, Group(), 1)
-    forward, vocabulary = backend.build(model), Checkpoint(name, settings).vocabulary
+    forward, vocabulary = backend.build(model, torch.bfloat16), Checkpoint(name, settings).vocabulary
     pool = backend.new_pool(forward.cache_specs, 4, torch.float8_e4m3fn)
     runner = Runner(forward, pool, vocabulary, model.config.vocab_size, 128, backend)
     pool.move([(1, 2)])

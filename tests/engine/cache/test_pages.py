@@ -96,7 +96,7 @@ def test_under_any_use_pages_add_up_and_hold_what_their_tables_expect(seed):
         table, salt, tokens = entry = rng.choice(live)
         if (tree := trees.pop(table, [])) and rng.random() < 0.9:
             path = [node for node, right in enumerate(tree) if right][: rng.randint(0, 8)]
-            keep = [node for node in range(max(path, default=-1) + 1, len(tree)) if tree[node]]
+            keep = [node for node in range(max(path, default=-1) + 1, len(tree)) if tree[node] or node % 2]
             table.commit(tokens[: table.cached + len(path)], path, keep)
             trees[table] = [tree[node] for node in keep]
         else:

@@ -35,7 +35,7 @@ class CpuBackend(Backend):
         self.name, self.tile_rows = "fused" if fuse else "packed", native.TILE_ROWS
         self._packer = Packer()
 
-    def build(self, model: Any) -> Forward:
+    def build(self, model: Any, dtype: torch.dtype) -> Forward:
         decoder, fused = family_of(model).decoder(model) if self.name == "fused" else None, None
         if decoder and all(supports(attention.cache) for attention, _ in decoder.layers):
             with suppress(Unstackable):  # a layer's projections are quantised in different ways
@@ -43,7 +43,7 @@ class CpuBackend(Backend):
         if self.group.all_reduce_min(fused is not None)[0] and fused:
             return fused
         self.name = "packed"
-        forward = TransformersForward(model, self)
+        forward = TransformersForward(model, self, torch.float32)
         forward.weight_bytes += self._packer.packed_bytes
         return forward
 

@@ -28,7 +28,7 @@ def supports(spec: CacheSpec) -> bool:
 
 
 def native_arrays(cache: LayerCache) -> tuple[NDArray[Any], NDArray[Any]]:
-    keys, values = (indexable(cache[name]).permute(order).numpy() for name, order in LAYOUT.items())
+    keys, values = (indexable(cache[name]).numpy().transpose(order) for name, order in LAYOUT.items())
     return keys, values
 
 

@@ -18,9 +18,12 @@ class ReferenceBackend(Backend):
     name = "reference"
     attention = TorchAttention
 
-    def build(self, model: Any) -> Forward:
-        self._dtype = self.activation_dtype(model.dtype)
-        return TransformersForward(model, self)
+    def build(self, model: Any, dtype: torch.dtype) -> Forward:
+        self._dtype = self.activation_dtype(dtype)
+        return TransformersForward(model, self, self._dtype)
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.device.type == "cpu" else weights
 
     def start(self) -> str:
         if self.device.type != "cpu":
