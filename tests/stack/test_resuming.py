@@ -14,7 +14,8 @@ from paceline_gateway.fleet.link import VerifierLink
 from paceline_services.network.transport import open_channel
 from tests.gateway.joining import join_parts
 from tests.stack.harness import (
-    ALWAYS_DRAFT,
+    ADAPTIVE_POLICY,
+    SMALL_DRAFT,
     failure,
     gateway,
     proposer,
@@ -70,8 +71,8 @@ async def undisturbed_and_equal(stack, prompt, **options):
 async def stack(tiny):
     model = tiny(max_position_embeddings=1024)
     async with (
-        proposer(tiny(noise=0.01)) as drafts,
-        verifier(model, drafts, **ALWAYS_DRAFT) as one,
+        proposer(tiny(noise=0.01), step_cost=SMALL_DRAFT) as drafts,
+        verifier(model, drafts, **ADAPTIVE_POLICY) as one,
         verifier(model, prompt_lookup=False) as other,
         gateway(one, other) as stack,
     ):
@@ -203,7 +204,7 @@ async def test_the_first_verifiers_acceptance_rule_holds(tiny, tmp_path, tempera
             chosen = second if asked.HasField("resume") else first
             return generate(fleet.link(chosen.address), asked, seconds_left)
 
-        with patch("paceline_gateway.generation.secrets.randbits", return_value=5):
+        with patch("paceline_gateway.verifier_request.secrets.randbits", return_value=5):
             expected = output(await streamed(undisturbed, PROMPT, **options))
             with patch.object(VerifierLink, "generate", elsewhere), hopping() as resumed_on:
                 assert output(await streamed(both, PROMPT, **options)) == expected

@@ -1,4 +1,4 @@
-"""Takes a request from verifier to verifier, until one finishes it or none can."""
+"""Retries a request on other verifiers, until one finishes it or none is left."""
 
 import asyncio
 import logging
@@ -25,12 +25,12 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-_PAUSE_SECONDS = 0.25, 0.75  # drawn at random, so that the streams of one verifier do not come back at once
+_PAUSE_SECONDS = 0.25, 0.75  # jittered, so that a lost verifier's streams do not all retry at once
 
 
 @dataclass(kw_only=True)
 class RetryState:
-    """One request's way through the fleet."""
+    """What the retry loop knows about one request."""
 
     request_id: str
     model: str
@@ -38,10 +38,11 @@ class RetryState:
     # As the client sent it. Both are None for a call that generates nothing.
     request: pb.GenerateStreamRequest | None = None
     progress: Progress | None = None
-    # Since its last progress: who has failed it, by address and instance; who was full; who was lost over it.
+    # Reset whenever the request makes progress. `tried`: the (address, instance) pairs that failed it.
+    # `full`: refusals by address. `lost_instances`: verifiers lost while running it, before a new token.
     tried: set[tuple[str, str]] = field(default_factory=set)
     full: dict[str, RequestError] = field(default_factory=dict)
-    blamed_by: set[str] = field(default_factory=set)
+    lost_instances: set[str] = field(default_factory=set)
     waiting_since: float | None = None
     last_failure: str = ""
 
@@ -58,11 +59,11 @@ class Failover:
         self._suspects = Suspects()
 
     async def run(self, state: RetryState, attempt: Callable[[VerifierLink], Awaitable[T]]) -> T:
-        """Raises RequestError: when no verifier is left, or one finds fault with the request."""
+        """Calls `attempt` until it succeeds. Raises RequestError for a bad request or no usable verifier."""
         while True:
             link = await self._next_link(state)
             if (progress := state.progress) and link.full_for(progress.tenant) and not progress.was_admitted:
-                state.full[link.address] = verifier_full(link.places)
+                state.full[link.address] = verifier_full(link.capacity)
                 continue
             if state.last_failure:
                 self._metrics.retries.labels(state.model).inc()
@@ -79,40 +80,42 @@ class Failover:
                     self._suspects.clear(content)
 
     async def _next_link(self, state: RetryState) -> VerifierLink:
-        settled = False
+        rechecked = False
         while True:
             ready = self._ready(state.model)
             suspected = self._is_suspected(state, ready)
             replica = _choose(state, ready)
             if replica and not (suspected and len(ready) == 1):
                 return self._fleet.link(replica.address)
-            if not settled:
-                await self._fleet.settle()
-                settled = True
+            if not rechecked:
+                await self._fleet.wait_for_rechecks()
+                rechecked = True
                 continue
-            # A request that is under way waits while some verifier serves. With none, it fails at once.
-            under_way = state.progress and state.progress.was_admitted
+            # Wait up to --resume-wait if the request is a suspect kept from the last verifier, or was already
+            # admitted once and the others are full. In any other case, fail at once.
+            was_admitted = state.progress and state.progress.was_admitted
             state.waiting_since = state.waiting_since or time.monotonic()
-            patient = time.monotonic() - state.waiting_since < self._resume_wait
-            if not (patient and (replica or (under_way and state.full))):
-                raise _refusal(state, ready, spared=replica is not None)
+            may_wait = time.monotonic() - state.waiting_since < self._resume_wait
+            if not (may_wait and (replica or (was_admitted and state.full))):
+                raise _refusal(state, ready, last_verifier_withheld=replica is not None)
             await asyncio.sleep(random.uniform(*_PAUSE_SECONDS))
             state.full.clear()
-            settled = False
+            rechecked = False
 
     def _is_suspected(self, state: RetryState, ready: list[Replica]) -> bool:
-        """Raises RequestError for a request that has had its second chance."""
+        """Whether to keep the request from the last ready verifier. Raises RequestError after 2 crashes."""
         serving = {each.instance for each in ready}
         record = self._suspects.record(state.content) if state.content else Record()
-        # An instance that is serving again was only out of reach.
-        if len(victims := record.lost - serving) > 1:
+        # An instance that is serving again did not crash: it was only unreachable.
+        if len(crashed := record.lost - serving) > 1:
             message = (
                 "two verifiers were lost while they worked on this request, so it is suspected of crashing "
                 f"them; this gateway refuses it for {REMEMBERED_SECONDS // 60} minutes"
             )
             raise internal(message)
-        # Clients retry by themselves. A lone verifier is always the last, so it is not spared a retry.
-        return bool(state.blamed_by - serving or (victims and record.left_others))
+        # A client's own retry is still a suspect, unless the crashed verifier was the only one: a fleet of
+        # one has only a last verifier, so it could never serve the retry.
+        return bool(state.lost_instances - serving or (crashed and record.others_were_ready))
 
     def _ready(self, model: str) -> list[Replica]:
         return [each for each in self._fleet.replicas() if each.ready and each.model == model]
@@ -120,28 +123,28 @@ class Failover:
     def _note_failure(
         self, state: RetryState, link: VerifierLink, instance: str, error: RequestError
     ) -> bool:
-        """Returns whether another verifier may do better."""
-        # A verifier that declines in good order says when to retry. One that has crashed or stalled does not.
-        orderly = error.retry_after is not None
-        if error.status is grpc.StatusCode.RESOURCE_EXHAUSTED and orderly:
+        """Records a failed attempt, and returns whether to retry."""
+        # A graceful refusal (full, draining) carries `retry_after`. A crash or a stall does not.
+        graceful = error.retry_after is not None
+        if error.status is grpc.StatusCode.RESOURCE_EXHAUSTED and graceful:
             state.full[link.address] = error
             return True
         if error.status not in _LOST:
             return False
         state.last_failure = error.message
         content, progress = state.content, state.progress
-        if not orderly:
-            link.doubt(error.message)
+        if not graceful:
+            link.recheck(error.message)
         if progress and progress.advanced:
-            state.tried, state.full, state.blamed_by, state.waiting_since = set(), {}, set(), None
-            if not orderly:  # it may only have been the connection
+            state.tried, state.full, state.lost_instances, state.waiting_since = set(), {}, set(), None
+            if not graceful:  # perhaps only the connection broke, so this verifier stays eligible
                 return True
-        elif content and progress and progress.in_hand and not orderly:
+        elif content and progress and progress.being_processed and not graceful:
             logger.warning("request %s may have brought down verifier %s", state.request_id, link.address)
             self._metrics.suspects.labels(state.model).inc()
-            left_others = any(each.instance != instance for each in self._ready(state.model))
-            self._suspects.blame(content, instance, left_others=left_others)
-            state.blamed_by.add(instance)
+            others_were_ready = any(each.instance != instance for each in self._ready(state.model))
+            self._suspects.blame(content, instance, others_were_ready=others_were_ready)
+            state.lost_instances.add(instance)
         state.tried.add((link.address, instance))
         return True
 
@@ -154,9 +157,9 @@ def _choose(state: RetryState, ready: list[Replica]) -> Replica | None:
     return choose_replica(state.model, usable, state.full, state.prefix)
 
 
-def _refusal(state: RetryState, ready: list[Replica], *, spared: bool) -> RequestError:
+def _refusal(state: RetryState, ready: list[Replica], *, last_verifier_withheld: bool) -> RequestError:
     model, progress = state.model, state.progress
-    if spared:
+    if last_verifier_withheld:
         problem = (
             f"a verifier was lost while it worked on this request, so the last one of {model} is spared it"
         )

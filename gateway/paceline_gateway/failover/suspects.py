@@ -1,4 +1,4 @@
-"""The requests that verifiers were working on when they were lost."""
+"""Remembers requests that may crash verifiers, so that one such request cannot take down the fleet."""
 
 import hashlib
 import time
@@ -13,14 +13,14 @@ _REMEMBERED_REQUESTS = 4096
 
 @dataclass(frozen=True)
 class Record:
-    lost: frozenset[str] = frozenset()  # the instances that it may have brought down
-    left_others: bool = False  # whether other verifiers were serving when the latest was lost
+    lost: frozenset[str] = frozenset()  # verifier instances lost while running the request
+    others_were_ready: bool = False  # at the time of the latest loss
     expiry: float = 0.0
 
 
 @dataclass(frozen=True)
 class Content:
-    """A request, as suspects are told apart. It is hashed at most once, and only while there are any."""
+    """Identifies a request by a hash of its bytes, which is computed only while there are suspects."""
 
     request: pb.GenerateStreamRequest
 
@@ -30,15 +30,15 @@ class Content:
 
 
 class Suspects:
-    """Known by their content, so that a client's own retries add up too. Verifiers are known by instance."""
+    """Keyed by request content, not id, so that crashes caused by a client's own retries count too."""
 
     def __init__(self) -> None:
         self._records: dict[bytes, Record] = {}  # oldest first
 
-    def blame(self, content: Content, instance: str, *, left_others: bool) -> None:
+    def blame(self, content: Content, instance: str, *, others_were_ready: bool) -> None:
         lost = self.record(content).lost | {instance}
         self._records.pop(content.digest, None)
-        self._records[content.digest] = Record(lost, left_others, time.monotonic() + REMEMBERED_SECONDS)
+        self._records[content.digest] = Record(lost, others_were_ready, time.monotonic() + REMEMBERED_SECONDS)
 
     def clear(self, content: Content) -> None:
         if self._records:

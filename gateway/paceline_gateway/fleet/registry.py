@@ -14,7 +14,7 @@ from paceline_gateway.settings import GatewaySettings
 from paceline_services.network.transport import open_channel
 from paceline_services.serving.lifecycle import Lifecycle
 
-_SETTLE_SECONDS = 1.0
+_RECHECK_WAIT_SECONDS = 1.0
 
 
 class Fleet:
@@ -32,7 +32,7 @@ class Fleet:
         self._links: dict[str, VerifierLink] = {}
 
     async def follow(self, address: str, host: str = "") -> None:
-        """Keep the verifier at this address in the fleet, until cancelled."""
+        """Adds the verifier at this address to the fleet and polls it, until cancelled."""
         channel = open_channel(address, self._credentials, host)
         link = self._links[address] = VerifierLink(address, channel, self._settings.verifier_timeout)
         try:
@@ -55,10 +55,10 @@ class Fleet:
         await asyncio.gather(*(link.refresh() for link in self._links.values()))
         await self._publish_readiness()
 
-    async def settle(self) -> None:
-        """Give the verifiers that are in doubt a moment to show that they are there."""
-        if checks := [link.check for link in self._links.values() if link.check]:
-            await asyncio.wait(checks, timeout=_SETTLE_SECONDS)
+    async def wait_for_rechecks(self) -> None:
+        """Waits briefly for the status polls that `VerifierLink.recheck` has started."""
+        if checks := [link.rechecking for link in self._links.values() if link.rechecking]:
+            await asyncio.wait(checks, timeout=_RECHECK_WAIT_SECONDS)
 
     def link(self, address: str) -> VerifierLink:
         return self._links[address]

@@ -193,14 +193,14 @@ async def test_a_begun_stream_waits_for_a_place():
         assert await reading == ["one", " two", " three"]
 
 
-async def test_a_waiting_stream_outlasts_a_moment_of_doubt_about_its_verifier(monkeypatch):
-    monkeypatch.setattr(registry, "_SETTLE_SECONDS", 600)
+async def test_a_waiting_stream_outlasts_a_recheck_of_its_verifier(monkeypatch):
+    monkeypatch.setattr(registry, "_RECHECK_WAIT_SECONDS", 600)
     full = FakeVerifier(error=overloaded("full"), fail_after=1, fingerprint="same", running_requests=9)
     async with gateway_over(Mortal(0, 1), full, resume_wait=600) as stack:
 
         def pause(*_):
             full.error = None
-            stack.gateway.service.fleet.link(stack.addresses[1]).doubt("another call broke off")
+            stack.gateway.service.fleet.link(stack.addresses[1]).recheck("another call broke off")
             return 0
 
         monkeypatch.setattr(retry, "random", SimpleNamespace(uniform=pause))
@@ -224,7 +224,7 @@ async def test_a_verifier_that_died_unnoticed_costs_no_request():
         await stack.stops[0]()
         assert len(await read_all(stack.stub.GenerateStream(STREAM_HELLO))) == 3
         assert (await stack.stub.Tokenize(pb.TokenizeRequest(prompt="ab"))).token_ids == [97, 98]
-        # Only the first found it out.
+        # Only the first request tried the dead verifier.
         assert (
             stack.gateway.registry.get_sample_value("paceline_gateway_retries_total", {"model_name": "tiny"})
             == 1

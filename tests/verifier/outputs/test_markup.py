@@ -1,10 +1,13 @@
 import json
 import random
+from itertools import permutations
 
 import pytest
 
 from paceline_verifier.outputs import markup as module
-from paceline_verifier.outputs.markup import MARKERS, Call, Markup
+from paceline_verifier.outputs.dialects import DIALECTS
+from paceline_verifier.outputs.markup import MARKERS, Markup
+from paceline_verifier.outputs.tool_calls import Call
 
 TOOLS = {"add", "now"}
 ADD = '{"name": "add", "arguments": {"a": 1e999, "b": "} \\" </tool_call>"}}'
@@ -65,6 +68,14 @@ def test_what_is_no_call_stays_text(answer):
     assert parsed([answer]) == parsed(answer) == (answer, "", [])
 
 
+def test_dialects_do_not_shadow_each_other():
+    """All are recognised at once, so each prefix must mean one thing."""
+    for one, other in permutations(DIALECTS, 2):
+        assert one.call_prefix != other.call_prefix or one.reader is other.reader
+    for one, other in permutations({*MARKERS, *(each.call_prefix for each in DIALECTS)}, 2):
+        assert not one.startswith(other)
+
+
 def test_without_tools_a_call_is_text():
     assert parsed(f"<tool_call>{ADD}", tools=()) == (f"<tool_call>{ADD}", "", [])
 
@@ -93,13 +104,13 @@ def test_how_a_text_is_cut_changes_nothing():
 
 
 def test_a_long_lead_to_a_call_is_not_read_again_for_each_token(monkeypatch):
-    read, end_of = [], module._end_of
+    read, end_of = [], module.match_end
 
     def counting(pattern, text, start=0):
         read.append((end := end_of(pattern, text, start)) - start)
         return end
 
-    monkeypatch.setattr(module, "_end_of", counting)
+    monkeypatch.setattr(module, "match_end", counting)
     answer = "[TOOL_CALLS] [" * 200 + ADD
     assert parsed(answer) == ("", "", [ADDED])
     assert sum(read) < 3 * len(answer)

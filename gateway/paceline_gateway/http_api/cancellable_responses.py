@@ -1,4 +1,4 @@
-"""Responses that do their work while the client waits, and drop it when the client leaves."""
+"""HTTP responses that generate their content as they are sent, and cancel that if the client disconnects."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,20 +10,20 @@ from paceline_gateway.http_api.encoded import Document
 from paceline_gateway.http_api.errors import as_api_error
 from paceline_gateway.http_api.shapes import JsonResponse, to_json
 
-# The second keeps nginx from holding chunks back.
+# x-accel-buffering stops nginx from buffering the chunks.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
 
 
-class _Attended(Response):
-    """The request's body must have been read."""
+class _CancelledOnDisconnect(Response):
+    """Runs `_work` until it ends or the client disconnects. The request's body must already be read."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def departure() -> None:
+        async def wait_for_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
         working = asyncio.create_task(self._work(scope, receive, send))
-        tasks = [working, asyncio.create_task(departure())]
+        tasks = [working, asyncio.create_task(wait_for_disconnect())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -37,7 +37,7 @@ class _Attended(Response):
         raise NotImplementedError
 
 
-class Whole(_Attended):
+class WholeResponse(_CancelledOnDisconnect):
     def __init__(self, produce: Callable[[], Awaitable[object]]) -> None:
         super().__init__()
         self._produce = produce
@@ -57,8 +57,8 @@ class Whole(_Attended):
             await response(scope, receive, send)
 
 
-class Events(_Attended):
-    """Server-sent events. The headers wait for the first, so that a failure before it has its own status."""
+class EventStream(_CancelledOnDisconnect):
+    """Server-sent events. Headers go out with the first event, so an earlier failure gets its own status."""
 
     def __init__(self, produce: Callable[[Callable[[object], Awaitable[None]]], Awaitable[None]]) -> None:
         super().__init__()
@@ -66,11 +66,11 @@ class Events(_Attended):
 
     async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = False
-        turn = asyncio.Lock()  # the prompts of a list share the stream
+        write_lock = asyncio.Lock()  # the prompts of a list share the stream
 
         async def write(data: bytes, document: Document | None = None) -> None:
             nonlocal begun
-            async with turn:
+            async with write_lock:
                 if not begun:
                     begun = True
                     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -104,6 +104,6 @@ async def _send_document(send: Send, document: Document, *, more_body: bool, end
     batch = next(batches)
     for following in batches:
         await send({"type": "http.response.body", "body": batch, "more_body": True})
-        await asyncio.sleep(0)  # `send` waits only for a client that is slower than we are
+        await asyncio.sleep(0)  # let other tasks run: `send` yields only if the client is slow
         batch = following
     await send({"type": "http.response.body", "body": batch + end, "more_body": more_body})
