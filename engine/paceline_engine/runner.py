@@ -1,40 +1,15 @@
 """A loaded model: spans in, logits out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
-from paceline_engine.batch import Batch, Span, StepOutput
+from paceline_engine.backends.base import Backend
+from paceline_engine.batch import Batch, Forward, Span, StepOutput
 from paceline_engine.cache.pages import Moves
-from paceline_engine.cache.pool import KVPool, KVShape
-from paceline_engine.sampling.samples import SampleRequest, Samples, sample_on_host
+from paceline_engine.cache.pool import KVPool
+from paceline_engine.sampling.samples import SampleRequest, Samples
 from paceline_engine.vocabulary import Vocabulary
-
-
-class Forward(Protocol):
-    """A model, or one rank's share of it."""
-
-    kv_shape: KVShape
-    weight_bytes: int
-    width: int  # of the hidden state
-    activations: torch.dtype
-
-    def attach(self, pool: KVPool) -> None: ...
-
-    def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        """The logits. Between pipeline stages, every row's hidden state goes in or comes out."""
-
-
-@dataclass(frozen=True)
-class Backend:
-    description: str  # for people
-    threads: int
-    gpu: str = ""  # its UUID, if the model runs on one
-    in_experts: float = 0.0  # the part of the weights
-    experts_used: float = 1.0  # the part of those that one token reads
-    tile_rows: int = 1  # how many rows its products take together
 
 
 class Runner:
@@ -56,7 +31,7 @@ class Runner:
         # Ids from here on are padding rows without a token, or tokens without a row.
         self.vocabulary_size = min(len(vocabulary.tokens), embedding_rows)
         gaps = [index for index, token in enumerate(vocabulary.tokens[: self.vocabulary_size]) if not token]
-        self._gaps = torch.tensor(gaps, device=pool.keys.device) if gaps else None
+        self._gaps = torch.tensor(gaps, device=pool.device) if gaps else None
 
     def run(self, spans: Sequence[Span], moves: Moves | None = None) -> StepOutput:
         """Applies the page allocator's queued `moves`, then computes the spans and fills their KV slots.
@@ -76,5 +51,5 @@ class Runner:
         return StepOutput(logits, batch.span_outputs)
 
     def step(self, spans: Sequence[Span], requests: Sequence[SampleRequest], moves: Moves) -> list[Samples]:
-        """`run`, and then the sampler, with one request for each span."""
-        return sample_on_host(self.run(spans, moves), requests)
+        """`run`, and then the backend's sampler, with one request for each span."""
+        return self.backend.sample(self.run(spans, moves), requests)

@@ -1,12 +1,11 @@
 """A step's logits as tokens. Verifier and proposer read a step only through `Samples`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline_engine.batch import StepOutput
 from paceline_engine.grammar.protocol import GrammarError
 from paceline_engine.sampling.logprobs import Logprob, logprob_of
 from paceline_engine.sampling.processors import LogitsProcessors
@@ -57,11 +56,3 @@ class Samples:
     def logprob(self, row: int, token: int, alternatives: int) -> Logprob:
         """Negative rows are those before the sampled ones, in a prompt. Raises UnusableLogits."""
         return logprob_of(token, self._logits[self._first + row], alternatives)
-
-
-# Called in the step's thread, with one request for each span. A backend may sample every row on its device.
-Sampler = Callable[[StepOutput, Sequence[SampleRequest]], list[Samples]]
-
-
-def sample_on_host(output: StepOutput, requests: Sequence[SampleRequest]) -> list[Samples]:
-    return [Samples(*each) for each in zip(output.host_logits(), requests, strict=True)]

@@ -1,13 +1,15 @@
-"""A module's stored tensors, each checked as it is taken, and the layouts that formats share."""
+"""What a checkpoint format implements, and the readers and bit layouts that formats share."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import ceil
+from typing import ClassVar
 
 import torch
 
 from paceline_engine.errors import ModelError
-from paceline_engine.quant.weight import QuantizedWeight
+from paceline_engine.quant.weight import BITS, QuantFormat, QuantizedWeight
 
 Shape = tuple[int, ...]
 Block = tuple[int, int]  # the outputs and inputs that share a scale; ALL for the whole of either
@@ -18,6 +20,8 @@ _E4M3_NAN = 0x7F
 
 @dataclass(frozen=True)
 class Stored:
+    """One module's tensors in the files. Each is validated as it is taken."""
+
     tensors: Mapping[str, torch.Tensor]
     prefix: str
     outputs: int
@@ -55,7 +59,7 @@ class Stored:
         for rows, columns in blocks:
             block = _within(rows, self.outputs), _within(columns, self.inputs)
             grid = self.grid(block)
-            for shape in [grid[::-1]] if transposed else _spellings(grid):
+            for shape in [grid[::-1]] if transposed else _stored_shapes(grid):
                 fitting.setdefault(shape, set()).add(block)
         tensor = self.take(leaf, *fitting)
         block, *others = sorted(fitting[tensor.shape])
@@ -76,7 +80,7 @@ class Stored:
         return values.reshape(self.grid(block))[torch.arange(self.outputs) // block[0]].contiguous()
 
     def groups(self, block: Block, order: str | None = None) -> torch.Tensor:
-        """The group of each input. With act-order, the tensor named `order` has dealt them out anew."""
+        """The group of each input. With act-order, it is read from the tensor named `order`."""
         consecutive = torch.arange(self.inputs) // block[1]
         if order is None:
             return consecutive
@@ -84,6 +88,26 @@ class Stored:
         if groups.is_floating_point() or not torch.equal(groups.long().sort().values, consecutive):
             raise self.fault(order, f"does not put the inputs into groups of {block[1]}")
         return groups.long()
+
+
+@dataclass(frozen=True)
+class Scheme(ABC):
+    """How a checkpoint stores its quantised matrices. `prefix` is a module's name in the files."""
+
+    name: ClassVar[str]
+    kind: QuantFormat  # of most matrices: a tool can give some layers another
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.kind]
+
+    @abstractmethod
+    def holds(self, tensors: Mapping[str, torch.Tensor], prefix: str) -> bool:
+        """Whether this module is quantised, going by its tensors and not by the config's lists."""
+
+    @abstractmethod
+    def read(self, stored: Stored) -> QuantizedWeight:
+        """The result may share the files' memory. Raises ModelError, naming the tensor at fault."""
 
 
 def words(count: int, bits: int) -> int:
@@ -117,7 +141,7 @@ def _within(size: int, whole: int) -> int:
     return whole if size == ALL else min(size, whole)
 
 
-def _spellings(grid: tuple[int, int]) -> list[Shape]:
+def _stored_shapes(grid: tuple[int, int]) -> list[Shape]:
     """Some tools drop a last dimension of 1."""
     rows, columns = grid
     return [grid] if columns > 1 else [grid, (rows,)] if rows > 1 else [grid, (1,), ()]
