@@ -1,13 +1,19 @@
 """Options that multiply, with a model."""
 
+from contextlib import ExitStack
+from unittest.mock import Mock
+
 import grpc
 
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
+from paceline_engine.drafting.calibration import Calibration
+from paceline_engine.drafting.ngram import NgramIndex
 from paceline_services.network.transport import open_channel
 from paceline_services.protocol import limits
 from paceline_verifier.inputs import admission
 from paceline_verifier.inputs.prompter import Prompter
+from paceline_verifier.speculation.remote.opening import Opening
 from tests.gateway.grpc_client import read_all
 from tests.stack.harness import drafting, failure, request, serve
 
@@ -39,8 +45,15 @@ async def test_a_huge_prediction_is_tokenized_in_part_and_indexed_once_for_all_c
         expected = tuple(loaded.prompter.encode(prediction[:10_000])[:1024])
         asked = request([1, 2, 3], pb.GenerateStreamRequest, n=128, prediction=prediction)
         monkeypatch.setattr(Prompter, "encode", counting)
-        choices = loaded.admission.admit(verifier_pb2.GenerateRequest(request=asked), ())
-    assert choices[0].prediction == expected
+        built = {kind: Mock(wraps=kind.__init__) for kind in (NgramIndex, Opening)}
+        for kind, init in built.items():
+            monkeypatch.setattr(kind, "__init__", lambda *arguments, init=init: init(*arguments))
+        with ExitStack() as cleanup:
+            sequences, openers = await loaded.admit(verifier_pb2.GenerateRequest(request=asked), cleanup)
+        for opener in openers.values():
+            for sequence in sequences:
+                opener("source", sequence, Calibration())
+    assert sequences[0].request.prediction == expected
     assert max(map(len, read)) <= 100
-    (shared,) = {(each.prompt_index, each.prediction_index, each.opening) for each in choices}
-    assert all(shared)
+    assert [call.args[1] for call in built[NgramIndex].call_args_list] == [(1, 2, 3), expected]
+    assert built[Opening].call_count == 1

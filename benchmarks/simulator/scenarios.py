@@ -1,0 +1,58 @@
+"""The machines and loads that a policy should do well on."""
+
+from dataclasses import dataclass, field, replace
+
+from paceline_engine.cost import StepCost
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: StepCost
+    draft: StepCost  # of the small draft
+
+    def draft_cost(self, name: str) -> StepCost:
+        size, small = {"small": 1, "large": 2.5}[name], self.draft
+        return replace(small, floor=size * small.floor, per_row=size * small.per_row)
+
+
+# The default pair on two Zen 3 cores, from benchmarks/steps.py.
+_DRAFT = StepCost(0.0061, 0.0011, 7e-7, 3e-7, tile_rows=6)
+CPU = Machine(StepCost(0.111, 0.0195, 6.4e-6, 2e-6, tile_rows=6), _DRAFT)
+CPU_INT4 = Machine(StepCost(0.035, 0.0145, 6.4e-6, 2e-6, tile_rows=6), _DRAFT)
+# Assumed, not measured: an 8B target and a 1B draft on a GPU, where a hundred rows cost about what one does.
+GPU = Machine(StepCost(0.012, 0.00012, 1e-7, 4e-9), StepCost(0.002, 0.00002, 2.5e-8, 1e-9))
+
+
+@dataclass(frozen=True)
+class Scenario:
+    machine: Machine = CPU
+    clients: int = 1
+    shared_cores: bool = True
+    round_trip: float = 0.002
+    drafts: tuple[str, ...] = ("small",)  # each on a proposer of its own
+    wrong_share: float = 0.0  # of the requests, from the first on, for which every guess is wrong
+    tasks: tuple[str, ...] = ()  # empty for all
+    max_tokens: int = 1024
+    decode_only: bool = True  # with one client, time each answer from its first token
+    settings: dict[str, object] = field(default_factory=dict)  # of the verifier
+
+
+_LONG = ("long", "summarization", "rag")
+SCENARIOS = {
+    "one": Scenario(),
+    "int4": Scenario(CPU_INT4),
+    "four": Scenario(clients=4),
+    "sixteen": Scenario(clients=16),
+    "long": Scenario(tasks=_LONG),
+    "long-short": Scenario(tasks=_LONG, max_tokens=10, decode_only=False),
+    "useless": Scenario(wrong_share=1.0, settings={"prompt_lookup": False}),
+    "recovering": Scenario(wrong_share=0.25),
+    "two-drafts": Scenario(drafts=("large", "small")),
+    "own-cores": Scenario(shared_cores=False),
+    "own-cores-four": Scenario(clients=4, shared_cores=False),
+    "own-cores-two-drafts": Scenario(shared_cores=False, drafts=("large", "small")),
+    "far": Scenario(shared_cores=False, round_trip=0.05),
+    "gpu": Scenario(GPU, round_trip=0.0005),
+    "gpu-sixteen": Scenario(GPU, clients=16, round_trip=0.0005),
+    "gpu-apart-sixteen": Scenario(GPU, clients=16, shared_cores=False, round_trip=0.001),
+}
