@@ -5,6 +5,7 @@ import os
 import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -17,6 +18,13 @@ from paceline_services.network.addresses import available_port
 from paceline_services.network.transport import open_channel
 
 _START_SECONDS = 900
+_PACKAGE_FOLDERS = ("client", "gateway", "verifier", "proposer", "engine", "services", "cli")
+
+
+def program_in(checkout: Path) -> Sequence[str]:
+    """The command that starts a service from another checkout's code."""
+    path = os.pathsep.join(str(checkout / each) for each in _PACKAGE_FOLDERS)
+    return "env", f"PYTHONPATH={path}", *CHILD_COMMAND
 
 
 class Services:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,11 @@ from typing import Any
 import click
 import numpy as np
 
-from benchmarks.processes import services
+from benchmarks.processes import program_in, services
 from benchmarks.tables import header, row, spread
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.commands.up import DEFAULT_DRAFT
-from paceline_cli.launch.local_stack import CHILD_COMMAND
 
-_PACKAGE_FOLDERS = ("client", "gateway", "verifier", "proposer", "engine", "services", "cli")
 _PROMPT = "Bob is 33 and lives in Paris. He likes chess and sailing. Describe him as JSON:\n"
 
 
@@ -45,11 +42,10 @@ async def timed(stub: Any, model: str, form: dict[str, str] | None) -> tuple[flo
 
 
 async def measure(model: str, other: Path, rounds: int) -> None:
-    path = os.pathsep.join(str(other / each) for each in _PACKAGE_FOLDERS)
     async with services() as running:
         verifiers = [
             running.verifier("here", model, []),
-            running.verifier("other", model, [], program=("env", f"PYTHONPATH={path}", *CHILD_COMMAND)),
+            running.verifier("other", model, [], program=program_in(other)),
         ]
         stub = await running.gateway(verifiers)
         header("Schema", "First token, ms", "More than the other", "Whole answer, ms", "More than the other")
