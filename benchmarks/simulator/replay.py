@@ -43,7 +43,7 @@ _END = (
     ReplayedModel.vocabulary_size - 1
 )  # replaces each answer's last token, so that its length is a surprise
 _VOCABULARY = Vocabulary(("a",), frozenset())
-_REQUESTS_A_CLIENT = 3  # at least
+_LEAST_REQUESTS = 10
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,12 @@ class Result:
 
 def simulate(scenario: Scenario, traces: list[Trace], *, speculate: bool = True, seed: int = 0) -> Result:
     chosen = [each for each in traces if not scenario.tasks or each.task in scenario.tasks]
-    requests = chosen * -(-_REQUESTS_A_CLIENT * scenario.clients // len(chosen))
+    padding = list(range(_END // 2, _END // 2 + scenario.padding))
+    chosen = [
+        replace(each, prompt=padding + each.prompt, answer=each.answer[: scenario.answer_tokens])
+        for each in chosen
+    ]
+    requests = chosen * -(-max(_LEAST_REQUESTS, 3 * scenario.clients) // len(chosen))
     simulation = _Simulation(scenario, requests, speculate, seed)
     with (
         patch.object(link, "compete", lambda ours, theirs: scenario.shared_cores),
@@ -84,7 +89,8 @@ class _Simulation:
         for draft in self._scenario.drafts:
             await self._start_proposer(draft)
             self._start(pool.follow(draft, ""))
-        speculator = Speculator([*local_providers(settings), remote_provider(pool)], cost, settings, metrics)
+        providers = [*local_providers(settings), remote_provider(pool)]
+        speculator = Speculator(providers, cost, ReplayedModel.vocabulary_size, settings, metrics)
         model = self._model(self._answer, cost, self._cores)
         loop = EngineLoop(model, cost, speculator, settings, lambda *_: nullcontext(), metrics)
         self._start(loop.run())

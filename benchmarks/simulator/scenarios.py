@@ -32,6 +32,8 @@ class Scenario:
     drafts: tuple[str, ...] = ("small",)  # each on a proposer of its own
     wrong_share: float = 0.0  # of the requests, from the first on, for which every guess is wrong
     tasks: tuple[str, ...] = ()  # empty for all
+    padding: int = 0  # tokens put before each prompt, which change no guess
+    answer_tokens: int = 1024  # answers end here at the latest, without notice
     max_tokens: int = 1024
     decode_only: bool = True  # with one client, time each answer from its first token
     settings: dict[str, object] = field(default_factory=dict)  # of the verifier
@@ -45,6 +47,8 @@ SCENARIOS = {
     "sixteen": Scenario(clients=16),
     "long": Scenario(tasks=_LONG),
     "long-short": Scenario(tasks=_LONG, max_tokens=10, decode_only=False),
+    "long-brief": Scenario(tasks=_LONG, answer_tokens=4, decode_only=False),
+    "4k-context": Scenario(padding=4000),
     "useless": Scenario(wrong_share=1.0, settings={"prompt_lookup": False}),
     "recovering": Scenario(wrong_share=0.25),
     "two-drafts": Scenario(drafts=("large", "small")),
@@ -53,6 +57,9 @@ SCENARIOS = {
     "own-cores-two-drafts": Scenario(shared_cores=False, drafts=("large", "small")),
     "far": Scenario(shared_cores=False, round_trip=0.05),
     "gpu": Scenario(GPU, round_trip=0.0005),
+    "gpu-16k-context": Scenario(GPU, padding=16_000, round_trip=0.0005),
+    "gpu-cpu-draft": Scenario(Machine(StepCost(0.04, 0.0004), _DRAFT), shared_cores=False, padding=1000),
     "gpu-sixteen": Scenario(GPU, clients=16, round_trip=0.0005),
     "gpu-apart-sixteen": Scenario(GPU, clients=16, shared_cores=False, round_trip=0.001),
+    "gpu-far-crowd": Scenario(GPU, clients=48, shared_cores=False, round_trip=0.01),
 }

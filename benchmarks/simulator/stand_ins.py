@@ -48,7 +48,7 @@ class ReplayedModel:
         noise = (
             _STALL_FACTOR if self._dice.random() < _STALL_CHANCE else self._dice.lognormvariate(0, _JITTER)
         )
-        seconds = self._cost.of(spans)
+        seconds = self._cost.seconds_of(spans)
         # A long step averages the noise out.
         asyncio.get_running_loop().charge(self._processor, seconds + (noise - 1) * self._cost.floor)
         return [

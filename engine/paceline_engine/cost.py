@@ -14,7 +14,9 @@ _SHARPNESS = 8  # of the roofline's corner
 _UNHIDDEN = 0.1  # the part of a row's arithmetic that does not overlap with reading the weights
 _TILE_OVERHEAD = 0.25  # what an empty row of a tile costs, against a used one
 
-_LEARNED = ("floor", "per_row", "per_cached", "per_attended")
+# Attention is learned only from steps of which it is at least this part. Otherwise its terms would grow to
+# explain any other cost that rises with the batch.
+_LEAST_ATTENTION_SHARE = 0.1
 _LEARNING_RATE, _FASTEST_LEARNING = 0.15, 0.5
 _LARGEST_SURPRISE = 0.5  # in log time, so that one stall cannot rewrite the model
 _PROBE_ROWS = 24
@@ -41,7 +43,7 @@ class StepCost:
         """For decoding sequences of these lengths."""
         return replace(self, cached=sum(contexts), context=sum(contexts) / max(1, len(contexts)))
 
-    def of(self, spans: Collection[Span]) -> float:
+    def seconds_of(self, spans: Collection[Span]) -> float:
         """Seconds for exactly this step."""
         return self._at_spans(spans).seconds(_rows(spans))
 
@@ -50,7 +52,7 @@ class StepCost:
         empty = -rows % self.tile_rows
         computing = (rows + _TILE_OVERHEAD * empty) * self.per_row
         products = reading * (1 + (computing / reading) ** _SHARPNESS) ** (1 / _SHARPNESS)
-        return float(products + self.cached * self.per_cached + rows * self.context * self.per_attended)
+        return float(products + self._attention(rows))
 
     @property
     def row_seconds(self) -> float:
@@ -68,7 +70,7 @@ class StepCost:
 
     def prefill_rows(self, seconds: float, start: int = 0) -> int:
         """The inverse of `prefill_seconds`."""
-        first = self.per_row + self.per_attended * start
+        first, seconds = self.per_row + self.per_attended * start, max(0.0, seconds)
         return int(2 * seconds / (first + math.sqrt(first**2 + 2 * self.per_attended * seconds)))
 
     def observe(self, spans: Collection[Span], seconds: float) -> None:
@@ -78,7 +80,10 @@ class StepCost:
         surprise = max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, math.log(max(seconds, 1e-9) / predicted)))
         # A long step has averaged the noise out, and counts for more.
         correction = surprise * min(_FASTEST_LEARNING, _LEARNING_RATE * predicted / self.floor)
-        for term in _LEARNED:
+        terms = ["floor", "per_row"]
+        if step._attention(rows) >= _LEAST_ATTENTION_SHARE * predicted:
+            terms += ["per_cached", "per_attended"]
+        for term in terms:
             value = getattr(self, term)
             setattr(step, term, value * 1.01)
             share = math.log(step.seconds(rows) / predicted, 1.01)
@@ -88,6 +93,9 @@ class StepCost:
     def _at_spans(self, spans: Collection[Span]) -> "StepCost":
         attended = sum(len(span.tokens) * (span.start + span.end) / 2 for span in spans)
         return replace(self, cached=sum(span.start for span in spans), context=attended / _rows(spans))
+
+    def _attention(self, rows: float) -> float:
+        return self.cached * self.per_cached + rows * self.context * self.per_attended
 
     def _reading(self, rows: float) -> float:
         """More rows read more experts, as if each row chose its own at random."""

@@ -51,5 +51,5 @@ class Runner:
         return StepOutput(logits, batch.span_outputs)
 
     def step(self, spans: Sequence[Span], requests: Sequence[SampleRequest], moves: Moves) -> list[Samples]:
-        """`run`, and then the backend's sampler, with one request for each span."""
+        """`run`, with each span's logits handed to the backend's sampler under that span's request."""
         return self.backend.sample(self.run(spans, moves), requests)

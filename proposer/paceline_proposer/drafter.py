@@ -10,7 +10,7 @@ from itertools import zip_longest
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import PageAllocator
 from paceline_engine.cost import StepCost
-from paceline_engine.drafting.session import Options, Session
+from paceline_engine.drafting.session import DraftSession, Options
 from paceline_engine.grammar.masks import Grammars
 from paceline_engine.runner import Runner
 from paceline_engine.settings import EngineSettings
@@ -30,7 +30,7 @@ _MASK_WAIT_ALONE, _MASK_WAIT_SHARED = 0.05, 0.003
 class ScheduledSession:
     """A session, and the verifier's stream that it belongs to."""
 
-    session: Session
+    session: DraftSession
     stream: Hashable
     # Called when the session has a tree to send, and when the drafter has dropped it.
     deliver: Callable[[], None]
@@ -64,8 +64,8 @@ class Drafter:
         self._steps = 0
         metrics.watch(self.allocator, self.sessions)
 
-    def new_session(self, options: Options, target_vocabulary: int) -> Session:
-        return Session(self.runner, self.allocator, options, target_vocabulary)
+    def new_session(self, options: Options, target_vocabulary: int) -> DraftSession:
+        return DraftSession(self.runner, self.allocator, options, target_vocabulary)
 
     def close(self, scheduled: ScheduledSession) -> None:
         scheduled.session.close()

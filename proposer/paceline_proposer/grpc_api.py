@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from paceline.internal.v1 import draft_pb2 as pb
+from paceline_proposer.drafter import Drafter
 from paceline_proposer.handshake import Call, negotiate
 from paceline_proposer.metrics import ProposerMetrics
 from paceline_proposer.stream import Stream
@@ -67,13 +68,17 @@ class ProposerApi:
         drafters = self._worker.drafters.values()
         return pb.Load(
             sessions=sum(len(drafter.sessions) for drafter in drafters),
-            costs={
-                drafter.name: pb.StepCost(
-                    floor_seconds=drafter.cost.floor,
-                    row_seconds=drafter.cost.per_row,
-                    cached_token_seconds=drafter.cost.per_cached,
-                    attended_token_seconds=drafter.cost.per_attended,
-                )
-                for drafter in drafters
-            },
+            costs={drafter.name: _step_cost(drafter) for drafter in drafters},
         )
+
+
+def _step_cost(drafter: Drafter) -> pb.StepCost:
+    cost = drafter.cost.at([each.session.slots_needed for each in drafter.sessions])
+    terms = pb.StepCostTerms(
+        weights_seconds=cost.floor,
+        row_seconds=cost.per_row,
+        cached_token_seconds=cost.per_cached,
+        attended_token_seconds=cost.per_attended,
+    )
+    floor = cost.floor + cost.cached * cost.per_cached
+    return pb.StepCost(floor_seconds=floor, row_seconds=cost.row_seconds, terms=terms)

@@ -30,10 +30,19 @@ def test_long_contexts_are_learned_without_changing_what_short_ones_cost():
     truth, cost = StepCost(0.1, 0.01, 1e-5, 2e-6), StepCost(0.1, 0.01, 3e-6, 4e-7)
     steps = [step(1), step(40), step(1, 20_000), step(8, 20_000), step(1, 4000, 8), step(200, 9000)]
     for spans in steps * 60:
-        cost.observe(spans, truth.of(spans))
-    assert truth.of(step(1, 20_000)) == pytest.approx(0.34, rel=0.01)
-    assert [cost.of(spans) for spans in steps] == pytest.approx(
-        [truth.of(spans) for spans in steps], rel=0.05
+        cost.observe(spans, truth.seconds_of(spans))
+    assert truth.seconds_of(step(1, 20_000)) == pytest.approx(0.34, rel=0.01)
+    assert [cost.seconds_of(spans) for spans in steps] == pytest.approx(
+        [truth.seconds_of(spans) for spans in steps], rel=0.05
+    )
+
+
+def test_a_cost_for_each_sequence_is_not_mistaken_for_attention():
+    truth, cost = StepCost(0.08, 0.006, 4e-6, 3e-7), StepCost(0.08, 0.006, 4e-6, 3e-7)
+    for spans in [step(1, 100), step(1, 100, 16), step(64)] * 2000:
+        cost.observe(spans, truth.seconds_of(spans) + 0.003 * len(spans))
+    assert (cost.per_cached, cost.per_attended) == pytest.approx(
+        (truth.per_cached, truth.per_attended), rel=0.1
     )
 
 
@@ -42,7 +51,7 @@ def test_a_prefill_chunk_takes_the_time_that_it_was_sized_for(start):
     cost = StepCost(0.01, 0.001, per_attended=1e-6)
     rows = cost.prefill_rows(2.0, start)
     assert cost.prefill_seconds(rows, start) <= 2.0 < cost.prefill_seconds(rows + 1, start)
-    assert cost.of(step(rows, start)) == pytest.approx(2.0, rel=0.02)
+    assert cost.seconds_of(step(rows, start)) == pytest.approx(2.0, rel=0.02)
 
 
 @pytest.mark.parametrize("seconds", [0, 1000])

@@ -180,28 +180,6 @@ async def test_a_batch_spends_less_on_catching_up_than_its_drafts_can_save(tiny,
         assert 0 < read * row_seconds < 9 / 4  # a quarter of the time that plain decoding takes
 
 
-async def test_a_sequence_sits_out_a_step_while_its_draft_is_made_and_is_not_asked_twice(tiny, monkeypatch):
-    resting, gather = [], Speculator.gather
-
-    async def watched(self, *batch):
-        resting.append(await gather(self, *batch))
-        return resting[-1]
-
-    monkeypatch.setattr(Speculator, "gather", watched)
-    monkeypatch.setattr(StepCost, "free_rows", 1)
-    async with scripted(step_seconds=0.01) as proposer, adaptive(tiny(), proposer) as stack:
-        plain = await stack.plain(PROMPT, max_tokens=60)
-        proposer.script = up_to_the_limit(PROMPT + plain.tokens)
-        neighbours = stack.stream([1], n=2, max_tokens=400, ignore_eos=True, speculation=False)
-        await neighbours.read()
-        answer = await stack.generate(PROMPT, max_tokens=60)
-        neighbours.cancel()
-    assert (answer.output, any(resting)) == (plain.output, True)
-    assert answer.speculation.accepted_tokens > 20
-    lengths = [len(asked.context) for asked in proposer.asked if not asked.is_probe]
-    assert len(lengths) == len(set(lengths))
-
-
 async def test_a_draft_may_be_named_before_its_proposer_has_answered(tiny):
     async with scripted() as gone:
         pass

@@ -29,7 +29,7 @@ async def test_whole_pages_of_an_earlier_request_are_reused_and_change_no_token(
 
 async def test_verifier_and_proposer_share_a_prefix_only_under_one_salt(tiny, monkeypatch):
     # How many rows go to n-gram lookahead depends on the measured cost of a step.
-    monkeypatch.setattr("paceline_engine.drafting.session.Session._ngram_lookahead", lambda *_: [])
+    monkeypatch.setattr("paceline_engine.drafting.session.DraftSession._ngram_lookahead", lambda *_: [])
     async with fixed_drafting(tiny(), tiny(), speculative_width=1) as stack:
 
         async def run(salt):

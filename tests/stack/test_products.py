@@ -49,10 +49,10 @@ async def test_a_huge_prediction_is_tokenized_in_part_and_indexed_once_for_all_c
         for kind, init in built.items():
             monkeypatch.setattr(kind, "__init__", lambda *arguments, init=init: init(*arguments))
         with ExitStack() as cleanup:
-            sequences, openers = await loaded.admit(verifier_pb2.GenerateRequest(request=asked), cleanup)
-        for opener in openers.values():
+            sequences, factories = await loaded.admit(verifier_pb2.GenerateRequest(request=asked), cleanup)
+        for factory in factories.values():
             for sequence in sequences:
-                opener("source", sequence, Calibration())
+                factory("source", sequence, Calibration())
     assert sequences[0].request.prediction == expected
     assert max(map(len, read)) <= 100
     assert [call.args[1] for call in built[NgramIndex].call_args_list] == [(1, 2, 3), expected]

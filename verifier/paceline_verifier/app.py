@@ -107,7 +107,7 @@ class Verifier:
         target = Target(settings.model, checkpoint.vocabulary, size, placement, settings.drafts)
         proposers = Proposers(target, settings.max_draft_wait, metrics, self._credentials)
         providers = local_providers(settings) + ([remote_provider(proposers)] if settings.proposers else [])
-        speculator = Speculator(providers, cost, settings, metrics)
+        speculator = Speculator(providers, cost, size, settings, metrics)
         loop = EngineLoop(runner, cost, speculator, settings, self._lifecycle.watching, metrics)
         self._lifecycle.at_drain_end.append(partial(loop.hand_back, "the verifier is shutting down"))
         places = Places(settings.engine.max_num_seqs + settings.max_waiting_requests, loop.scheduler, metrics)

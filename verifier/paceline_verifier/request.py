@@ -1,4 +1,4 @@
-"""One choice of a request after admission: tokenized, checked, and with every option resolved."""
+"""One choice of a request (n choices give n Requests) after admission: tokenized, checked and resolved."""
 
 from dataclasses import dataclass, field
 

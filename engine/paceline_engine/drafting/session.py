@@ -29,7 +29,7 @@ class Options:
     salt: str
 
 
-class Session:
+class DraftSession:
     """Each step is `plan`, the forward pass, then `absorb`.
 
     The KV slots hold the context's window, and after it the tree's nodes that have been run.
@@ -44,16 +44,12 @@ class Session:
         self._target_vocabulary = target_vocabulary
         self.table = PageTable(allocator, options.salt)
         self.goal: Goal | None = None
-        self._context: list[int] = []
+        self.length = 0  # of the context
         self._window: list[int] = []  # the end of the context that the draft reads
         self._matcher: NgramMatcher | None = None
         self._root = Node(0)
         self._run: list[Node] = []
         self._growing: list[Node] = []  # the nodes of the planned step
-
-    @property
-    def length(self) -> int:
-        return len(self._context)
 
     @property
     def backlog(self) -> int:
@@ -73,9 +69,8 @@ class Session:
         if self._grammar:
             self._grammar.push(output)
         # A token that only the target has cannot be embedded. Reading id 0 instead only worsens the guess.
-        readable = [token if 0 <= token < self._runner.vocabulary_size else 0 for token in tokens]
-        self._context += readable
-        self._window += readable
+        self._window += [token if 0 <= token < self._runner.vocabulary_size else 0 for token in tokens]
+        self.length += len(tokens)
         self._move_root(tokens, reuse=goal.reuses_nodes)
 
         limit = self._runner.max_model_len
@@ -179,7 +174,7 @@ class Session:
         self._run = [self._run[index] for index in kept]
 
     def _restart(self, window: int) -> None:
-        self._window = self._window[-window:]
+        self._window, self._matcher = self._window[-window:], None
         self._forget()
 
     def _forget(self) -> None:
@@ -202,8 +197,8 @@ class Session:
         most = min(most, self.goal.limits.max_depth - 1 - tip.depth)
         if most <= 0 or not self.goal.reuses_nodes:
             return []
-        self._matcher = self._matcher or NgramMatcher(self._context, NgramIndex(self._context))
-        matched, tokens = self._matcher.continuation(self._context, most, tip.path)
+        self._matcher = self._matcher or NgramMatcher(self._window, NgramIndex(self._window))
+        matched, tokens = self._matcher.continuation(self._window, most, tip.path)
         chain = [tip]
         for token in tokens[: _LOOKAHEAD_TOKENS[min(matched, len(_LOOKAHEAD_TOKENS) - 1)]]:
             chain.append(Node(token, parent=chain[-1]))

@@ -54,5 +54,9 @@ class Samples:
             raise
 
     def logprob(self, row: int, token: int, alternatives: int) -> Logprob:
-        """Negative rows are those before the sampled ones, in a prompt. Raises UnusableLogits."""
+        """Raises UnusableLogits."""
         return logprob_of(token, self._logits[self._first + row], alternatives)
+
+    def prompt_logprob(self, index: int, token: int, alternatives: int) -> Logprob:
+        """Of the token after the span's token `index`, in a span that has logits for all its tokens."""
+        return logprob_of(token, self._logits[index], alternatives)

@@ -12,9 +12,9 @@ def queue(scheduler, allocator, *lengths):
     return sequences
 
 
-def step(scheduler, prefill_tokens=1000, resting=()):
+def step(scheduler, prefill_tokens=1000):
     scheduler.remove_finished()
-    plan = scheduler.plan(prefill_tokens, resting)
+    plan = scheduler.plan(prefill_tokens)
     for sequence, count in plan.items():
         sequence.table.fill(sequence.tokens, sequence.table.cached + count)
         if not sequence.uncached:
@@ -28,7 +28,7 @@ def test_a_long_prompt_is_read_in_chunks_beside_decoding():
     assert step(scheduler) == {short: 4, long: 12}
     assert step(scheduler) == {short: 1, long: 15}
     assert step(scheduler, prefill_tokens=5) == {short: 1, long: 5}
-    assert step(scheduler, resting={short}) == {long: 8}
+    assert step(scheduler) == {short: 1, long: 8}
 
 
 def test_a_short_prompt_gets_past_a_long_one_which_keeps_half_of_the_rows():

@@ -23,7 +23,7 @@ from paceline_verifier.outputs.processor import OutputProcessor
 from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.remote.proposers import Proposers
-from paceline_verifier.speculation.speculator import Openers
+from paceline_verifier.speculation.speculator import SourceFactories
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Loaded:
 
     async def admit(
         self, call: verifier_pb2.GenerateRequest, cleanup: ExitStack
-    ) -> tuple[list[Sequence], Openers]:
+    ) -> tuple[list[Sequence], SourceFactories]:
         """A sequence for each choice, with any delivered tokens replayed. Raises RequestError.
 
         The caller closes `cleanup` when the request ends.
@@ -54,12 +54,12 @@ class Loaded:
         in_thread = partial(self.threads.run, call.tenant, long=is_long(call.request))
         try:
             compiled = await compile_grammar(self.grammars, call, cleanup, in_thread)
-            sequences, openers = await in_thread(partial(self._prepare, call, sources, compiled))
+            sequences, factories = await in_thread(partial(self._prepare, call, sources, compiled))
             if resuming:
                 await replay_grammars(sequences, call.resume)
                 size = self.loop.runner.vocabulary_size
                 await in_thread(partial(replay, sequences, call.resume, size))
-            return sequences, openers
+            return sequences, factories
         except RequestError as error:
             if resuming and error.status is grpc.StatusCode.INVALID_ARGUMENT:  # the first verifier took it
                 raise cannot_continue(error.message) from error
@@ -109,6 +109,6 @@ class Loaded:
 
     def _prepare(
         self, call: verifier_pb2.GenerateRequest, sources: set[str], compiled: Compiled | None
-    ) -> tuple[list[Sequence], Openers]:
+    ) -> tuple[list[Sequence], SourceFactories]:
         choices = self.admission.admit(call, sources, compiled)
         return self.sequences(choices), self.loop.speculator.prepare(choices[0])

@@ -52,10 +52,10 @@ class VerifierApi:
                     raise unavailable("the verifier is shutting down")
                 if not self._lifecycle.alive:
                     raise unavailable("the verifier has stalled")
-                sequences, openers = prepared
+                sequences, factories = prepared
                 responses = Responses(sequences, call, loaded.token_bytes)
                 queued = loaded.loop.scheduler.crowded
-                with loaded.loop.generating(sequences, openers), summarizing(record, sequences):
+                with loaded.loop.generating(sequences, factories), summarizing(record, sequences):
                     terms = admitted(sequences[0].request, loaded.fingerprint)
                     await responses.send(context.write, terms, queued=queued)
         except RequestError as error:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from paceline_engine.batch import Span
 from paceline_engine.grammar.masks import Grammar
 from paceline_engine.grammar.protocol import CompilerBusy, GrammarError
 from paceline_engine.sampling.logprobs import Logprob
@@ -120,11 +121,13 @@ class Committer:
             sequence.fail(Cause.SLOW_READER, problem)
 
 
-def score_prompt(sequence: Sequence, end: int, samples: Samples) -> None:
-    """Records the prompt's logprobs from a prefill step that ended before position `end`."""
+def score_prompt(sequence: Sequence, span: Span, samples: Samples) -> None:
+    """Records the logprobs of the prompt's tokens that follow those of a prefill span."""
     prompt, alternatives = sequence.request.prompt, sequence.request.prompt_logprobs or 0
-    places = range(len(sequence.prompt_logprobs), min(end + 1, len(prompt)))
-    sequence.prompt_logprobs += [samples.logprob(at - end, prompt[at], alternatives) for at in places]
+    sequence.prompt_logprobs += [
+        samples.prompt_logprob(at - 1 - span.start, prompt[at], alternatives)
+        for at in range(len(sequence.prompt_logprobs), min(span.end + 1, len(prompt)))
+    ]
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation.draft import Draft
-from paceline_verifier.speculation.speculator import Openers, Speculator
+from paceline_verifier.speculation.speculator import SourceFactories, Speculator
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class _Work:
 
 
 class EngineLoop:
-    """All state changes happen on the event loop, between forward passes. Only those run in a thread."""
+    """Runs on the event loop. It awaits one thread for the forward pass, and for a prompt's logprobs."""
 
     def __init__(
         self,
@@ -75,12 +75,12 @@ class EngineLoop:
         metrics.kv_usage.set_function(lambda: self.allocator.used / self.allocator.total)
 
     @contextmanager
-    def generating(self, sequences: list[Sequence], openers: Openers) -> Iterator[None]:
+    def generating(self, sequences: list[Sequence], factories: SourceFactories) -> Iterator[None]:
         """Runs a request's sequences. Leaving the block early aborts them, at the end of the running step."""
         for sequence in sequences:
             if not sequence.finish_reason:
                 self.scheduler.add(sequence)
-                self.speculator.add(sequence, openers)
+                self.speculator.add(sequence, factories)
         self._has_work.set()
         try:
             yield
@@ -109,10 +109,10 @@ class EngineLoop:
         scheduler, decoding = self.scheduler, self.scheduler.decoding()
         seconds = _PREFILL_SECONDS_SHARED if decoding else _PREFILL_SECONDS_ALONE
         prefill = max(self._cost.prefill_rows(seconds, scheduler.prefill_start()), 4 * self._cost.free_rows)
-        sitting_out = await self.speculator.gather(decoding, min(prefill, scheduler.prefill_backlog()))
+        await self.speculator.gather(decoding, min(prefill, scheduler.prefill_backlog()))
 
         preemptions = scheduler.preemptions
-        plan = scheduler.plan(prefill, sitting_out)
+        plan = scheduler.plan(prefill)
         self._metrics.preemptions.inc(scheduler.preemptions - preemptions)
         if not plan:
             return []
@@ -123,7 +123,7 @@ class EngineLoop:
 
         await _announce(plan)
         step = [_work(sequence, count, drafts.get(sequence, _NO_DRAFT)) for sequence, count in plan.items()]
-        self.speculator.step_started(plan, drafts, self._cost.of([work.span for work in step]))
+        self.speculator.step_started(plan, drafts, self._cost.seconds_of([work.span for work in step]))
         return step
 
     async def _run(self, step: list[_Work]) -> None:
@@ -161,10 +161,10 @@ class EngineLoop:
             sequence.table.fill(sequence.tokens, work.span.trunk)
             if sequence.scoring and not sequence.finish_reason:
                 with contained(sequence):
-                    await self._in_thread(partial(score_prompt, sequence, work.span.end, samples), [work])
+                    await self._in_thread(partial(score_prompt, sequence, work.span, samples), [work])
             if not (sequence.uncached or sequence.finish_reason or sequence in self._committer.pending):
                 due[sequence] = work.draft, samples
-        seconds = self._cost.of([work.span for work in step])
+        seconds = self._cost.seconds_of([work.span for work in step])
         await self._committer.commit(due, seconds, alone=self.scheduler.one_request)
 
     async def _in_thread(self, function: Callable[[], T], step: list[_Work]) -> T:
@@ -205,7 +205,7 @@ async def _announce(sequences: Iterable[Sequence]) -> None:
 def _work(sequence: Sequence, count: int, draft: Draft) -> _Work:
     """For `count` of the sequence's uncached tokens, and then the draft."""
     start, tree = sequence.table.cached, draft.tree
-    paths = tree.paths() if count == sequence.uncached or sequence.scoring else []
+    paths = tree.paths() if count == sequence.uncached else []
     tokens = [*sequence.tokens[start : start + count], *tree.tokens]
     span = Span(tokens, start, sequence.table.pages, tree.parents, count if sequence.scoring else len(paths))
     request = SampleRequest(sequence.request.sampling, sequence.processors, start + count, paths)

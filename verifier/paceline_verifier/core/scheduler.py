@@ -1,7 +1,7 @@
 """Which sequences run in the next step, and with how many of their known tokens."""
 
 from collections import Counter, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from itertools import chain
 
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
@@ -75,13 +75,11 @@ class Scheduler:
             rows += first.uncached if first.table.reach >= len(first.tokens) else 0
         return min(rows, self.max_tokens)
 
-    def plan(self, prefill_tokens: int, sitting_out: Collection[Sequence] = ()) -> dict[Sequence, int]:
+    def plan(self, prefill_tokens: int) -> dict[Sequence, int]:
         """Reserves pages for all known tokens. Decoding goes first; prefill gets at most `prefill_tokens`."""
         squeezed = self._keep_running()
         self._admit(passed_over=squeezed)
-        plan = {
-            sequence: 1 for sequence in self.running if sequence.uncached == 1 and sequence not in sitting_out
-        }
+        plan = {sequence: 1 for sequence in self.running if sequence.uncached == 1}
         left = min(prefill_tokens, self.max_tokens - len(plan))
         reading = _by_tenant(each for each in self.running if each.uncached > 1 and not _awaits_leader(each))
         # Tenants with the least to prefill go first, so that the rest of their shares goes to the others.

@@ -18,7 +18,7 @@ class Guess:
     tree: Tree
     chances: Sequence[float]  # of each node's acceptance, given its parent's
     drawn_from: Sequence[Distribution] = ()  # for each node, if the tree was drawn for rejection sampling
-    secondary: bool = False  # see DraftSource.secondary
+    secondary: bool = False  # discounted wherever a draft model also guesses, as that has read the same text
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,32 +9,28 @@ from paceline_verifier.settings import VerifierSettings
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Progress:
+class SequenceState:
     """One sequence of the batch."""
 
-    length: int
     produced: int
     remaining: int  # of max_tokens
     max_depth: int
-    prefilled: int = 0  # the prompt's tokens that were not in the prefix cache
     greedy: bool = True
-    sampling: bool = True  # the step gives it a token; false in the middle of a prefill
-    sat_out: bool = False  # it was left out of the last step, while its draft was made
+    gets_token: bool = True  # from this step; false in the middle of a prefill
     values: Sequence[float] = ()  # of the draft nodes that it has already, best first
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Offer:
+class Quote:
     """What a draft model would cost one sequence now, and what it has done for it so far."""
 
-    host: Hashable  # drafts on one host take turns
+    host: Hashable  # where it would run
     cost: StepCost  # of the draft's steps
     overhead: float = 0.0  # seconds of network and queueing for each request
     competes: bool = False  # for the target's cores or GPU
     works_ahead: bool = True  # it can draft while the target's step runs
     backlog: int = 1  # tokens that it must read before it can guess
-    skipped: int = 0  # tokens at the context's start that it was told not to read
-    answered: bool = False  # it has been asked at this very length
+    context: int = 0  # tokens that it would attend to
     has_tree_ahead: bool = False
 
 
@@ -43,9 +39,9 @@ class Candidate:
     """A draft model that a sequence could ask."""
 
     index: int  # in `Snapshot.sequences`
-    sequence: Progress
+    sequence: SequenceState
     draft: str
-    offer: Offer
+    quote: Quote
     acceptance: float  # of the draft's first guesses, over the last few dozen tokens
     lasting_acceptance: float  # over the last few hundred
     calibration: Sequence[float] = ()
@@ -60,9 +56,14 @@ class Candidate:
 class Snapshot:
     settings: VerifierSettings
     cost: StepCost  # of the target's step, at these sequences' contexts
-    sequences: Sequence[Progress]
+    sequences: Sequence[SequenceState]
     candidates: Sequence[Candidate]
     prefill_rows: int = 0  # that other requests will add to the step
+
+    @property
+    def rows(self) -> int:
+        """Of the step, without drafts."""
+        return len(self.sequences) + self.prefill_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,5 +75,4 @@ class Order:
     shape: tuple[int, int]  # the depth and width to use if the shape must be fixed in advance
     seconds: float  # how long to wait for the tree; or, when drafting ahead, how long the draft may work
     max_catch_up: int = 0  # the most context that the draft may read; 0 for all
-    afresh: bool = False  # it must read the whole context again, including what it skipped
     probe: bool = False  # only to measure acceptance

@@ -15,19 +15,20 @@ from paceline_verifier.sequence import Sequence
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation import budget, policy
 from paceline_verifier.speculation.draft import Draft, merge
-from paceline_verifier.speculation.snapshot import Candidate, Order, Progress, Snapshot
-from paceline_verifier.speculation.source import DraftSource, Opener, Provider
+from paceline_verifier.speculation.snapshot import Candidate, Quote, SequenceState, Snapshot
+from paceline_verifier.speculation.source import DraftSource, ModelSource, Provider, SourceFactory
 
 log = logging.getLogger(__name__)
 
-Openers = Mapping[Provider, Opener]
+SourceFactories = Mapping[Provider, SourceFactory]
+_Quotes = dict[tuple[int, str], tuple[ModelSource, Quote]]  # by the sequence's index and the source's name
 
 
 @dataclass
 class _Sources:
     """Of one sequence."""
 
-    openers: Openers
+    factories: SourceFactories
     opened: dict[str, DraftSource] = field(default_factory=dict)
 
 
@@ -35,30 +36,36 @@ class Speculator:
     """Each round, the loop calls `gather`, `choose`, `step_started`, `step_ended` and `committed`."""
 
     def __init__(
-        self, providers: list[Provider], cost: StepCost, settings: VerifierSettings, metrics: VerifierMetrics
+        self,
+        providers: list[Provider],
+        cost: StepCost,
+        vocabulary_size: int,
+        settings: VerifierSettings,
+        metrics: VerifierMetrics,
     ) -> None:
         self._providers = providers
         self._cost = cost
+        self._vocabulary_size = vocabulary_size
         self._settings = settings
         self._metrics = metrics
         self._fixed = settings.speculation_budget == "fixed"
         self._state = policy.State()
         self._calibrations: defaultdict[policy.Kind, Calibration] = defaultdict(Calibration)
         self._sources: dict[Sequence, _Sources] = {}
-        self._sat_out: set[Sequence] = set()
+        self._drafts: dict[Sequence, Draft] = {}  # this round's, as far as they have been merged
         self._waited = 0.0  # seconds, for this round's drafts
         self._token_seconds = 0.0  # what a token would cost without drafts, in the latest step
 
     def source_names(self) -> set[str]:
         return {name for provider in self._providers for name in provider.names()}
 
-    def prepare(self, request: Request) -> Openers:
+    def prepare(self, request: Request) -> SourceFactories:
         """The work that a request's choices share. It can be long, and may run in any thread."""
         providers = self._providers if request.max_depth else []
-        return {provider: opener for provider in providers if (opener := provider.prepare(request))}
+        return {provider: factory for provider in providers if (factory := provider.prepare(request))}
 
-    def add(self, sequence: Sequence, openers: Openers) -> None:
-        self._sources[sequence] = _Sources(openers)
+    def add(self, sequence: Sequence, factories: SourceFactories) -> None:
+        self._sources[sequence] = _Sources(factories)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.request.counted:
@@ -67,36 +74,39 @@ class Speculator:
         for source in self._sources.pop(sequence).opened.values():
             source.close()
 
-    async def gather(self, decoding: list[Sequence], prefill_rows: int) -> Collection[Sequence]:
-        """Requests the next step's drafts, and waits. Returns the sequences that sit the step out."""
+    async def gather(self, decoding: list[Sequence], prefill_rows: int) -> None:
+        """Requests the next step's drafts from draft models, and waits for them."""
         self._waited = 0.0
         self._open_sources(decoding)
-        progress = [self._progress(each, self._merged(each).values) for each in decoding]
-        snapshot = self._snapshot(decoding, progress, prefill_rows)
-        if not snapshot.candidates:
-            self._sat_out = set()
-            return ()
-        plan = policy.plan(snapshot, self._state)
-        _log_changes(snapshot, self._state, plan.state)
-        self._state, self._sat_out = plan.state, {decoding[index] for index in plan.sitting_out}
+        if not (quotes := self._quotes(decoding)):
+            return
+        self._drafts = {each: self._merged(each) for each in decoding}
+        states = [_state_of(each, draft.values) for each, draft in self._drafts.items()]
+        snapshot, before = self._snapshot(decoding, states, quotes, prefill_rows), self._state
+        orders, self._state = policy.plan(snapshot, before)
+        _log_changes(snapshot, before, self._state)
+        if not orders:
+            return
 
-        awaited: dict[DraftSource, asyncio.Future[None]] = {}
-        seconds = 0.0
-        for order in plan.orders:
-            source = self._source_for(order, decoding)
+        awaited = {}
+        for order in orders:
+            source, _ = quotes[order.candidate.index, order.candidate.draft]
             if order.probe:
                 source.calibration.age()
-            answered = source.request(order)
-            if source.sequence not in self._sat_out:
-                awaited[source], seconds = answered, max(seconds, order.seconds)
-        if awaited:
-            await self._wait(awaited, seconds)
-        return self._sat_out
+            awaited[source] = source.request(order)
+        start = time.monotonic()
+        await asyncio.wait(awaited.values(), timeout=max(order.seconds for order in orders))
+        self._waited, self._drafts = time.monotonic() - start, {}
+        self._metrics.draft_wait.observe(self._waited)
+        self._metrics.spent.inc(self._waited)
+        for source in awaited:
+            source.on_wait_over()
 
     def choose(self, plan: Mapping[Sequence, int], spare_rows: int) -> dict[Sequence, Draft]:
         """The nodes that are worth verifying beside the plan's rows, at most `spare_rows` in all."""
         decoding = [each for each in plan if each.decoding]
-        drafts = [self._merged(each) for each in decoding]
+        drafts = [self._drafts.get(each) or self._merged(each) for each in decoding]
+        self._drafts = {}
         values = [draft.values for draft in drafts]
         if not any(values):
             return {}
@@ -116,9 +126,12 @@ class Speculator:
             self._token_seconds = self._cost_at(drafts).seconds(len(drafts)) / len(drafts)
         running = list(plan)
         self._open_sources(running)
-        progress = [self._progress(each, sampling=plan[each] == each.uncached) for each in running]
-        for order in policy.plan_ahead(self._snapshot(running, progress), self._state, seconds):
-            source = self._source_for(order, running)
+        quotes = self._quotes(running)
+        if not any(policy.may_work_ahead(quote, self._settings) for _, quote in quotes.values()):
+            return
+        states = [_state_of(each, gets_token=plan[each] == each.uncached) for each in running]
+        for order in policy.plan_ahead(self._snapshot(running, states, quotes), self._state, seconds):
+            source, _ = quotes[order.candidate.index, order.candidate.draft]
             source.request_ahead(order, drafts.get(source.sequence, Draft()).tree)
 
     def step_ended(self, seconds: float) -> None:
@@ -126,7 +139,10 @@ class Speculator:
 
     def committed(self, sequence: Sequence, tokens: list[int]) -> None:
         for source in self._sources[sequence].opened.values():
-            source.on_commit(tokens)
+            try:
+                source.on_commit(tokens)
+            except Exception:
+                self._drop(source)
         self._metrics.saved.inc((len(tokens) - 1) * self._token_seconds)
 
     def _open_sources(self, sequences: list[Sequence]) -> None:
@@ -134,67 +150,74 @@ class Speculator:
         names = {provider: provider.names() for provider in self._providers}
         for sequence in sequences:
             request, sources = sequence.request, self._sources[sequence]
-            for provider, opener in sources.openers.items():
+            for provider, factory in sources.factories.items():
                 for name in names[provider]:
                     if name not in sources.opened and request.may_use(name):
                         calibration = self._calibrations[name, request.sampling.greedy]
-                        sources.opened[name] = opener(name, sequence, calibration)
+                        sources.opened[name] = factory(name, sequence, calibration)
 
     def _usable(self, sequence: Sequence) -> Collection[DraftSource]:
         return self._sources[sequence].opened.values() if sequence.max_depth else ()
 
     def _merged(self, sequence: Sequence) -> Draft:
-        guesses = [source.propose() for source in self._usable(sequence)]
+        guesses = []
+        for source in self._usable(sequence):
+            try:
+                guess = source.propose()
+                if not all(0 <= token < self._vocabulary_size for token in guess.tree.tokens):
+                    raise ValueError("it guessed a token that the model lacks")
+                guesses.append(guess)
+            except Exception:
+                self._drop(source)
         return merge(guesses, sequence.max_depth, keep_all=self._fixed) if guesses else Draft()
 
-    def _progress(
-        self, sequence: Sequence, values: tuple[float, ...] = (), sampling: bool = True
-    ) -> Progress:
-        return Progress(
-            length=len(sequence.tokens),
-            produced=sequence.produced,
-            remaining=sequence.remaining,
-            max_depth=sequence.max_depth,
-            prefilled=len(sequence.request.prompt) - (sequence.cached_tokens or 0),
-            greedy=sequence.request.sampling.greedy,
-            sampling=sampling,
-            sat_out=sequence in self._sat_out,
-            values=values,
+    def _drop(self, source: DraftSource) -> None:
+        """Replaces a source that has raised with one that never guesses."""
+        log.exception(
+            "request %s goes on without the draft source %s", source.sequence.request.id, source.name
         )
+        source.close()
+        idle = DraftSource(source.name, source.sequence, source.calibration)
+        self._sources[source.sequence].opened[source.name] = idle
+
+    def _quotes(self, sequences: list[Sequence]) -> _Quotes:
+        return {
+            (index, source.name): (source, quote)
+            for index, sequence in enumerate(sequences)
+            for source in self._usable(sequence)
+            if isinstance(source, ModelSource) and (quote := source.quote())
+        }
 
     def _snapshot(
-        self, sequences: list[Sequence], progress: list[Progress], prefill_rows: int = 0
+        self, sequences: list[Sequence], states: list[SequenceState], quotes: _Quotes, prefill_rows: int = 0
     ) -> Snapshot:
         candidates = [
             Candidate(
                 index=index,
-                sequence=progress[index],
+                sequence=states[index],
                 draft=source.name,
-                offer=offer,
+                quote=quote,
                 acceptance=source.calibration.first_child_rate,
                 lasting_acceptance=source.calibration.lasting_rate,
                 calibration=source.calibration.table,
             )
-            for index, sequence in enumerate(sequences)
-            for source in self._usable(sequence)
-            if (offer := source.offer())
+            for (index, _), (source, quote) in quotes.items()
         ]
-        return Snapshot(self._settings, self._cost_at(sequences), progress, candidates, prefill_rows)
+        return Snapshot(self._settings, self._cost_at(sequences), states, candidates, prefill_rows)
 
     def _cost_at(self, sequences: Collection[Sequence]) -> StepCost:
         return self._cost.at([each.table.cached for each in sequences])
 
-    def _source_for(self, order: Order, sequences: list[Sequence]) -> DraftSource:
-        return self._sources[sequences[order.candidate.index]].opened[order.candidate.draft]
 
-    async def _wait(self, awaited: Mapping[DraftSource, asyncio.Future[None]], seconds: float) -> None:
-        start = time.monotonic()
-        await asyncio.wait(awaited.values(), timeout=seconds)
-        self._waited = time.monotonic() - start
-        self._metrics.draft_wait.observe(self._waited)
-        self._metrics.spent.inc(self._waited)
-        for source in awaited:
-            source.on_wait_over()
+def _state_of(sequence: Sequence, values: tuple[float, ...] = (), gets_token: bool = True) -> SequenceState:
+    return SequenceState(
+        produced=sequence.produced,
+        remaining=sequence.remaining,
+        max_depth=sequence.max_depth,
+        greedy=sequence.request.sampling.greedy,
+        gets_token=gets_token,
+        values=values,
+    )
 
 
 def _log_changes(snapshot: Snapshot, before: policy.State, after: policy.State) -> None:

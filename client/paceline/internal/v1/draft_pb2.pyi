@@ -856,34 +856,66 @@ Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
 class StepCost(_message.Message):
-    """A step takes about the greater of floor_seconds and rows * row_seconds, plus the time of attention."""
+    """At the open sessions' contexts, a step takes about the greater of floor_seconds and rows * row_seconds."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     FLOOR_SECONDS_FIELD_NUMBER: _builtins.int
     ROW_SECONDS_FIELD_NUMBER: _builtins.int
-    CACHED_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
-    ATTENDED_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
     floor_seconds: _builtins.float
-    """The time to read the weights."""
+    """The time to read the weights, and the sessions' keys and values."""
     row_seconds: _builtins.float
     """The time to compute one row."""
-    cached_token_seconds: _builtins.float
-    """The time to read the keys and values of one token of context. 0 if unknown."""
-    attended_token_seconds: _builtins.float
-    """The time for one row to attend to one token of context. 0 if unknown."""
+    @_builtins.property
+    def terms(self) -> Global___StepCostTerms:
+        """The cost at any contexts. Older proposers do not send it."""
+
     def __init__(
         self,
         *,
         floor_seconds: _builtins.float = ...,
+        row_seconds: _builtins.float = ...,
+        terms: Global___StepCostTerms | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["floor_seconds", b"floor_seconds", "row_seconds", b"row_seconds", "terms", b"terms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepCost: _TypeAlias = StepCost  # noqa: Y015
+
+@_typing.final
+class StepCostTerms(_message.Message):
+    """A step takes about the greater of the first term and rows times the second, plus the time of attention."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHTS_SECONDS_FIELD_NUMBER: _builtins.int
+    ROW_SECONDS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    ATTENDED_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    weights_seconds: _builtins.float
+    """The time to read the weights."""
+    row_seconds: _builtins.float
+    """The time to compute one row's products."""
+    cached_token_seconds: _builtins.float
+    """The time to read the keys and values of one token of context."""
+    attended_token_seconds: _builtins.float
+    """The time for one row to attend to one token of context."""
+    def __init__(
+        self,
+        *,
+        weights_seconds: _builtins.float = ...,
         row_seconds: _builtins.float = ...,
         cached_token_seconds: _builtins.float = ...,
         attended_token_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attended_token_seconds", b"attended_token_seconds", "cached_token_seconds", b"cached_token_seconds", "floor_seconds", b"floor_seconds", "row_seconds", b"row_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attended_token_seconds", b"attended_token_seconds", "cached_token_seconds", b"cached_token_seconds", "row_seconds", b"row_seconds", "weights_seconds", b"weights_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___StepCost: _TypeAlias = StepCost  # noqa: Y015
+Global___StepCostTerms: _TypeAlias = StepCostTerms  # noqa: Y015

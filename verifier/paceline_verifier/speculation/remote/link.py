@@ -40,6 +40,7 @@ class ProposerLink:
         self.metrics = metrics
         self.status = public.ProposerStatus(address=address, state=public.PROPOSER_STATE_CONNECTING)
         self.costs: dict[str, StepCost] = {}  # of the drafts that can be used now
+        self.context_lengths: dict[str, int] = {}
         self.competes = False  # for this verifier's cores
         self.heard = False  # whether a handshake has ever ended, either way
         self.health = LinkHealth(time.monotonic())
@@ -82,10 +83,14 @@ class ProposerLink:
             self._work.closed_sessions.append(number)
             self._has_work.set()
 
+    def window(self, draft: str, tokens: int) -> int:
+        """How many of a context's last tokens the draft can attend to."""
+        return min(tokens, self.context_lengths.get(draft) or tokens)
+
     def own_seconds(self, draft: str, steps: int, backlog: int, context: int) -> float:
         """The most that such work should take at the proposer's reported costs, beside our other sessions."""
         sessions = len(self._listeners)
-        cost = self.costs[draft].at([context] * sessions)
+        cost = self.costs[draft].at([self.window(draft, context)] * sessions)
         return (
             steps * cost.seconds(max(2 * sessions, cost.free_rows))
             + 2 * backlog * sessions * cost.row_seconds
@@ -139,6 +144,7 @@ class ProposerLink:
             raise Refused("the proposer agreed to none of the wanted drafts")
         self.metrics.handshakes.labels("accepted").inc()
         self.competes = compete(self.target.placement, offer.placement)
+        self.context_lengths = {draft.name: draft.context_length for draft in offer.drafts}
         self.heard, self.health = True, LinkHealth(time.monotonic())
         self._note_load(agreement.load, drafts)
         self.status = public.ProposerStatus(

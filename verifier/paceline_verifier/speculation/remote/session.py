@@ -86,10 +86,7 @@ class Session:
         self.link.health.missed(self.question.sent_at, time.monotonic())
 
     def end_if_lost(self) -> None:
-        question, now = self.question, time.monotonic()
-        if question and now - question.sent_at >= _LOST_AFTER * self.link.max_wait:
-            if not question.late:  # its sequence sat the step out, so no wait has counted the miss
-                self.link.health.missed(question.sent_at, now)
+        if self.question and time.monotonic() - self.question.sent_at >= _LOST_AFTER * self.link.max_wait:
             self.end()
 
     def end(self) -> None:

@@ -14,11 +14,11 @@ from paceline_verifier.speculation.remote.link import ProposerLink
 from paceline_verifier.speculation.remote.opening import Opening
 from paceline_verifier.speculation.remote.proposers import Proposers
 from paceline_verifier.speculation.remote.session import Session
-from paceline_verifier.speculation.snapshot import Offer, Order
-from paceline_verifier.speculation.source import DraftSource, Opener, Provider
+from paceline_verifier.speculation.snapshot import Order, Quote
+from paceline_verifier.speculation.source import ModelSource, Provider, SourceFactory
 
 
-class RemoteDraft(DraftSource):
+class RemoteDraft(ModelSource):
     def __init__(
         self, proposers: Proposers, opening: Opening, name: str, sequence: Sequence, calibration: Calibration
     ) -> None:
@@ -36,29 +36,27 @@ class RemoteDraft(DraftSource):
             self.calibration.observe(self._session.tree, committed)
             self._session.follow(committed)
 
-    def offer(self) -> Offer | None:
+    def quote(self) -> Quote | None:
         session = self._live_session()
         link = session.link if session else self._proposers.choose(self.name)
         if not link or (session and session.question):
             return None
         if self.sequence.decoding:
             link.health.wanted(time.monotonic())
-        backlog = len(self.sequence.tokens) - (session.confirmed if session else 0)
-        return Offer(
+        length, skipped = len(self.sequence.tokens), session.skipped if session else 0
+        backlog = length - (session.confirmed if session else 0)
+        return Quote(
             host=link,
             cost=link.costs[self.name],
             overhead=link.health.overhead,
             competes=link.competes,
             works_ahead=self._session_type.works_ahead,
             backlog=backlog,
-            skipped=session.skipped if session else 0,
-            answered=bool(session and not backlog and not session.drafted_ahead),
+            context=link.window(self.name, length - skipped),
             has_tree_ahead=bool(session and session.drafted_ahead and session.tree),
         )
 
     def request(self, order: Order) -> asyncio.Future[None]:
-        if order.afresh:
-            self.close()
         session = self._session_for(order)
         return session.ask(session.limits_of(order), order.max_catch_up)
 
@@ -87,14 +85,14 @@ class RemoteDraft(DraftSource):
             return session
         self.close()
         # Chosen again, because the batch's earlier sessions have changed the loads.
-        link = self._proposers.choose(self.name) or order.candidate.offer.host
+        link = self._proposers.choose(self.name) or order.candidate.quote.host
         assert isinstance(link, ProposerLink)
         self._session = self._session_type(link, self.name, self.sequence, self._opening)
         return self._session
 
 
 def remote_provider(proposers: Proposers) -> Provider:
-    def prepare(request: Request) -> Opener:
+    def prepare(request: Request) -> SourceFactory:
         return partial(RemoteDraft, proposers, Opening(request.prompt, request.penalties, request.end_tokens))
 
     return Provider(proposers.drafts, prepare)

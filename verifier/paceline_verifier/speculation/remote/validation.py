@@ -27,11 +27,13 @@ def read_tree(message: pb.DraftTree, vocabulary_size: int, max_nodes: int) -> Tr
 
 
 def read_cost(message: pb.StepCost) -> StepCost:
+    if not message.HasField("terms"):
+        return StepCost(plausible_seconds(message.floor_seconds), plausible_seconds(message.row_seconds))
     return StepCost(
-        plausible_seconds(message.floor_seconds),
-        plausible_seconds(message.row_seconds),
-        plausible_seconds(message.cached_token_seconds, least=0.0),
-        plausible_seconds(message.attended_token_seconds, least=0.0),
+        plausible_seconds(message.terms.weights_seconds),
+        plausible_seconds(message.terms.row_seconds),
+        plausible_seconds(message.terms.cached_token_seconds, least=0.0),
+        plausible_seconds(message.terms.attended_token_seconds, least=0.0),
     )
 
 

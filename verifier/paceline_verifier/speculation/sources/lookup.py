@@ -8,7 +8,7 @@ from paceline_engine.tree import Tree
 from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.settings import VerifierSettings
-from paceline_verifier.speculation.source import DraftSource, Opener, Provider
+from paceline_verifier.speculation.source import DraftSource, Provider, SourceFactory
 
 
 class Lookup(DraftSource):
@@ -16,12 +16,12 @@ class Lookup(DraftSource):
         super().__init__(name, sequence, calibration)
         self._matcher = NgramMatcher(sequence.tokens, index)
 
-    def guess(self) -> Tree:
+    def tree(self) -> Tree:
         return self._matcher.guess(self.sequence.tokens, self.sequence.max_depth)
 
 
-def _prepare(request: Request) -> Opener:
-    return partial(Lookup, NgramIndex(request.prompt))
+def _prepare(request: Request) -> SourceFactory | None:
+    return partial(Lookup, NgramIndex(request.prompt)) if request.may_use("lookup") else None
 
 
 def provider(settings: VerifierSettings) -> Provider | None:

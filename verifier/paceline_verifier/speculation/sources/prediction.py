@@ -8,7 +8,7 @@ from paceline_engine.tree import Tree
 from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.settings import VerifierSettings
-from paceline_verifier.speculation.source import DraftSource, Opener, Provider
+from paceline_verifier.speculation.source import DraftSource, Provider, SourceFactory
 
 
 class Prediction(DraftSource):
@@ -16,11 +16,11 @@ class Prediction(DraftSource):
         super().__init__(name, sequence, calibration)
         self._matcher = NgramMatcher(sequence.request.prediction, index, skip=len(sequence.request.prompt))
 
-    def guess(self) -> Tree:
+    def tree(self) -> Tree:
         return self._matcher.guess(self.sequence.tokens, self.sequence.max_depth)
 
 
-def _prepare(request: Request) -> Opener | None:
+def _prepare(request: Request) -> SourceFactory | None:
     return partial(Prediction, NgramIndex(request.prediction)) if request.prediction else None
 
 
