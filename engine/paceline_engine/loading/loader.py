@@ -115,8 +115,7 @@ def _plan(
         backend.in_experts, backend.experts_used = weight_estimate.expert_share(skeleton)
         cut(skeleton, parallel)  # in place, so `read_model`, which needs the whole shapes, builds its own
         memory = memory_budget(device, settings, parallel.local_ranks)
-        widened = device.type == "cpu" and not backend.has_kernels  # to fp32, by torch
-        weight_estimate.check_fit(skeleton, precision, memory, widened=widened)
+        weight_estimate.check_fit(skeleton, precision, memory, backend)
     return precision, context
 
 

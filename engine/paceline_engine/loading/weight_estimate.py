@@ -1,7 +1,9 @@
 """How much memory a model's weights will take, known before any is fetched."""
 
+from functools import partial
 from typing import Any
 
+from paceline_engine.backends.base import Backend
 from paceline_engine.devices import MemoryBudget
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.precision import Precision
@@ -11,7 +13,12 @@ from paceline_engine.quant.weight import QuantFormat
 
 
 def weight_bytes(
-    skeleton: Any, stored_bits: float, quantized_bits: float | None, online_format: QuantFormat | None
+    skeleton: Any,
+    stored_bits: float,
+    online_format: QuantFormat | None,
+    *,
+    quantized_bits: float | None,
+    on_cpu: bool,
 ) -> int:
     """Of one rank's share. An embedding that shares the head's weights is counted once."""
     head, total = skeleton.get_output_embeddings(), 0.0
@@ -20,28 +27,33 @@ def weight_bytes(
         total += projection.estimated_bytes(
             online_format and online_format_of(name, projection is head, online_format), bits
         )
-    values = sum(parameter.numel() for parameter in skeleton.parameters())
+    # A CPU keeps the remaining parameters in fp32. They include all embeddings of an unlisted family.
+    other_bits = 32 if on_cpu else stored_bits
+    total += sum(parameter.numel() for parameter in skeleton.parameters()) * other_bits / 8
     if online_format or not (
         skeleton.config.get_text_config().tie_word_embeddings and isinstance(head, Projection)
     ):
-        values += sum(table.rows.numel() for _, table in modules_of(skeleton, VocabParallelEmbedding))
-    return int(total + values * stored_bits / 8)
+        tables = modules_of(skeleton, VocabParallelEmbedding)
+        total += sum(table.rows.numel() for _, table in tables) * stored_bits / 8
+    return int(total)
 
 
-def check_fit(skeleton: Any, precision: Precision, memory: MemoryBudget, *, widened: bool) -> None:
-    """`widened`: dense weights will take 32 bits, whatever their type."""
+def check_fit(skeleton: Any, precision: Precision, memory: MemoryBudget, backend: Backend) -> None:
+    on_cpu = backend.device.type == "cpu"
+    widened = on_cpu and not backend.has_kernels  # torch keeps dense weights in fp32, whatever their type
     stored_bits = 32 if widened else precision.stored_bits
     quantized_bits, online_format, free = precision.quantized_bits, precision.online_format, memory.free_bytes
-    needed = weight_bytes(skeleton, stored_bits, quantized_bits, online_format)
+    estimate = partial(weight_bytes, skeleton, quantized_bits=quantized_bits, on_cpu=on_cpu)
+    needed = estimate(stored_bits, online_format)
     if needed <= free:
         return
     remedies = []
     # --dtype also corrects a config that overstates its files.
     narrowable = stored_bits == 32 and not widened
-    if narrowable and (halved := weight_bytes(skeleton, 16, quantized_bits, online_format)) <= free:
+    if narrowable and (halved := estimate(16, online_format)) <= free:
         remedies.append(f"--dtype bfloat16 ({_gigabytes(halved)})")
     for kind in () if quantized_bits else ("int8", "int4"):
-        if (smaller := weight_bytes(skeleton, stored_bits, None, kind)) < free:
+        if (smaller := estimate(stored_bits, kind)) < free:
             remedies.append(f"--quantization {kind} ({_gigabytes(smaller)})")
     if memory.flag:
         remedies.append(f"a higher {memory.flag} (for the draft under `up`, its --draft- form)")

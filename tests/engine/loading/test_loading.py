@@ -257,6 +257,16 @@ def test_an_id_without_a_token_can_never_be_sampled(folder):
     assert np.flatnonzero(np.isinf(logits_of(load(folder))[0])).tolist() == [gap]
 
 
+def test_the_estimate_counts_embeddings_that_a_cpu_widens(tmp_path, monkeypatch):
+    per_layer = {"vocab_size_per_layer_input": 40_000, "hidden_size_per_layer_input": 16}
+    name = save_tiny(tmp_path, "gemma4_text", dtype=torch.bfloat16, global_head_dim=16, **per_layer)
+    needed, options = load(name, "packed").weight_bytes, {"kv_cache_memory_bytes": 1 << 20}
+    monkeypatch.setattr("paceline_engine.host_limits.free_memory", lambda: int(0.9 * needed))
+    assert "its weights need about" in refusal(name, "packed", **options)
+    monkeypatch.setattr("paceline_engine.host_limits.free_memory", lambda: int(1.1 * needed))
+    load(name, "packed", **options)
+
+
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_needed(tmp_path, monkeypatch):
     AutoConfig.for_model("llama", dtype="bfloat16").save_pretrained(tmp_path)  # Llama 2 7B
     byte_tokenizer().save_pretrained(tmp_path)
