@@ -67,7 +67,8 @@ def check_fit(skeleton: Any, precision: Precision, memory: MemoryBudget, backend
 def expert_share(model: Any) -> tuple[float, float]:
     """The fraction of the linear weights that is in experts, and the fraction of those that a token uses."""
     sets = [experts for _, experts in modules_of(model, Experts)]
-    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    config = model.config.get_text_config()
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
     if not sets or not chosen:
         return 0.0, 1.0
     return sum(map(_size, sets)) / _size(model), chosen / len(sets[0].mlps)

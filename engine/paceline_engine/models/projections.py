@@ -24,7 +24,8 @@ from paceline_engine.quant.weight import (
 M = TypeVar("M", bound=nn.Module)
 Embedding = Callable[[torch.Tensor], torch.Tensor]  # from token ids to their rows
 
-_ROUTERS = ("gate", "router", "shared_expert_gate")  # never quantised: they are small, and sensitive
+# Routers are never quantised: they are small, and sensitive.
+_ROUTERS = (".gate", ".router", ".router.proj", ".shared_expert_gate")
 _PLAIN_EXPERTS = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
 
 
@@ -117,7 +118,7 @@ def quantize_on_load(model: Any, kind: QuantFormat) -> None:
 
 def online_format_of(name: str, is_head: bool, kind: QuantFormat) -> QuantFormat | None:
     """The head keeps at least 8 bits: it is a small part of a model, and its errors change the logits."""
-    if name.rpartition(".")[2] in _ROUTERS:
+    if name.endswith(_ROUTERS):
         return None
     return "int8" if is_head and BITS[kind] == 4 else kind
 

@@ -84,6 +84,27 @@ def test_rounding_on_load_gives_the_logits_of_the_rounded_weights_at_their_size(
         assert runner.weight_bytes < (0.23 if "4" in kind else 0.33) * load(name, backend).weight_bytes
 
 
+@torch.no_grad()
+def test_gemma_4_keeps_its_routers_exact_and_reports_its_experts(tmp_path):
+    experts = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+    name = save_tiny(
+        tmp_path,
+        "gemma4_text",
+        global_head_dim=32,
+        hidden_size_per_layer_input=0,
+        tie_word_embeddings=False,
+        **experts,
+    )
+    reference = reference_model(name)
+    for key, weight in reference.named_parameters():
+        if weight.ndim > 1 and "embed" not in key and "router" not in key:
+            own = "int8" if "lm_head" in key else "int4"
+            weight.copy_(quantise(weight.flatten(0, -2), own).dense().view_as(weight))
+    runner = load(name, "reference", quantization="int4")
+    assert_close(run_steps(runner), expected_of_steps(reference, runner.vocabulary_size), TOLERANCE)
+    assert runner.backend.experts_used == 0.25
+
+
 def test_an_fp8_cache_holds_what_torch_rounds_to_in_a_quarter_of_the_room(tmp_path):
     name = save_tiny(tmp_path, num_hidden_layers=1)
     exact, fused, plain = (
