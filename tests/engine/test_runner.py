@@ -20,6 +20,15 @@ from tests.tiny import byte_tokenizer, reference_model, save_tiny
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GEMMA_4 = {
+    "family": "gemma4_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 8,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": 400,
+    "hidden_size_per_layer_input": 8,
+}
 FUSABLE = {
     "llama": {},
     "llama3-rope": {"rope_parameters": FAMILIES["llama3"]["rope_parameters"]},
@@ -48,14 +57,9 @@ OTHERS = {
     "opt": {"family": "opt"},
     "opt-fp16": {"family": "opt", "dtype": torch.float16},
     "gemma2": {"family": "gemma2", "sliding_window": 8, "attn_logit_softcapping": 2.0},
-    "head-sizes-by-layer": {
-        "family": "gemma4_text",
-        "layer_types": ["sliding_attention", "full_attention"],
-        "sliding_window": 8,
-        "global_head_dim": 32,
-        "vocab_size_per_layer_input": 400,
-        "hidden_size_per_layer_input": 8,
-    },
+    "head-sizes-by-layer": GEMMA_4,
+    "kv-heads-by-layer": GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "shared-kv-layers": GEMMA_4 | {"num_kv_shared_layers": 2},
     "stablelm": {"family": "stablelm"},
     "phimoe": {"family": "phimoe", "sliding_window": 8, "num_local_experts": 4},
     "phi3": {"family": "phi3", "sliding_window": 8},
@@ -109,9 +113,9 @@ def test_chunked_prefill_on_scattered_pages_gives_the_logits_of_transformers(sav
     ("kind", "backend"),
     [
         (kind, backend)
-        for kind in ("llama", "mistral", "gpt2")
+        for kind in ("llama", "mistral", "gpt2", "kv-heads-by-layer", "shared-kv-layers")
         for backend in BACKENDS
-        if (kind, backend) != ("gpt2", "fused")
+        if kind in FUSABLE or backend != "fused"
     ],
 )
 def test_a_node_sees_only_its_branch_whether_the_tree_is_whole_grown_or_compacted(saved, kind, backend):
