@@ -56,8 +56,8 @@ def main(target: str, questions: Path, articles: int, repeats: int) -> None:
         )
         for name, options in _FORMATS.items()
     }
-    delta = workloads.tasks(questions, articles, 0)["summarization"] if articles else []
-    texts = [checkpoint.tokenizer.encode(article)[:_LENGTH] for article in delta]
+    news = workloads.tasks(questions, articles, 0)["summarization"] if articles else []
+    texts = [checkpoint.tokenizer.encode(article)[:_LENGTH] for article in news]
     scores = {name: score(runner, texts) for name, runner in runners.items() if texts}
     taken = interleave(
         {

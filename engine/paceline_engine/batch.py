@@ -53,7 +53,7 @@ class Batch:
 
     def __init__(self, spans: Sequence[Span], moves: Sequence[tuple[int, int]] = ()) -> None:
         self.spans = spans
-        self.moves = moves  # (destination, source) slots, which every rank copies before the forward pass
+        self.moves = moves  # (destination, source) slots; each rank copies them before it calls Forward
         self.span_outputs: list[range] = []  # each span's rows of the logits
         tokens: list[int] = []
         outputs: list[int] = []

@@ -27,7 +27,8 @@ class ListenError(SetupError):
 class RequestError(Exception):
     """One request cannot be served. `field` is the path of the request field at fault, if one is.
 
-    `message` is for people. Code reads `reason`: by default the status's name. It travels with `field`.
+    `message` is for people. Code reads `reason`, which defaults to the status's name, and is sent over gRPC
+    only if `field` is set.
     """
 
     status: grpc.StatusCode

@@ -19,7 +19,7 @@ def small_settings(**options):
 
 
 def settings_for(backend, **options):
-    """Without a backend, the loader chooses. So it does for "fused", which not every model can have."""
+    """None lets the loader choose. "fused" cannot be forced, so it means "auto", and `load` checks."""
     if backend in ("fused", "packed") and kernels.unavailable:
         pytest.skip(kernels.unavailable)
     return small_settings(backend="auto" if backend in (None, "fused") else backend, **options)
@@ -40,12 +40,12 @@ def run(runner, spans, moves=None):
     return runner.run(spans, moves).host_logits()
 
 
-def moves_of(pages, trunk, backend):
+def moves_of(pages, trunk, path):
     """What committing `path` queues, for a tree that follows `trunk` tokens in these pages."""
     allocator = PageAllocator(0)
     table = PageTable(allocator)
     table.pages, table.cached = list(pages), trunk
-    table.commit([0] * PAGE_SIZE * len(pages), backend)
+    table.commit([0] * PAGE_SIZE * len(pages), path)
     return allocator.moves
 
 

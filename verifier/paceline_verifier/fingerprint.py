@@ -35,7 +35,7 @@ def fingerprint(checkpoint: Checkpoint, settings: EngineSettings, backend: Backe
 
 
 def _arithmetic(backend: Backend) -> str:
-    """What changes rounding, which threads, the instruction set and a GPU's index do not.
+    """The facts that change rounding. Threads, the instruction set and a GPU's index are not among them.
 
     Released verifiers hash these exact strings. Changing one stops failover between them and this version.
     """
@@ -44,7 +44,7 @@ def _arithmetic(backend: Backend) -> str:
     elif backend.device.type != "cpu":
         path = f"torch on {backend.device.type},"
     else:
-        reason = (kernels.unavailable or "it was chosen").replace("AVX2 ", "")
+        reason = (kernels.unavailable or "it was chosen").replace("AVX2 ", "")  # as released verifiers do
         path = f"the slower torch path, because {reason};"
     parallel = backend.group.parallel
     ranks = f", -tp {parallel.tp_size} -pp {parallel.pp_size}" if parallel.ranks > 1 else ""

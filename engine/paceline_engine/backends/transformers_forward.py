@@ -74,7 +74,10 @@ class TransformersForward:
 
 
 class _CacheProbe:
-    """Learns each layer's cache from a forward pass, because configs name the shapes in too many ways."""
+    """Learns each layer's cache from a forward pass, because configs name the shapes in too many ways.
+
+    Each call of attention gets a cache, so a layer that reuses another layer's keys stores them again.
+    """
 
     def __init__(self) -> None:
         self.specs: list[CacheSpec] = []

@@ -14,7 +14,7 @@ from paceline_engine.cache.specs import CacheSpec, page_bytes
 
 LayerCache = dict[str, torch.Tensor]  # a layer's tensors by name, each indexed [page, slot, head, dimension]
 PAGE, SLOT, HEAD, DIMENSION = _AXES = range(4)
-Layout = Mapping[str, Sequence[int]]  # the order of a tensor's axes in memory, where it is not that one
+Layout = Mapping[str, Sequence[int]]  # by name, the order of a tensor's axes in memory; the default is _AXES
 
 
 class KVPool:

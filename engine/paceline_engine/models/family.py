@@ -51,7 +51,7 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Family:
-    """One of those in families/. The defaults are Llama's module names, run by transformers' own modules."""
+    """Each file in families/ defines some. By default a family has Llama's module names, and is not fused."""
 
     model_types: Sequence[str]  # as in config.json; empty for an unlisted architecture, which gets one rank
     wrapper_types: Sequence[str] = ()  # multimodal models that contain it; only the language model is read
@@ -69,7 +69,7 @@ class Family:
 
 
 def configured_window(attention: Any) -> int | None:
-    """Some models, such as Qwen2-MoE, apply their window only through the attention mask."""
+    """A layer's sliding window, from the config. Qwen2-MoE and others do not pass theirs to attention."""
     config = getattr(attention, "config", None)
     # A config keeps any key that its file has, but the model reads only those that its class declares.
     if not hasattr(type(config), "sliding_window"):

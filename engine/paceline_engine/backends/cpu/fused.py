@@ -1,4 +1,4 @@
-"""The forward pass for a model that its family describes as blocks. Each is one native kernel."""
+"""The forward pass for a model that its family describes as blocks: one native kernel for each block."""
 
 import copy
 from collections.abc import Callable
