@@ -1,8 +1,9 @@
 """Starting and stopping real processes, with tiny models."""
 
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 
 from tests.stack.models import swapped
@@ -67,3 +68,14 @@ def test_separate_services_serve_on_and_show_a_refused_proposer(tiny, tmp_path):
         for service in (gateway, verifier, proposer):
             assert paceline("health", "--address", service.address).returncode == 0
             assert service.interrupt() == 0
+
+
+def test_a_verifier_that_is_interrupted_while_it_loads_leaves_no_grammar_worker(tiny, tmp_path):
+    def has_worker():
+        with suppress(psutil.Error):
+            return any("paceline_engine.grammar.worker" in each.cmdline() for each in verifier.descendants)
+
+    with started(tmp_path, "verifier", tiny()) as verifier:
+        verifier.wait_until(has_worker)
+        assert verifier.interrupt() == 0
+        assert verifier.survivors() == []

@@ -46,7 +46,7 @@ async def test_a_lost_rank_fails_requests_and_ends_the_group(tiny, tmp_path, fau
         started(tmp_path, "gateway", "--verifier", verifier.address) as gateway,
     ):
         gateway.wait_until(lambda: "is ready with" in gateway.output or verifier.popen.poll() is not None)
-        (rank,) = verifier.popen.children()
+        (rank,) = (each for each in verifier.popen.children() if "verifier" in each.cmdline())
         verifier.descendants.add(rank)
         async with client_of(gateway) as client:
             stream = client.stream(prompt_of(5), max_tokens=None)

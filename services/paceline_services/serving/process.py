@@ -44,9 +44,13 @@ async def _serve(build: Callable[[Server], Service], settings: ServerSettings) -
     async with serving(build, settings) as running:
 
         def on_signal() -> None:
-            if stop.done() or not running.lifecycle.was_ready:
+            if stop.done() or running.task.cancelling():
                 _exit_now()
-            stop.set_result(None)
+            elif running.lifecycle.was_ready:
+                stop.set_result(None)
+            else:  # cancelling the service first lets it end its worker processes
+                running.task.add_done_callback(lambda _: _exit_now())
+                running.task.cancel()
 
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, on_signal)

@@ -71,12 +71,13 @@ class Speculator:
         if sequence.request.counted:
             cut = sequence.finish_reason not in ("stop", "tool_calls")
             self._state = self._state.after_answer(sequence.produced, cut=cut)
+        self._drafts.pop(sequence, None)
         for source in self._sources.pop(sequence).opened.values():
             source.close()
 
     async def gather(self, decoding: list[Sequence], prefill_rows: int) -> None:
         """Requests the next step's drafts from draft models, and waits for them."""
-        self._waited = 0.0
+        self._waited, self._drafts = 0.0, {}
         self._open_sources(decoding)
         if not (quotes := self._quotes(decoding)):
             return
@@ -106,7 +107,6 @@ class Speculator:
         """The nodes that are worth verifying beside the plan's rows, at most `spare_rows` in all."""
         decoding = [each for each in plan if each.decoding]
         drafts = [self._drafts.get(each) or self._merged(each) for each in decoding]
-        self._drafts = {}
         values = [draft.values for draft in drafts]
         if not any(values):
             return {}
