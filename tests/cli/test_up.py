@@ -2,16 +2,19 @@ import os
 import re
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.request import urlopen
 
 import psutil
 import pytest
 
+from paceline_cli.launch.local_stack import _choose_ports
 from tests.services.certificates import Authority
 
 
@@ -135,3 +138,13 @@ def test_a_running_stack_outlives_its_proposer_but_not_its_verifier():
         os.kill(up.children()["verifier"], signal.SIGKILL)
         assert up.finish() == 1
     assert "the verifier was killed" in up.output
+
+
+def test_the_ports_chosen_for_children_stay_reserved_until_they_bind_them():
+    plan = SimpleNamespace(
+        gateway=SimpleNamespace(host="127.0.0.1", grpc_port=0), api=SimpleNamespace(port=0)
+    )
+    for port in _choose_ports(plan):
+        with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+            stranger.bind(("127.0.0.1", port))
+        socket.create_server(("127.0.0.1", port)).close()

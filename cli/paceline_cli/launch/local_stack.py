@@ -3,6 +3,7 @@
 import asyncio
 import shlex
 import shutil
+import socket
 import ssl
 import sys
 import sysconfig
@@ -85,7 +86,17 @@ def _choose_ports(plan: StackPlan) -> list[int]:
     host, free = plan.gateway.host, (_LOOPBACK, 0, "--grpc-port")
     wanted = [(host, plan.api.port, "--port"), (host, plan.gateway.grpc_port, "--grpc-port"), free, free]
     with ExitStack() as stack:
-        return [stack.enter_context(listen(*each)).getsockname()[1] for each in wanted]
+        listeners = [stack.enter_context(listen(*each)) for each in wanted]
+        for listener, (_, port, _) in zip(listeners, wanted, strict=True):
+            if not port:
+                _reserve(listener)
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+def _reserve(listener: socket.socket) -> None:
+    """Leaves its port in TIME_WAIT. A child can then bind it, but the kernel gives it to no other process."""
+    with suppress(OSError), socket.create_connection(listener.getsockname()[:2], timeout=1):
+        listener.accept()[0].close()
 
 
 async def _wait_for_verifier(address: str, server: ServerSettings, with_proposer: bool) -> pb.VerifierStatus:
