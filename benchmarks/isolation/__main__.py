@@ -64,7 +64,8 @@ def _send_each(gateway: senders.Gateway, pids: list[int], only: str) -> bool:
     processes = [psutil.Process(pid) for pid in pids]
     at_start = [each.memory_info().rss for each in processes]
     pipe, far_end = multiprocessing.Pipe()
-    watching, passed = fork(observer.observe, gateway.port, pids, far_end), True
+    with far_end:  # closed here, so that `recv` raises if the observer ends, as it does on Ctrl-C
+        watching, passed = fork(observer.observe, gateway.port, pids, far_end), True
     sizes = (f"{name}, MB" for name in ("Gateway", "Verifier", "Proposer", "Largest worker"))
     header("Input", "Answer", "Seconds", "Pause, ms", "`/health`, ms", *sizes)
     for name, send in inputs():
