@@ -11,7 +11,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --edita
 # .tools holds programs for the slow tests; see .ci/run.
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/grpcurl/bin:$(PATH)
 
-.PHONY: run install test test-slow test-all test-deploy benchmark lint format stubs monitoring
+.PHONY: run install test test-triton test-slow test-all test-deploy benchmark lint format stubs monitoring
 
 run: $(VENV)/.installed
 	exec $(BIN)/paceline up $(ARGS)
@@ -19,7 +19,10 @@ run: $(VENV)/.installed
 install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not deploy" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not deploy and not triton" $(ARGS)
+
+test-triton: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses 2 -m triton tests/engine/cuda $(ARGS)
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -m slow $(ARGS)

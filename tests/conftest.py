@@ -1,7 +1,13 @@
 import functools
 import gc
+import os
+from pathlib import Path
 
 import pytest
+
+# Triton reads this when it is imported, which transformers may do in any test.
+if not Path("/dev/nvidiactl").exists():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 def pytest_collection_finish():

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs from sm_80 on: Triton kernels, replayed as CUDA graphs. Only this package imports Triton."""
