@@ -103,6 +103,11 @@ class StepOutput:
     logits: torch.Tensor  # fp32 [outputs, vocabulary_size], on the model's device
     rows: list[range]  # each span's rows of `logits`
 
+    def wait(self) -> None:
+        """Until the device has computed the logits."""
+        if self.logits.is_cuda:
+            torch.cuda.current_stream(self.logits.device).synchronize()
+
     def host_logits(self) -> list[NDArray[np.float32]]:
         """Each span's logits. Waits for the device."""
         logits = self.logits.cpu().numpy()

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
@@ -36,6 +36,8 @@ class StepCost:
     in_experts: float = 0.0  # the part of the weights that lies in experts
     experts_used: float = 1.0  # the part of the experts that one row reads
     tile_rows: int = 1  # the kernels work in tiles of this many rows, so cost rises in steps
+    # If steps are padded to buckets of rows: by ascending size, each one's time over the roofline's.
+    buckets: dict[int, float] = field(default_factory=dict)
     cached: int = 0  # tokens of context in the whole batch
     context: float = 0.0  # tokens that an average row attends to
 
@@ -48,11 +50,18 @@ class StepCost:
         return self._at_spans(spans).seconds(_rows(spans))
 
     def seconds(self, rows: float) -> float:
-        reading = self._reading(rows) + _UNHIDDEN * self.per_row * max(0.0, rows - 1)
-        empty = -rows % self.tile_rows
-        computing = (rows + _TILE_OVERHEAD * empty) * self.per_row
+        bucket = self._bucket(rows) if self.buckets else None
+        computed = bucket or rows
+        reading = self._reading(rows) + _UNHIDDEN * self.per_row * max(0.0, computed - 1)
+        empty = -computed % self.tile_rows
+        computing = (computed + _TILE_OVERHEAD * empty) * self.per_row
         products = reading * (1 + (computing / reading) ** _SHARPNESS) ** (1 / _SHARPNESS)
-        return float(products + self._attention(rows))
+        return float(products * (self.buckets[bucket] if bucket else 1) + self._attention(rows))
+
+    def rows_alike(self, rows: int) -> int:
+        """After `rows` rows, at most how many more share one tile or bucket, and so cost what one does."""
+        bucket = self._bucket(rows + 1)
+        return bucket - rows if bucket else self.tile_rows
 
     @property
     def row_seconds(self) -> float:
@@ -80,6 +89,9 @@ class StepCost:
         surprise = max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, math.log(max(seconds, 1e-9) / predicted)))
         # A long step has averaged the noise out, and counts for more.
         correction = surprise * min(_FASTEST_LEARNING, _LEARNING_RATE * predicted / self.floor)
+        bucket = self._bucket(rows)
+        if bucket:  # half goes to the terms, so that buckets that are seldom used follow a general change
+            correction /= 2
         terms = ["floor", "per_row"]
         if step._attention(rows) >= _LEAST_ATTENTION_SHARE * predicted:
             terms += ["per_cached", "per_attended"]
@@ -89,6 +101,11 @@ class StepCost:
             share = math.log(step.seconds(rows) / predicted, 1.01)
             setattr(step, term, value)
             setattr(self, term, value * math.exp(correction * share))
+        if bucket:
+            self.buckets[bucket] *= math.exp(correction * (1 - step._attention(rows) / predicted))
+
+    def _bucket(self, rows: float) -> int | None:
+        return next((bucket for bucket in self.buckets if bucket >= rows), None)
 
     def _at_spans(self, spans: Collection[Span]) -> "StepCost":
         attended = sum(len(span.tokens) * (span.start + span.end) / 2 for span in spans)
@@ -119,13 +136,14 @@ def measure_cost(runner: Runner) -> StepCost:
         times = []
         for _ in range(repeats):
             start = time.perf_counter()
-            runner.run([Span(tokens, 0, range(pages_for(rows)), outputs=rows)]).host_logits()
+            runner.run([Span(tokens, 0, range(pages_for(rows)), outputs=rows)]).wait()
             times.append(time.perf_counter() - start)
         return min(times)
 
-    rows = min(_PROBE_ROWS, runner.max_model_len, runner.pool.pages * PAGE_SIZE)
-    floor, wide = best_of(3, 1), best_of(2, rows)
-    backend = runner.backend
+    backend, most = runner.backend, min(runner.max_model_len, runner.pool.pages * PAGE_SIZE)
+    sizes = [rows for rows in backend.row_buckets if rows <= most] or [min(_PROBE_ROWS, most)]
+    floor, timed = best_of(3, 1), {rows: best_of(2, rows) for rows in sizes}
+    rows, wide = sizes[-1], timed[sizes[-1]]
     cost = StepCost(
         floor,
         0.0,
@@ -135,6 +153,9 @@ def measure_cost(runner: Runner) -> StepCost:
     )
     # If these rows were still free, the corner lies somewhere beyond them. Larger steps will locate it.
     cost.per_row = wide / rows / (1 if wide > 1.3 * cost.seconds(rows) else 2)
+    cost.buckets = {
+        rows: timed[rows] / cost.seconds(rows) if rows in timed else 1.0 for rows in backend.row_buckets
+    }
     # Timing a long context would slow the start, so attention begins from the cache's size, and is learned.
     token_share = runner.pool.page_bytes / PAGE_SIZE / runner.weight_bytes
     cost.per_cached, cost.per_attended = floor * token_share, cost.per_row * token_share

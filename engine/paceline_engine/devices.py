@@ -1,6 +1,10 @@
-"""Which device a model runs on, and how much of its memory the model may take."""
+"""Which device a model runs on, whether it still works, and how much of its memory the model may take."""
 
+import logging
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +13,12 @@ from paceline_engine import host_limits
 from paceline_engine.errors import ModelError
 from paceline_engine.settings import EngineSettings
 
+log = logging.getLogger(__name__)
+
 # Of the memory that is free after loading. The rest is for activations, logits and the host's other programs.
 _KV_FRACTION_ON_HOST, _KV_FRACTION_ON_GPU = 0.5, 0.8
+# Of what is left once the backend's own needs are set aside. The rest is for fragmentation.
+_KV_FRACTION_MEASURED = 0.97
 
 
 @dataclass(frozen=True)
@@ -45,12 +53,59 @@ def make_current(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
-def memory_budget(device: torch.device, settings: EngineSettings, local_ranks: int) -> MemoryBudget:
-    """This rank's part of the host's free memory, or what is left of its share of a GPU."""
+def context_error(device: torch.device) -> str:
+    """What has killed the CUDA context, if anything. After an illegal address, say, every call fails."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            return str(error).partition("\n")[0]
+    return ""
+
+
+@contextmanager
+def exiting_if_lost(device: torch.device) -> Iterator[None]:
+    """Ends the process if the block raises and the CUDA context is dead, which only a new process mends.
+
+    Its requests then fail over, where otherwise each would fail with a verifier that still looks healthy.
+    """
+    try:
+        yield
+    except Exception:
+        if error := context_error(device):
+            log.exception("the process stops, because %s no longer works: %s", device, error)
+            os._exit(1)  # a normal exit would wait for other threads, and for the device
+        raise
+
+
+class PeakMemory:
+    """The most memory that torch has held on a GPU since this was made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
+            self._before = torch.cuda.memory_reserved(device)
+
+    def growth(self) -> int:
+        on_gpu = self._device.type == "cuda"
+        return torch.cuda.max_memory_reserved(self._device) - self._before if on_gpu else 0
+
+
+def memory_budget(
+    device: torch.device, settings: EngineSettings, local_ranks: int, working_bytes: int | None = None
+) -> MemoryBudget:
+    """This rank's part of the host's free memory, or what is left of its share of a GPU.
+
+    `working_bytes` is what the backend needs for activations, logits and graphs, if it knows.
+    """
     if device.type == "cpu":
         kv_fraction = _KV_FRACTION_ON_HOST * settings.kv_cache_share
         return MemoryBudget(host_limits.free_memory() // local_ranks, kv_fraction, "hosts")
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * settings.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
-    return MemoryBudget(max(0, min(free, allowed)), _KV_FRACTION_ON_GPU, "GPUs", "--gpu-memory-utilization")
+    fraction = _KV_FRACTION_ON_GPU if working_bytes is None else _KV_FRACTION_MEASURED
+    left = max(0, min(free, allowed) - (working_bytes or 0))
+    return MemoryBudget(left, fraction, "GPUs", "--gpu-memory-utilization")

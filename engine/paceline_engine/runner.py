@@ -8,6 +8,7 @@ from paceline_engine.backends.base import Backend
 from paceline_engine.batch import Batch, Forward, Span, StepOutput
 from paceline_engine.cache.pages import Moves
 from paceline_engine.cache.pool import KVPool
+from paceline_engine.devices import exiting_if_lost
 from paceline_engine.sampling.samples import SampleRequest, Samples
 from paceline_engine.vocabulary import Vocabulary
 
@@ -28,8 +29,7 @@ class Runner:
         self.max_model_len = max_model_len
         self.backend = backend
         self.weight_bytes = forward.weight_bytes
-        # Ids from here on are padding rows without a token, or tokens without a row.
-        self.vocabulary_size = min(len(vocabulary.tokens), embedding_rows)
+        self.vocabulary_size = vocabulary.usable_size(embedding_rows)
         gaps = [index for index, token in enumerate(vocabulary.tokens[: self.vocabulary_size]) if not token]
         self._gaps = torch.tensor(gaps, device=pool.device) if gaps else None
 
@@ -38,7 +38,16 @@ class Runner:
 
         It empties the queue as soon as the moves are applied, so a step that raises can be run again.
         """
-        batch = Batch(spans, list(moves.items()) if moves else ())
+        return self._run(Batch(spans, list(moves.items()) if moves else ()), moves)
+
+    def step(self, spans: Sequence[Span], requests: Sequence[SampleRequest], moves: Moves) -> list[Samples]:
+        """`run`, with each span's logits handed to the backend's sampler under that span's request."""
+        batch = Batch(spans, list(moves.items()))
+        with exiting_if_lost(self.pool.device):
+            sample = self.backend.sampler(requests, batch.span_outputs)
+            return sample(self._run(batch, moves))
+
+    def _run(self, batch: Batch, moves: Moves | None) -> StepOutput:
         if moves:
             self.pool.move(batch.moves)
             moves.clear()
@@ -49,7 +58,3 @@ class Runner:
             with torch.inference_mode():
                 logits.index_fill_(1, self._gaps, -torch.inf)
         return StepOutput(logits, batch.span_outputs)
-
-    def step(self, spans: Sequence[Span], requests: Sequence[SampleRequest], moves: Moves) -> list[Samples]:
-        """`run`, with each span's logits handed to the backend's sampler under that span's request."""
-        return self.backend.sample(self.run(spans, moves), requests)

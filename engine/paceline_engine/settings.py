@@ -7,11 +7,13 @@ from typing import Literal
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
     device: str = "auto"
-    # "packed" is the native kernels without fused blocks. Only tests ask for it, so it is not a flag's value.
-    backend: Literal["auto", "packed", "reference"] = "auto"
+    # Only tests ask for "packed", the native kernels without fused blocks, or for "cuda", which on a CPU
+    # needs Triton's interpreter. So they are not values of the flag.
+    backend: Literal["auto", "packed", "cuda", "reference"] = "auto"
+    enforce_eager: bool = False
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     threads: int | None = None
-    # "auto" leaves a target as it is, and makes a draft int8 where the native kernels run.
+    # "auto" leaves a target as it is, and makes a draft int8 where the CPU's kernels run.
     # The last three convert nothing: the checkpoint must already be in that format.
     quantization: Literal[
         "auto", "none", "int8", "int4", "fp8", "fp4", "gptq", "awq", "compressed-tensors"

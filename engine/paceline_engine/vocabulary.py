@@ -24,6 +24,10 @@ class Vocabulary:
             tokens[ids[token]] = token
         return cls(tuple(tokens), frozenset(added))
 
+    def usable_size(self, embedding_rows: int) -> int:
+        """Ids from here on are padding rows without a token, or tokens without a row."""
+        return min(len(self.tokens), embedding_rows)
+
     @cached_property
     def digest(self) -> bytes:
         return hashlib.sha256(json.dumps(self.tokens).encode()).digest()

@@ -255,7 +255,9 @@ def test_a_vllm_command_line_works_with_one_warning(started):
     verifier, proposer = settings_under_up(started, *arguments)
     assert (verifier.model, verifier.num_speculative_tokens, proposer.models) == ("m", 3, ("d",))
     (warning,) = paceline(*arguments).stderr.splitlines()
-    assert warning.endswith("--enforce-eager, --swap-space")
+    assert warning.endswith(": --swap-space")
+    assert verifier.engine.enforce_eager
+    assert proposer.engine.enforce_eager
 
 
 def test_the_command_line_and_the_gateway_import_no_model_library():

@@ -59,8 +59,8 @@ def up(**parameters: Any) -> None:
     for SmolLM2-1.7B-Instruct. With a MODEL and no --draft, there is no proposer.
 
     --host and the ports are the gateway's; the other two services get free loopback ports. Model flags are
-    the verifier's, and their --draft- forms the proposer's. --download-dir and --trust-remote-code apply
-    to both.
+    the verifier's, and their --draft- forms the proposer's. --download-dir, --trust-remote-code and
+    --enforce-eager apply to both.
     """
     vllm.warn_of_ignored(parameters)
     plan = _plan(parameters)
@@ -84,7 +84,8 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
     proposer, check = [], []
     if drafts:
         engine.setdefault("kv_cache_share", _VERIFIER_KV_SHARE)
-        draft_engine = {"kv_cache_share": _PROPOSER_KV_SHARE} | ENGINE_FILES.given(parameters) | draft_engine
+        shared = ENGINE_FILES.given(parameters) | ENGINE.only("enforce_eager").given(parameters)
+        draft_engine = {"kv_cache_share": _PROPOSER_KV_SHARE} | shared | draft_engine
         ranks = verifier.get("tensor_parallel_size", 1) * verifier.get("pipeline_parallel_size", 1)
         _divide_gpu(engine, draft_engine, ranks)
         proposer = [*ENGINE.arguments(draft_engine), "--", *drafts]

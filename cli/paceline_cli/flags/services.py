@@ -150,6 +150,7 @@ ENGINE = FlagGroup(
     EngineSettings,
     Flag("device", str, "DEVICE", "Where the model runs, such as cpu or cuda:0."),
     Flag("backend", click.Choice(["auto", "reference"]), None, "reference is plain torch, on any device."),
+    Flag("enforce_eager", bool, None, "Use no CUDA graphs. It has no effect on a CPU."),
     _aliased_flag("dtype", DTYPE_ALIASES, "The weights' type; auto keeps the checkpoint's."),
     Flag("threads", _COUNT, "N", "CPU threads for the model."),
     _aliased_flag(

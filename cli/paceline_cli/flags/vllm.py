@@ -13,7 +13,6 @@ IGNORED_FLAGS = {
     "--block-size": True,
     "--disable-custom-all-reduce": False,
     "--disable-log-stats": False,
-    "--enforce-eager": False,
     "--max-context-len-to-capture": True,
     "--swap-space": True,
     "--use-v2-block-manager": False,

@@ -41,6 +41,7 @@ class LayerInput:
     scale: float
     softcap: float | None
     stated_window: int | None  # not every model passes it, so backends use the cache spec's
+    sinks: torch.Tensor | None = None  # for each head, a score that joins the softmax and has no value
 
 
 class Attention(Protocol):
@@ -71,6 +72,7 @@ def _attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     others["attention_mask"] = attention_mask
@@ -81,7 +83,7 @@ def _attention(
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     attention, indices = _current.get()
-    layer = LayerInput(next(indices), module, query, key, value, scale, softcap, sliding_window)
+    layer = LayerInput(next(indices), module, query, key, value, scale, softcap, sliding_window, s_aux)
     return attention.attend(layer)[None], None
 
 

@@ -15,15 +15,20 @@ from paceline_engine.models.projections import Embedding, Experts, Projection
 from paceline_engine.parallel.group import Group
 from paceline_engine.sampling.samples import SampleRequest, Samples
 
+Sampler = Callable[[StepOutput], list[Samples]]
+
 
 class Backend(ABC):
     """One instance runs one model on one rank."""
 
-    name: str  # "fused", "packed" or "reference"; final once the model is built
+    name: str  # "fused", "packed", "cuda" or "reference"; final once the model is built
     attention: Callable[[KVPool, Batch], Attention]  # called once a step
     cache_layout: ClassVar[Layout] = {}
     has_kernels = False  # whether it multiplies weights as they are stored, without widening them first
+    int8_drafts = False  # whether a draft is quantised to int8 unless a flag says otherwise
     tile_rows = 1  # how many rows its products compute together
+    row_buckets: Sequence[int] = ()  # if it pads a step to the next of some sizes
+    modules: Any = None  # its TransformersForward, if it has one; set by `build`
     # Set by the loader.
     description = ""  # for people
     weight_format = ""  # such as "bfloat16" or "4-bit gptq"
@@ -39,6 +44,15 @@ class Backend(ABC):
     def build(self, model: Any, dtype: torch.dtype) -> Forward:
         """Takes the weights, of this type where not quantised, from a model cut to this rank's share."""
 
+    def rehearse(
+        self, kv_dtype: torch.dtype, context: int, vocabulary_size: int, logit_count: int
+    ) -> int | None:
+        """Checks what `build` made. Returns the bytes that steps need beside weights and pages, if known.
+
+        The head gives `logit_count` logits, and the first `vocabulary_size` are used. Raises BackendFailed.
+        """
+        return None
+
     @abstractmethod
     def start(self) -> str:
         """Gets ready to run steps, once loading is over. Returns what will run them, for people."""
@@ -52,13 +66,16 @@ class Backend(ABC):
     @abstractmethod
     def embedding(self, table: torch.Tensor) -> Embedding: ...
 
+    def head(self, projection: Projection) -> nn.Module:
+        return self.linear(projection)
+
     @abstractmethod
     def head_and_embedding(self, head: Projection, table: torch.Tensor) -> tuple[nn.Module, Embedding]:
         """If they are tied, their weights are kept once."""
 
-    def sample(self, output: StepOutput, requests: Sequence[SampleRequest]) -> list[Samples]:
-        """Samples on the host. A backend may instead sample every row on its device, in one batch."""
-        return [Samples(*each) for each in zip(output.host_logits(), requests, strict=True)]
+    def sampler(self, requests: Sequence[SampleRequest], rows: Sequence[range]) -> Sampler:
+        """Called before a step whose spans will have these rows of logits. This one samples on the host."""
+        return lambda output: [Samples(*each) for each in zip(output.host_logits(), requests, strict=True)]
 
     def new_pool(self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype) -> KVPool:
         return KVPool(specs, pages, dtype, self.device, self.cache_layout)

@@ -34,7 +34,7 @@ class TransformersForward:
         self._call(Batch([Span([0, 0], 0, [])]), probe, hidden)
         if not probe.specs:
             raise ModelError("it has no attention that transformers lets a server replace")
-        self.cache_specs = probe.specs
+        self.cache_specs, self.query_heads = probe.specs, probe.query_heads
 
     def attach(self, pool: KVPool) -> None:
         self._pool = pool
@@ -58,19 +58,48 @@ class TransformersForward:
             )
 
     @torch.inference_mode()
+    def layers(
+        self, tokens: torch.Tensor, positions: torch.Tensor, attention: Attention, hidden: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Every row's hidden state; on the last stage, after the final norm."""
+        with attending(attention):
+            output = self._model.get_decoder()(**self._inputs(tokens, positions, hidden))
+        self._output_type = type(output)
+        last: torch.Tensor = output.last_hidden_state
+        return last[0]
+
+    @torch.inference_mode()
+    def head(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The logits of what `layers` gave. Families scale and cap them in ways of their own.
+
+        So this runs the whole model, with a decoder that returns `hidden` at once.
+        """
+        decoder = self._model.get_decoder()
+        decoder.forward = lambda *arguments, **options: self._output_type(last_hidden_state=hidden[None])
+        try:
+            logits: torch.Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits
+        finally:
+            del decoder.forward
+        return logits[0]
+
+    @torch.inference_mode()
     def _call(self, batch: Batch, attention: Attention, hidden: torch.Tensor | None) -> torch.Tensor:
+        arrays = batch.tokens, batch.positions, batch.output_rows
+        tokens, positions, output_rows = (torch.from_numpy(each).to(self._device) for each in arrays)
+        if not self._backend.group.parallel.last_stage:
+            return self.layers(tokens, positions, attention, hidden)
+        with attending(attention):
+            output = self._model(**self._inputs(tokens, positions, hidden), logits_to_keep=output_rows)
+        logits: torch.Tensor = output.logits
+        return logits[0]
+
+    def _inputs(
+        self, tokens: torch.Tensor, positions: torch.Tensor, hidden: torch.Tensor | None
+    ) -> dict[str, Any]:
         self._model.config._attn_implementation = IMPLEMENTATION
         for stage in self._previous_stages:
             stage.output = None if hidden is None else hidden[None]
-        arrays = batch.tokens, batch.positions, batch.output_rows
-        tokens, positions, output_rows = (torch.from_numpy(each).to(self._device) for each in arrays)
-        inputs = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
-        with attending(attention):
-            if self._backend.group.parallel.last_stage:
-                output: torch.Tensor = self._model(**inputs, logits_to_keep=output_rows).logits
-            else:
-                output = self._model.base_model(**inputs).last_hidden_state
-        return output[0]
+        return {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
 
 
 class _CacheProbe:
@@ -81,12 +110,14 @@ class _CacheProbe:
 
     def __init__(self) -> None:
         self.specs: list[CacheSpec] = []
+        self.query_heads: list[int] = []
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
         kv_heads, sizes = layer.key.shape[1], (layer.key.shape[2], layer.value.shape[2])
         self.specs.append(
             AttentionSpec(kv_heads, *sizes, layer.stated_window or configured_window(layer.module))
         )
+        self.query_heads.append(layer.query.shape[1])
         return layer.query.new_zeros(*layer.query.shape[:2], sizes[1])
 
 
@@ -104,7 +135,7 @@ def _load_weights(model: Any, backend: Backend, dtype: torch.dtype) -> None:
         elif placeholder is head and isinstance(table, VocabParallelEmbedding):
             module, embedding = backend.head_and_embedding(head, table.rows)
         else:
-            module = backend.linear(placeholder)
+            module = (backend.head if placeholder is head else backend.linear)(placeholder)
         if any(projection.row_parallel for _, projection in modules_of(placeholder, Projection)):
             module.register_forward_hook(lambda module, inputs, output: backend.group.all_reduce_sum(output))
         model.set_submodule(name, module)

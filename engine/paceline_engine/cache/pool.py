@@ -21,7 +21,7 @@ class KVPool:
     def __init__(
         self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype, device: torch.device, layout: Layout
     ) -> None:
-        self.specs, self.pages, self.device = specs, pages, device
+        self.specs, self.pages, self.dtype, self.device = specs, pages, dtype, device
         self.page_bytes = page_bytes(specs, dtype)
         self.layers: list[LayerCache] = [{} for _ in specs]
         # Layers of one shape share an allocation, so that a move is one copy for all of them.
@@ -29,21 +29,23 @@ class KVPool:
         for spec, layer in zip(specs, self.layers, strict=True):
             for name, shape in spec.token_shapes().items():
                 alike[name, shape].append(layer)
-        self._stacks: list[Any] = []
+        self._stacks: list[torch.Tensor] = []
         for (name, shape), layers in alike.items():
             order = [0, *(1 + axis for axis in layout.get(name, _AXES))]
             size = [(len(layers), pages, PAGE_SIZE, *shape)[axis] for axis in order]
             stack = _zeros(size, dtype, device).permute(np.argsort(order).tolist())
             for layer, tensor in zip(layers, stack, strict=True):
                 layer[name] = tensor
-            # numpy copies small strided slices several times faster than torch does.
-            self._stacks.append(indexable(stack).numpy() if device.type == "cpu" else indexable(stack))
+            self._stacks.append(indexable(stack))
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies (destination, source) slots. Every source is read before any destination is written."""
         (to_pages, pages), (to_offsets, offsets) = np.divmod(np.array(moves).T, PAGE_SIZE)
-        sources = [stack[:, pages, offsets] for stack in self._stacks]
-        for stack, source in zip(self._stacks, sources, strict=True):
+        # numpy copies small strided slices several times faster than torch does.
+        in_numpy = self.device.type == "cpu" and self.dtype != torch.bfloat16
+        stacks: list[Any] = [stack.numpy() if in_numpy else stack for stack in self._stacks]
+        sources = [stack[:, pages, offsets] for stack in stacks]
+        for stack, source in zip(stacks, sources, strict=True):
             stack[:, to_pages, to_offsets] = source
 
 

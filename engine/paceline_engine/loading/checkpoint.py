@@ -12,7 +12,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from paceline_engine.errors import ModelError
+from paceline_engine.errors import BackendFailed, ModelError
 from paceline_engine.settings import EngineSettings
 from paceline_engine.vocabulary import Vocabulary
 
@@ -55,6 +55,8 @@ class Checkpoint:
         """Reports any failure as this model's. The libraries raise all kinds of errors for a damaged file."""
         try:
             yield
+        except BackendFailed:
+            raise
         except ModelError as error:
             raise ModelError(f"cannot serve {self.name}: {error}") from error
         except Exception as error:

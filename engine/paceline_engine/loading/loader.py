@@ -4,6 +4,7 @@ import gc
 import hashlib
 import logging
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import NoReturn
 
 import torch
@@ -12,13 +13,12 @@ from paceline_engine import host_limits, kernels
 from paceline_engine.backends.base import Backend
 from paceline_engine.backends.cpu.backend import CpuBackend
 from paceline_engine.backends.reference.backend import ReferenceBackend
-from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import Forward
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.cache.sizing import context_length, size_pool
 from paceline_engine.cache.specs import page_bytes
 from paceline_engine.devices import choose_device, make_current, memory_budget
-from paceline_engine.errors import ModelError
+from paceline_engine.errors import BackendFailed, ModelError
 from paceline_engine.loading import weight_estimate
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.precision import Precision
@@ -33,6 +33,8 @@ from paceline_engine.runner import Runner
 from paceline_engine.settings import EngineSettings
 
 log = logging.getLogger(__name__)
+
+_FALLING_BACK = "%s; serving on the slower reference backend"
 
 
 @dataclass(frozen=True)
@@ -66,21 +68,33 @@ def follow_steps(name: str, settings: EngineSettings, group: Group) -> NoReturn:
 
 
 def _load(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, group: Group) -> _Share:
-    parallel = group.parallel
-    device = choose_device(settings.device, parallel.local_rank, parallel.local_ranks)
+    device = choose_device(settings.device, group.parallel.local_rank, group.parallel.local_ranks)
     make_current(device)
     backend = _choose_backend(settings, device, group)
-    precision, context = _plan(checkpoint, settings, draft, backend)
+    plan = _plan(checkpoint, settings, draft, backend)
     group.join()
     _check_agreement(checkpoint, settings, backend)
     group.use(device)
-    torch.set_num_threads(backend.rank_threads)
+    try:
+        return _load_on(backend, checkpoint, settings, *plan)
+    except BackendFailed as error:
+        log.warning(_FALLING_BACK, f"the {backend.name} backend cannot run {checkpoint.name}: {error}")
+        log.debug("the backend's failure", exc_info=True)
+    backend = ReferenceBackend(device, group, backend.rank_threads)
+    gc.collect()  # frees the other backend's weights
+    return _load_on(backend, checkpoint, settings, *_plan(checkpoint, settings, draft, backend))
 
+
+def _load_on(
+    backend: Backend, checkpoint: Checkpoint, settings: EngineSettings, precision: Precision, context: int
+) -> _Share:
+    device, group, parallel = backend.device, backend.group, backend.group.parallel
+    torch.set_num_threads(backend.rank_threads)
     log.info("loading %s", checkpoint.name)
     model = read_model(checkpoint, settings, precision.scheme)
     dtype = model.dtype  # transformers reads it from a parameter, and `cut` may leave none
     backend.weight_format = precision.weight_format(dtype)
-    kv_dtype = precision.kv_dtype(dtype, device)
+    kv_dtype, rows = precision.kv_dtype(dtype, device), checkpoint.config.get_text_config().vocab_size
     with checkpoint.reading("weights"):
         if precision.online_format:
             quantize_on_load(model, precision.online_format)
@@ -88,13 +102,14 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, group: 
         forward = backend.build(model, dtype)
         # Listed families are tested, and in 16 bits some would fail the check: their plain attention
         # overflows, or rounding changes their choice of experts.
-        worth_checking = forward.activations == torch.float32 or not family_of(model).model_types
-        if isinstance(forward, TransformersForward) and parallel.ranks == 1 and worth_checking:
-            forward.self_check()
+        modules, unlisted = backend.modules, not family_of(model).model_types
+        if modules and parallel.ranks == 1 and (modules.activations == torch.float32 or unlisted):
+            modules.self_check()
         del model
         gc.collect()  # unmaps the checkpoint before free memory is measured
+        working_bytes = backend.rehearse(kv_dtype, context, checkpoint.vocabulary.usable_size(rows), rows)
         group.all_reduce_min(0)  # a barrier, so that the host's other ranks have done so too
-        memory = memory_budget(device, settings, parallel.local_ranks)
+        memory = memory_budget(device, settings, parallel.local_ranks, working_bytes)
         sizes = size_pool(context, page_bytes(forward.cache_specs, kv_dtype), memory, settings)
         pages, context = group.all_reduce_min(*sizes)
 
@@ -111,7 +126,7 @@ def _plan(
     device, parallel, skeleton = backend.device, backend.group.parallel, skeleton_of(checkpoint, settings)
     with checkpoint.reading("config"):
         context = context_length(checkpoint.config.get_text_config(), settings.max_model_len)
-        precision = Precision.of(checkpoint, settings, int8_by_default=draft and backend.has_kernels)
+        precision = Precision.of(checkpoint, settings, int8_by_default=draft and backend.int8_drafts)
         backend.in_experts, backend.experts_used = weight_estimate.expert_share(skeleton)
         cut(skeleton, parallel)  # in place, so `read_model`, which needs the whole shapes, builds its own
         memory = memory_budget(device, settings, parallel.local_ranks)
@@ -121,19 +136,35 @@ def _plan(
 
 def _choose_backend(settings: EngineSettings, device: torch.device, group: Group) -> Backend:
     threads = settings.threads or max(1, host_limits.usable_cores() // group.parallel.busy_local_ranks)
+    if settings.backend == "cuda" or (settings.backend == "auto" and device.type == "cuda"):
+        if not (lacking := _lacking_for_cuda(device)):
+            from paceline_engine.backends.cuda.backend import CudaBackend  # it imports Triton
+
+            return CudaBackend(device, group, threads, settings)
+        log.warning(_FALLING_BACK, f"the cuda backend needs {lacking}")
+        return ReferenceBackend(device, group, threads)
     if settings.backend == "reference" or device.type != "cpu" or kernels.unavailable:
         return ReferenceBackend(device, group, threads)
     return CpuBackend(device, group, threads, fuse=settings.backend != "packed")
 
 
+def _lacking_for_cuda(device: torch.device) -> str:
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+        return "an NVIDIA GPU of sm_80 or newer"
+    return "" if find_spec("triton") else "Triton, which torch's CUDA build for Linux brings"
+
+
 def _check_agreement(checkpoint: Checkpoint, settings: EngineSettings, backend: Backend) -> None:
     """Ranks on other hosts may have been started with another model or other flags."""
     group, precision = backend.group, (settings.dtype, settings.quantization, settings.kv_cache_dtype)
-    flags = *precision, group.parallel.tp_size, backend.device.type, backend.name
+    # On GPUs, the ranks capture and check the same steps together.
+    steps = (settings.enforce_eager, settings.max_num_batched_tokens) if backend.name == "cuda" else ()
+    flags = *precision, *steps, group.parallel.tp_size, backend.device.type, backend.name
     digest = hashlib.sha256((checkpoint.folder / "config.json").read_bytes() + repr(flags).encode()).digest()
     mine = int.from_bytes(digest[:7])
     if group.all_reduce_min(mine, -mine) != [mine, -mine]:
         raise ModelError(
             "the ranks differ in their model, --device, --dtype, --quantization, "
-            "--kv-cache-dtype, -tp, --backend or kernels"
+            "--kv-cache-dtype, -tp, --backend or kernels, or on GPUs in --enforce-eager or "
+            "--max-num-batched-tokens"
         )

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from paceline_engine.cache.specs import AttentionSpec
-from paceline_engine.models.projections import Projection
+from paceline_engine.models.projections import Experts, Projection
 
 Split = Literal["heads", "kv_heads", "mlp"]  # what a size counts, which decides how ranks divide it
 
@@ -41,10 +41,21 @@ class MlpBlock:
 
 
 @dataclass(frozen=True)
+class MoeBlock:
+    """hidden += the `top_k` experts by softmax(router @ norm(hidden)), each weighed by its probability"""
+
+    norm: torch.Tensor
+    router: torch.Tensor
+    experts: Experts
+    top_k: int
+    normalize: bool  # whether the chosen experts' probabilities are scaled to sum to 1
+
+
+@dataclass(frozen=True)
 class Decoder:
     """A pipeline stage's layers as residual blocks, for a backend that fuses them. Norms are RMSNorms."""
 
-    layers: list[tuple[AttentionBlock, MlpBlock]]
+    layers: list[tuple[AttentionBlock, MlpBlock | MoeBlock]]
     final_norm: torch.Tensor | None  # only the last stage has it
     epsilon: float
 

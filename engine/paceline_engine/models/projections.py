@@ -110,6 +110,10 @@ def has_plain_experts(module: Any) -> bool:
     )
 
 
+def is_silu(activation: nn.Module) -> bool:
+    return type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
 def quantize_on_load(model: Any, kind: QuantFormat) -> None:
     head = model.get_output_embeddings()
     for name, projection in modules_of(model, Projection):

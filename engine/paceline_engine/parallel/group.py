@@ -36,8 +36,9 @@ class Group:
         self._heartbeat: threading.Thread | None = None
         self._leaving = threading.Event()
         self._dismissed = False  # rank 0 has left, so a broken connection is no fault
-        # Messages and logits go over gloo. Activations go over NCCL if they are on GPUs.
+        # Messages go over gloo. Activations and logits go over NCCL if they are on GPUs.
         self._control: Any = None
+        self._logits_group: Any = None
         self._tp_group: Any = None
         self._pp_group: Any = None
 
@@ -60,10 +61,12 @@ class Group:
         self._heartbeat.start()
 
     def use(self, device: torch.device) -> None:
-        """Connects the groups that carry activations on this device."""
+        """Connects the groups that carry activations and logits on this device."""
         parallel = self.parallel
         with self.in_step():
             tp_rank, pp_rank = parallel.tp_rank, parallel.pp_rank
+            if parallel.ranks > 1:
+                self._logits_group = self._connect("logits", parallel.rank, parallel.ranks, device)
             if parallel.tp_size > 1:
                 self._tp_group = self._connect(f"stage{pp_rank}", tp_rank, parallel.tp_size, device)
             if parallel.pp_size > 1:
@@ -84,6 +87,15 @@ class Group:
             if self.parallel.ranks == 1:
                 raise
             self.fail(f"{type(error).__name__}: {error}")
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """In the block, `all_reduce_sum` returns this rank's own terms, and waits for no other rank."""
+        connected, self._tp_group = self._tp_group, None
+        try:
+            yield
+        finally:
+            self._tp_group = connected
 
     def fail(self, reason: str) -> NoReturn:
         if self._dismissed:
@@ -129,10 +141,10 @@ class Group:
         return hidden
 
     def to_leader(self, logits: torch.Tensor) -> None:
-        self._control.send([logits.contiguous()], 0, 0).wait()
+        self._logits_group.send([logits.contiguous()], 0, 0).wait()
 
     def from_rank(self, rank: int, logits: torch.Tensor) -> torch.Tensor:
-        self._control.recv([logits], rank, 0).wait()
+        self._logits_group.recv([logits], rank, 0).wait()
         return logits
 
     def _connect(self, name: str, rank: int, size: int, device: torch.device | None = None) -> Any:

@@ -41,9 +41,9 @@ class ParallelForward:
                 return torch.empty(0, self._embedding_rows, device=self._pool.device)
             for tp_rank in range(len(parts), parallel.tp_size):
                 tokens = share_of(self._embedding_rows, tp_rank, parallel.tp_size)
-                logits = torch.empty(rows, tokens.stop - tokens.start)
+                logits = torch.empty(rows, tokens.stop - tokens.start, device=self._pool.device)
                 parts.append(self._group.from_rank(parallel.ranks - parallel.tp_size + tp_rank, logits))
-        return torch.cat(parts, dim=1).to(self._pool.device)
+        return torch.cat(parts, dim=1)
 
     def follow(self) -> NoReturn:
         with self._group.in_step():
@@ -73,7 +73,7 @@ class ParallelForward:
                 sending.append(self._group.to_next_stage(outputs[-1]))
         for send in sending:
             send.wait()
-        return [torch.cat(outputs).float().cpu()] if parallel.last_stage else []
+        return [torch.cat(outputs).float()] if parallel.last_stage else []
 
 
 def micro_batches(spans: Sequence[Span], most: int, min_rows: int) -> list[list[Span]]:

@@ -30,8 +30,8 @@ def best_yield(values: Values, cost: StepCost, wait: float = 0.0) -> Yield:
         rate = (batch + gain / MARGIN) / (cost.seconds(batch + nodes) + wait)
         if rate > best.rate:
             best = Yield(rate, nodes)
-        elif nodes >= best.nodes + cost.tile_rows and not cost.in_experts:
-            break  # values only fall, so only a row that shares a tile or experts could raise the rate
+        elif nodes >= best.nodes + cost.rows_alike(batch + best.nodes) and not cost.in_experts:
+            break  # values only fall, so only a row that shares a tile, a bucket or experts could raise the rate
     return best
 
 

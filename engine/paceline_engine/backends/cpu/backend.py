@@ -7,14 +7,8 @@ import torch
 from torch import nn
 
 from paceline_engine.backends.base import Backend
-from paceline_engine.backends.cpu.fused import FusedForward
-from paceline_engine.backends.cpu.modules import (
-    LAYOUT,
-    NativeAttention,
-    PackedExperts,
-    PackedLinear,
-    supports,
-)
+from paceline_engine.backends.cpu.fused import FusedForward, can_fuse
+from paceline_engine.backends.cpu.modules import LAYOUT, NativeAttention, PackedExperts, PackedLinear
 from paceline_engine.backends.cpu.packing import Packer
 from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import Forward
@@ -29,6 +23,7 @@ class CpuBackend(Backend):
     attention = NativeAttention
     cache_layout = LAYOUT
     has_kernels = True
+    int8_drafts = True
 
     def __init__(self, device: torch.device, group: Group, rank_threads: int, *, fuse: bool) -> None:
         super().__init__(device, group, rank_threads)
@@ -37,13 +32,13 @@ class CpuBackend(Backend):
 
     def build(self, model: Any, dtype: torch.dtype) -> Forward:
         decoder, fused = family_of(model).decoder(model) if self.name == "fused" else None, None
-        if decoder and all(supports(attention.cache) for attention, _ in decoder.layers):
+        if decoder and can_fuse(decoder):
             with suppress(Unstackable):  # a layer's projections are quantised in different ways
                 fused = FusedForward(model, decoder, self.group)
         if self.group.all_reduce_min(fused is not None)[0] and fused:
             return fused
         self.name = "packed"
-        forward = TransformersForward(model, self, torch.float32)
+        self.modules = forward = TransformersForward(model, self, torch.float32)
         forward.weight_bytes += self._packer.packed_bytes
         return forward
 

@@ -9,16 +9,20 @@ import torch
 from numpy.typing import NDArray
 from transformers.utils.logging import tqdm
 
-from paceline_engine.backends.cpu.modules import native_arrays
+from paceline_engine.backends.cpu.modules import native_arrays, supports
 from paceline_engine.backends.cpu.packing import Packer
 from paceline_engine.batch import Batch
 from paceline_engine.cache.pool import KVPool, LayerCache
 from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.kernels import native
-from paceline_engine.models.family import AttentionBlock, Decoder, MlpBlock
+from paceline_engine.models.family import AttentionBlock, Decoder, MlpBlock, MoeBlock
 from paceline_engine.models.projections import Projection
 from paceline_engine.parallel.group import Group
 from paceline_engine.quant.weight import stacked
+
+
+def can_fuse(decoder: Decoder) -> bool:
+    return all(supports(attention.cache) and isinstance(mlp, MlpBlock) for attention, mlp in decoder.layers)
 
 
 class FusedForward:
@@ -65,7 +69,8 @@ class FusedForward:
             norm, self._epsilon, qkv, native.attention(*native_arrays(cache), **options), out, self._unsharded
         )
 
-    def _pack_mlp(self, block: MlpBlock, packer: Packer) -> "native.Block":
+    def _pack_mlp(self, block: MlpBlock | MoeBlock, packer: Packer) -> "native.Block":
+        assert isinstance(block, MlpBlock)
         up = packer.pack_gated(block.gate.read(), block.up.read(), block.gate.bias, block.up.bias)
         down = _pack(packer, block.down)
         return native.block(_floats(block.norm), self._epsilon, up, None, down, self._unsharded)

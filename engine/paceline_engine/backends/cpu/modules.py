@@ -16,7 +16,7 @@ from paceline_engine.batch import Batch
 from paceline_engine.cache.pool import DIMENSION, HEAD, PAGE, SLOT, KVPool, LayerCache, indexable
 from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.kernels import native
-from paceline_engine.models.projections import Experts, Projection
+from paceline_engine.models.projections import Experts, Projection, is_silu
 from paceline_engine.quant.weight import Unstackable
 
 # The kernel reads one head's pages in a row, and wants keys transposed.
@@ -43,7 +43,8 @@ class NativeAttention:
         return TorchAttention(self._pool, self._batch)
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
-        if layer.softcap or not supports(spec := self._pool.specs[layer.index]):
+        spec = self._pool.specs[layer.index]
+        if layer.softcap or layer.sinks is not None or not supports(spec):
             return self._fallback.attend(layer)
         out = torch.empty(layer.query.shape)
         qkv = torch.cat([layer.query, layer.key, layer.value], dim=1).contiguous()
@@ -91,7 +92,7 @@ class _Expert:
     def __init__(self, mlp: Any, activation: nn.Module, packer: Packer) -> None:
         self._activation = activation
         self._block: tuple[native.Block, ...] = ()
-        if type(activation).__name__ in ("SiLU", "SiLUActivation"):
+        if is_silu(activation):
             with suppress(Unstackable):
                 up = packer.pack_gated(mlp.gate_proj.read(), mlp.up_proj.read())
                 self._block = (native.block(None, 0, up, None, packer.pack(mlp.down_proj.read()), False),)

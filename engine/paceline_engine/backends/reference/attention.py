@@ -89,12 +89,22 @@ def _attend(
     group = heads // key.shape[2]
     query = query.transpose(1, 2).reshape(spans, -1, group * rows, query.shape[3])
     key, value, mask = key.transpose(1, 2), value.transpose(1, 2), visible.repeat(1, group, 1)[:, None]
-    if layer.softcap:
-        scores = torch.tanh((query @ key.mT).float() * (layer.scale / layer.softcap)) * layer.softcap
-        out = scores.masked_fill(~mask, -torch.inf).softmax(dim=-1).to(value.dtype) @ value
+    if layer.softcap or layer.sinks is not None:
+        out = _weights(layer, (query @ key.mT).float(), mask, rows).to(value.dtype) @ value
     else:
         out = F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
     return out.reshape(spans, heads, rows, -1).transpose(1, 2)
+
+
+def _weights(layer: LayerInput, products: torch.Tensor, mask: torch.Tensor, rows: int) -> torch.Tensor:
+    """The softmax, with the options that torch's own attention lacks."""
+    cap = layer.softcap
+    scores = torch.tanh(products * (layer.scale / cap)) * cap if cap else products * layer.scale
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if layer.sinks is None:
+        return scores.softmax(dim=-1)
+    sinks = layer.sinks.float().repeat_interleave(rows).view(scores.shape[1], -1, 1)
+    return torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], dim=-1).softmax(dim=-1)[..., :-1]
 
 
 def _allowed(span: Span) -> np.ndarray:

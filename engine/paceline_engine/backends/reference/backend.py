@@ -20,7 +20,8 @@ class ReferenceBackend(Backend):
 
     def build(self, model: Any, dtype: torch.dtype) -> Forward:
         self._dtype = self.activation_dtype(dtype)
-        return TransformersForward(model, self, self._dtype)
+        self.modules = forward = TransformersForward(model, self, self._dtype)
+        return forward
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32 if self.device.type == "cpu" else weights

@@ -2,8 +2,17 @@
 
 from typing import Any
 
+import torch
+
 from paceline_engine.cache.specs import AttentionSpec
-from paceline_engine.models.family import AttentionBlock, Decoder, Family, MlpBlock, configured_window
+from paceline_engine.models.family import (
+    AttentionBlock,
+    Decoder,
+    Family,
+    MlpBlock,
+    MoeBlock,
+    configured_window,
+)
 from paceline_engine.models.projections import MissingLayer
 
 
@@ -14,7 +23,7 @@ def llama_decoder(model: Any) -> Decoder | None:
     if 2 * len(rotary.inv_freq) != size or config.hidden_act not in ("silu", "swish"):
         return None
     for layer in layers:
-        attention, mlp, mlp_norm = layer.self_attn, layer.mlp, layer.post_attention_layernorm.weight
+        attention = layer.self_attn
         block = AttentionBlock(
             norm=layer.input_layernorm.weight,
             qkv=(attention.q_proj, attention.k_proj, attention.v_proj),
@@ -26,8 +35,15 @@ def llama_decoder(model: Any) -> Decoder | None:
             query_norm=attention.q_norm.weight if hasattr(attention, "q_norm") else None,
             key_norm=attention.k_norm.weight if hasattr(attention, "k_norm") else None,
         )
-        blocks.append((block, MlpBlock(mlp_norm, mlp.gate_proj, mlp.up_proj, mlp.down_proj)))
+        blocks.append((block, _mlp_block(layer.mlp, layer.post_attention_layernorm.weight)))
     return Decoder(blocks, getattr(model.model.norm, "weight", None), config.rms_norm_eps)
+
+
+def _mlp_block(mlp: Any, norm: torch.Tensor) -> MlpBlock | MoeBlock:
+    if not hasattr(mlp, "experts"):
+        return MlpBlock(norm, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+    router = mlp.gate
+    return MoeBlock(norm, router.weight, mlp.experts, router.top_k, getattr(router, "norm_topk_prob", True))
 
 
 LLAMA = Family(["llama", "smollm3"], decoder=llama_decoder)

@@ -1,0 +1,188 @@
+"""Triton kernels and CUDA graphs: fused layers where the family describes them, or transformers' modules."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from paceline_engine.backends.base import Backend, Sampler
+from paceline_engine.backends.cuda import self_check
+from paceline_engine.backends.cuda.forward import CudaForward, Model
+from paceline_engine.backends.cuda.fused import FusedModel, stacks_of
+from paceline_engine.backends.cuda.matrix import DeviceMatrix, pack, pack_experts
+from paceline_engine.backends.cuda.modules import GatedExperts, Linear, ModuleModel
+from paceline_engine.backends.cuda.pool import DevicePool
+from paceline_engine.backends.cuda.sampling import DeviceSampler
+from paceline_engine.backends.cuda.uploads import Uploads
+from paceline_engine.backends.reference.attention import TorchAttention
+from paceline_engine.backends.transformers_forward import TransformersForward
+from paceline_engine.batch import Forward
+from paceline_engine.cache.specs import CacheSpec
+from paceline_engine.devices import PeakMemory, context_error
+from paceline_engine.errors import BackendFailed, ModelError
+from paceline_engine.models.families import family_of
+from paceline_engine.models.projections import Embedding, Experts, Projection
+from paceline_engine.parallel.group import Group
+from paceline_engine.quant.weight import Unstackable, Weight, stacked
+from paceline_engine.sampling.samples import SampleRequest
+from paceline_engine.settings import EngineSettings
+
+# What the driver keeps for each graph, which torch's allocator does not see. An allowance, not a measurement.
+_DRIVER_BYTES_PER_GRAPH = 8 << 20
+# Of the largest step's logits: those of the last step, this step's, and the sampler's working copy.
+_LOGIT_COPIES = 3
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    attention = TorchAttention  # the reference's, which the backend checks itself against
+    has_kernels = True
+
+    def __init__(
+        self, device: torch.device, group: Group, rank_threads: int, settings: EngineSettings
+    ) -> None:
+        super().__init__(device, group, rank_threads)
+        self._settings = settings
+        self._uploads = Uploads(device)
+        self._sampler = DeviceSampler(device, self._uploads)
+        self._built: dict[nn.Module, nn.Module] = {}  # by placeholder, while the model is built
+        self._matrix_bytes = 0
+
+    def build(self, model: Any, dtype: torch.dtype) -> Forward:
+        self._dtype = dtype
+        with self._together("it cannot take the weights"):
+            decoder = family_of(model).decoder(model)
+            for projections in stacks_of(decoder) if decoder else ():
+                with suppress(Unstackable):
+                    self._stack(projections)
+            _pin_rotary_frequencies(model)
+            self.modules = modules = TransformersForward(model, self, dtype)
+            modules.weight_bytes += self._matrix_bytes
+            self._fused = decoder is not None
+            layers: Model = ModuleModel(modules)
+            if decoder:
+                layers = FusedModel(model, decoder, self._built, self.group, self.device, dtype)
+        self._built.clear()  # the placeholders keep the checkpoint's files open
+        self._forward = CudaForward(layers, modules, self._uploads, self.group.parallel, self._settings)
+        self.row_buckets = self._forward.buckets
+        return self._forward
+
+    def rehearse(self, kv_dtype: torch.dtype, context: int, vocabulary_size: int, logit_count: int) -> int:
+        forward, settings, parallel = self._forward, self._settings, self.group.parallel
+        pool = self.new_pool(forward.cache_specs, self_check.PAGES, kv_dtype)
+        memory, most_rows = PeakMemory(self.device), settings.max_num_batched_tokens
+        # Without the other ranks, or one that fails would leave them waiting in an all-reduce.
+        with self._together("its kernels do not compile or run"), self.group.alone():
+            forward.bind(pool)
+            forward.run_padding([*forward.buckets, most_rows])
+            if not parallel.rank:
+                logits = torch.zeros(2, logit_count, device=self.device)[:, :vocabulary_size]
+                self._sampler.warm_up(logits)
+                self_check.check_sampler(self._sampler.prepare, logits)
+        with self._together("its step cannot be captured, which --enforce-eager would avoid"):
+            forward.attach(pool)
+        with self._together("it fails its self-check"):
+            self_check.check_forward(forward, pool, context, vocabulary_size, not parallel.pp_rank)
+        with self._together("its largest step does not run"), self.group.alone():
+            forward.run_padding([most_rows])  # beside the graphs' memory, this time
+        # The step's own logits were measured only where this rank computed all of them.
+        copies = 0 if parallel.rank else _LOGIT_COPIES - (parallel.ranks == 1)
+        graphs = 0 if settings.enforce_eager else len(forward.buckets)
+        working = memory.growth() + 4 * copies * most_rows * logit_count + graphs * _DRIVER_BYTES_PER_GRAPH
+        forward.bind(pool)  # frees the graphs; those that serve need the real pool's addresses
+        return working
+
+    def start(self) -> str:
+        layers = "fused" if self._fused else "unfused"
+        graphs = "no graphs" if self._settings.enforce_eager else f"graphs to {self.row_buckets[-1]} rows"
+        return f"{layers} Triton kernels on {self.device}, {graphs}, {self.weight_format} weights"
+
+    def linear(self, projection: Projection) -> nn.Module:
+        if projection not in self._built:
+            self._stack([projection])
+        return self._built[projection]
+
+    def experts(self, experts: Experts) -> nn.Module:
+        mlps: list[Any] = list(experts.mlps)
+        gate_ups = (stacked([mlp.gate_proj.read(), mlp.up_proj.read()]) for mlp in mlps)
+        downs = (mlp.down_proj.read() for mlp in mlps)
+        gate_up, down = (pack_experts(weights, self.device, self._dtype) for weights in (gate_ups, downs))
+        self._matrix_bytes += gate_up.nbytes + down.nbytes
+        self._built[experts] = GatedExperts(gate_up, down, experts.shell)
+        return self._built[experts]
+
+    def embedding(self, table: torch.Tensor) -> Embedding:
+        self._matrix_bytes += table.nbytes
+        return partial(F.embedding, weight=table.to(self.device, copy=True))
+
+    def head(self, projection: Projection) -> nn.Module:
+        return Linear(
+            self._pack(projection.read(), projection.bias), range(projection.outputs), torch.float32
+        )
+
+    def head_and_embedding(self, head: Projection, table: torch.Tensor) -> tuple[nn.Module, Embedding]:
+        weight = head.read()
+        matrix = self._pack(weight, head.bias)
+        module = Linear(matrix, range(head.outputs), torch.float32)
+        if isinstance(weight, torch.Tensor) and matrix.plain is not None and torch.equal(weight, table):
+            return module, partial(F.embedding, weight=matrix.plain)
+        return module, self.embedding(table)
+
+    def sampler(self, requests: Sequence[SampleRequest], rows: Sequence[range]) -> Sampler:
+        return self._sampler.prepare(requests, rows)
+
+    def new_pool(self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype) -> DevicePool:
+        return DevicePool(specs, pages, dtype, self.device, self._uploads)
+
+    def _stack(self, projections: Sequence[Projection]) -> None:
+        """Packs them as the rows of one matrix. Raises Unstackable."""
+        biases = [each.bias for each in projections if each.bias is not None]
+        weight = stacked([each.read() for each in projections])
+        matrix = self._pack(weight, torch.cat(biases) if biases else None)
+        for projection, end in zip(
+            projections, accumulate(each.outputs for each in projections), strict=True
+        ):
+            self._built[projection] = Linear(matrix, range(end - projection.outputs, end))
+
+    def _pack(self, weight: Weight, bias: torch.Tensor | None) -> DeviceMatrix:
+        matrix = pack(weight, bias, self.device, self._dtype)
+        self._matrix_bytes += matrix.nbytes
+        return matrix
+
+    @contextmanager
+    def _together(self, problem: str) -> Iterator[None]:
+        """If the block fails on any rank, raises BackendFailed on all of them."""
+        cause = None
+        try:
+            yield
+        except ModelError:
+            raise
+        except Exception as error:
+            cause = error
+        if lost := context_error(self.device):
+            raise ModelError(f"the GPU failed while loading ({lost}); try --backend reference") from cause
+        if not self.group.all_reduce_min(cause is None)[0]:
+            raise BackendFailed(
+                f"{problem}: {_summary(cause) if cause else 'see the other ranks'}"
+            ) from cause
+
+
+def _summary(error: Exception) -> str:
+    """One line. Triton's errors quote a kernel's source before their cause."""
+    text = str(error).strip().rpartition("\n")[2]
+    return text if isinstance(error, self_check.Mismatch) else f"{type(error).__name__}: {text}"
+
+
+def _pin_rotary_frequencies(model: nn.Module) -> None:
+    """Dynamic RoPE and LongRoPE read the positions back in each step, to see whether to switch frequencies.
+
+    No graph can do that, and `context_length` ends the context before any switch.
+    """
+    for module in model.modules():
+        if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+            module.rope_type = "default"  # type: ignore[assignment]

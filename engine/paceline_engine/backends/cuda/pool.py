@@ -1,0 +1,37 @@
+"""A KV pool whose moves travel in the step's one upload."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from paceline_engine.backends.cuda.uploads import Staged, Uploads
+from paceline_engine.cache.pool import KVPool
+from paceline_engine.cache.specs import CacheSpec
+
+
+class DevicePool(KVPool):
+    def __init__(
+        self,
+        specs: Sequence[CacheSpec],
+        pages: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        uploads: Uploads,
+    ) -> None:
+        super().__init__(specs, pages, dtype, device, {})
+        self._uploads = uploads
+        self._staged: list[Staged] = []
+
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Only stages them. The forward pass calls `apply_moves` once it has staged its own inputs."""
+        self._staged.append(self._uploads.stage(np.array(moves, np.int64).T.copy()))
+
+    def apply_moves(self) -> None:
+        while self._staged:
+            destinations, sources = self._staged[0]()
+            by_slot = [stack.flatten(1, 2) for stack in self._stacks]
+            # All are read first, so that running out of memory leaves the moves undone, and not half done.
+            for stack, moved in [(stack, stack.index_select(1, sources)) for stack in by_slot]:
+                stack.index_copy_(1, destinations, moved)
+            del self._staged[0]

@@ -1,0 +1,98 @@
+"""Compares the kernels and graphs with the reference, on the model and the GPU that are about to serve."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from paceline_engine.backends.cuda.forward import CudaForward
+from paceline_engine.batch import Batch, Forward, Span, StepOutput
+from paceline_engine.cache.pages import PAGE_SIZE
+from paceline_engine.cache.pool import KVPool
+from paceline_engine.sampling.processors import LogitsProcessors, Penalties
+from paceline_engine.sampling.sampler import Sampling
+from paceline_engine.sampling.samples import SampleRequest, Samples
+from paceline_engine.tree import ROOT
+
+PAGES = 14
+_SHARED_PAGES = 8  # a context that is long enough for its keys to be split
+_PREFILL_ROWS = 3 * PAGE_SIZE
+_TREE = (ROOT, ROOT, 0, 1, 1, 4, 2)
+# How far a row may be from the reference's, as a part of the spread of its values. The type is the narrower
+# of the activations' and the cache's. Rounding stays well below these limits in real models.
+_LIMITS = {torch.float32: 0.005, torch.float16: 0.1, torch.bfloat16: 0.15, torch.float8_e4m3fn: 0.3}
+_OUTLIERS = 0.25  # the part of a batch's rows that may pass the limit, because rounding can change experts
+
+
+class Mismatch(Exception):
+    pass
+
+
+def check_forward(
+    forward: CudaForward, pool: KVPool, context: int, vocabulary: int, first_stage: bool
+) -> None:
+    """Raises Mismatch. The ranks of a pipeline stage call it together. It needs `PAGES` pages."""
+    limit = max(_LIMITS[forward.reference.activations], _LIMITS[pool.dtype])
+    for name, errors in row_errors(forward, pool, context, vocabulary, first_stage).items():
+        if not (error := float(errors.quantile(1 - _OUTLIERS, interpolation="higher"))) <= limit:
+            raise Mismatch(f"in {name}, its output differs from the reference's by {error:.1%}")
+
+
+def row_errors(
+    forward: CudaForward, pool: KVPool, context: int, vocabulary: int, first_stage: bool
+) -> dict[str, torch.Tensor]:
+    """For batches of three sizes, since each size has kernels of its own."""
+    dice = np.random.default_rng(0)
+    shared = range(max(0, min(_SHARED_PAGES, (context - _PREFILL_ROWS) // PAGE_SIZE)))
+    start, own = len(shared) * PAGE_SIZE, range(_SHARED_PAGES, PAGES)
+
+    def span(rows: int, start: int, pages: Sequence[int], parents: Sequence[int] = ()) -> Span:
+        return Span(dice.integers(vocabulary, size=rows).tolist(), start, pages, parents, rows)
+
+    def run(model: Forward, spans: list[Span]) -> torch.Tensor:
+        batch, hidden = Batch(spans), None
+        if not first_stage:  # a state for each token that is the same in both runs, and exact in any type
+            states = [
+                np.random.default_rng(token).integers(-8, 9, model.hidden_size) for token in batch.tokens
+            ]
+            hidden = torch.from_numpy(np.stack(states)).to(pool.device, model.activations) / 8
+        return model(batch, hidden).float()
+
+    forward.reference.attach(pool)
+    if start:
+        run(forward.reference, [Span(dice.integers(vocabulary, size=start).tolist(), 0, shared, outputs=0)])
+    prefill = min(_PREFILL_ROWS, forward.buckets[-1], context)
+    batches = {
+        "a branched batch": [span(1 + len(_TREE), start, [*shared, own[0]], _TREE), span(3, 0, [own[1]])],
+        "a prefill": [span(prefill, start, [*shared, *own[2:5]])],
+    }
+    # Several steps of one row, so that one outlier is tolerated here too.
+    singles = [span(1, start + row, [*shared, own[5]]) for row in range(5)]
+    actual = {name: run(forward, spans) for name, spans in batches.items()}
+    actual["steps of one row"] = torch.cat([run(forward, [single]) for single in singles])
+    joined = Span([single.tokens[0] for single in singles], start, singles[0].pages, outputs=len(singles))
+    expected = run(forward.reference, [*(each for spans in batches.values() for each in spans), joined])
+    parts = expected.split([len(rows) for rows in actual.values()])
+    return {
+        name: (rows - wanted).std(dim=1) / wanted.std(dim=1).clamp(min=1e-20)
+        for (name, rows), wanted in zip(actual.items(), parts, strict=True)
+    }
+
+
+def check_sampler(
+    prepare: Callable[[Sequence[SampleRequest], Sequence[range]], Callable[[StepOutput], list[Samples]]],
+    logits: torch.Tensor,
+) -> None:
+    """Raises Mismatch unless the device gives the host's tokens. It overwrites the two rows of `logits`."""
+    logits.copy_(torch.from_numpy(np.random.default_rng(0).normal(0, 3, logits.shape).astype(np.float32)))
+    biased = LogitsProcessors(Penalties(logit_bias={0: 50.0}), (), ())
+    plain = LogitsProcessors(Penalties(), (), ())
+    requests = [
+        SampleRequest(Sampling(), biased, 1, [()], count=4),
+        SampleRequest(Sampling(temperature=1.5, top_k=40, top_p=0.95, key=7), plain, 9, [()], count=4),
+    ]
+    output = StepOutput(logits, [range(1), range(1, 2)])
+    on_device = prepare(requests, output.rows)(output)
+    for samples, row, request in zip(on_device, output.host_logits(), requests, strict=True):
+        if [token for token, _ in samples.top(0)] != [token for token, _ in Samples(row, request).top(0)]:
+            raise Mismatch("its sampler chooses other tokens than the host's")
