@@ -1,0 +1,219 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from paceline_engine.backends.cuda.kernels import products
+from paceline_engine.backends.cuda.kernels.products import multiply
+from paceline_engine.backends.cuda.matrix import pack
+from paceline_engine.quant.formats import scheme_of
+from paceline_engine.quant.scheme import Stored
+from paceline_engine.quant.weight import BITS, QuantizedWeight, columns, quantise
+from tests.engine import checkpoints
+from tests.engine.cuda.compiling import check_compiles
+
+pytestmark = pytest.mark.triton
+
+BF16, FP16, FP32 = DTYPES = torch.bfloat16, torch.float16, torch.float32
+KINDS = ("int4", "int4 with zeros", "int8", "int8 with zeros", "fp4", "fp8")
+META = torch.device("meta")
+
+
+def random_weight(kind, outputs, inputs, size=128, scales=FP32, act_order=False):
+    """With every code and, at 8 bits, every zero. `kind` is from KINDS, or None for a plain tensor."""
+    if kind is None:
+        return torch.randn(outputs, inputs) / 16
+    name, groups = kind.split()[0], torch.arange(inputs) // size
+    codes = torch.randint(1 << BITS[name], (outputs, inputs), dtype=torch.uint8)
+    if name == "fp8":
+        codes[codes & 0x7F == 0x7F] = 1  # not NaN
+    shape = outputs, int(groups[-1]) + 1
+    low, high = (0, 17) if name == "int4" else (-128, 128)
+    return QuantizedWeight(
+        name,
+        codes,
+        ((torch.rand(shape) + 0.25) * torch.randn(shape).sign() / (4 << BITS[name])).to(scales).float(),
+        groups[torch.randperm(inputs)] if act_order else groups,
+        torch.randint(low, high, shape, dtype=torch.int8) if "zeros" in kind else None,
+    )
+
+
+def meta_weight(kind, outputs, inputs, size=128, scales=FP16, act_order=False):
+    if kind is None:
+        return torch.empty(outputs, inputs, device=META)
+    groups, shape = torch.arange(inputs) // size, (outputs, -(-inputs // size))
+    return QuantizedWeight(
+        kind.split()[0],
+        torch.empty(outputs, inputs, dtype=torch.uint8, device=META),
+        torch.empty(shape, dtype=scales, device=META),
+        groups[torch.randperm(inputs)] if act_order else groups,
+        torch.empty(shape, dtype=torch.int8, device=META) if "zeros" in kind else None,
+    )
+
+
+def dense(weight, dtype):
+    return weight.dense(dtype) if isinstance(weight, QuantizedWeight) else weight.to(dtype)
+
+
+def check_product(weight, rows, dtype, device, bias=None, out_dtype=None):
+    matrix, x = pack(weight, bias, device, dtype), torch.randn(rows, weight.shape[1]).to(dtype)
+    assert torch.equal(matrix.dense(slice(None)).cpu(), dense(weight, dtype))
+    exact = dense(weight, FP32 if matrix.kind else dtype).double()
+    expected = x.double() @ exact.T + (0 if bias is None else bias.to(dtype))
+    result = multiply(x.to(device), matrix, out_dtype)
+    assert (result.dtype, result.shape) == (out_dtype or dtype, expected.shape)
+    # Each weight may be rounded once, and so may the result. Sums in fp32 have errors of their own.
+    spread = (x.double() ** 2 @ exact.T**2).sqrt()
+    eps = max(torch.finfo(dtype).eps, 2e-6)
+    assert ((result.cpu() - expected).abs() <= eps * (2 * spread + expected.abs())).all()
+    assert not matrix.counters.any()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_product_matches_the_dequantised_weights(device, kind, dtype):
+    draw = random.Random(f"{kind} {dtype}")
+    for size in (16, 32, 64, 128):
+        outputs, inputs = draw.randint(1, 150), draw.randint(1, 600)
+        weight = random_weight(kind, outputs, inputs, size, draw.choice(DTYPES), draw.random() < 0.3)
+        bias = draw.choice([None, torch.randn(outputs)])
+        check_product(weight, draw.choice([1, 2, 8, 16, 24, 48]), dtype, device, bias)
+
+
+@pytest.mark.parametrize("size", [32, 128])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_code_is_decoded_exactly(device, kind, dtype, size):
+    weight = random_weight(kind, 64, 128, size)
+    weight = replace(weight, scales=2.0 ** torch.randint(-4, 4, weight.scales.shape))
+    inputs = torch.randperm(128)[: 32 if dtype == FP32 else 128]
+    result = multiply(torch.eye(128)[inputs].to(device, dtype), pack(weight, None, device, dtype), FP32)
+    assert torch.equal(result.cpu(), weight.dense().T[inputs])
+
+
+@pytest.mark.parametrize("size", [32, 128])
+def test_a_scale_is_not_rounded_to_the_type_of_the_activations(device, size):
+    weight = random_weight("int8", 16, 1024, size)
+    # Rounded either way, this scale is 0.4% off. Only with small groups are the weights themselves rounded.
+    weight = replace(weight, codes=weight.codes % 128, scales=torch.full_like(weight.scales, 1 + 2**-8))
+    result = multiply(torch.ones(1, 1024, dtype=BF16, device=device), pack(weight, None, device, BF16), FP32)
+    expected = weight.dense(BF16 if size < 128 else FP32).float().sum(1)
+    torch.testing.assert_close(result[0].cpu(), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "act_order", "cut", "gathered"),
+    [
+        (1000, False, slice(None), False),
+        (256, False, slice(None), False),
+        (128, False, slice(64, 400), False),
+        (128, False, slice(50, 300), True),
+        (128, True, slice(None), True),
+        (128, True, slice(250, 500), True),
+        (100, False, slice(None), True),
+        (8, False, slice(0, 100), True),
+        (1, True, slice(0, 20), True),
+    ],
+)
+def test_any_grouping_works_and_only_irregular_ones_are_gathered(device, size, act_order, cut, gathered):
+    weight = columns(random_weight("int4 with zeros", 40, 500, size, FP16, act_order), cut)
+    assert (pack(weight, None, device, BF16).order is not None) == gathered
+    check_product(weight, 3, BF16, device)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp4", "fp8"])
+def test_weights_quantised_online_are_multiplied(device, kind):
+    check_product(quantise(torch.randn(100, 100) / 50, kind), 5, BF16, device)
+
+
+@pytest.mark.parametrize("name", checkpoints.NAMES)
+def test_the_matrices_of_real_checkpoints_are_multiplied(device, name):
+    folder = checkpoints.HERE / name
+    scheme = scheme_of(AutoConfig.from_pretrained(folder), folder)
+    prefix, (outputs, inputs, _) = next(
+        each for each in checkpoints.tool_digests(name).items() if each[0].endswith("down_proj")
+    )
+    weight = scheme.read(Stored(checkpoints.stored_tensors(name), prefix, outputs, inputs))
+    check_product(weight, 4, BF16, device)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("kind", [None, "int8"])
+def test_logits_are_not_rounded_to_16_bits(device, kind, dtype):
+    weight, x = random_weight(kind, 200, 300), torch.randn(37, 300).to(dtype)
+    result = multiply(x.to(device), pack(weight, None, device, dtype), FP32)
+    expected = x.float() @ dense(weight, FP32 if kind else dtype).float().T
+    torch.testing.assert_close(result.cpu(), expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("splits", [1, 2, 5])
+@pytest.mark.parametrize("kind", [None, "fp4"])
+def test_split_sums_are_complete_and_repeat_exactly(device, monkeypatch, kind, splits):
+    monkeypatch.setattr(products, "_splits", lambda *arguments: splits)
+    weight, bias = random_weight(kind, 140, 850, 64), torch.randn(140)
+    check_product(weight, 9, BF16, device, bias, FP32)
+    matrix, x = pack(weight, bias, device, BF16), torch.randn(9, 850).to(device, BF16)
+    assert torch.equal(multiply(x, matrix, FP32), multiply(x, matrix, FP32))
+
+
+@pytest.mark.parametrize(("rows", "act_order"), [(130, False), (1100, False), (1100, True)])
+def test_many_rows_are_multiplied(device, rows, act_order):
+    weight = random_weight("int4 with zeros", 70, 200, 64, FP16, act_order)
+    check_product(weight, rows, BF16, device, torch.randn(70))
+
+
+def test_nan_in_a_padding_row_stays_in_that_row(device):
+    matrix = pack(random_weight("int4 with zeros", 100, 1100), None, device, BF16)
+    x = torch.randn(4, 1100).to(device, BF16)
+    expected = multiply(x, matrix)
+    x[2:] = torch.nan
+    assert torch.equal(multiply(x, matrix)[:2], expected[:2])
+
+
+def test_an_unquantised_matrix_is_a_copy_that_can_be_shared(device):
+    weight = torch.randn(30, 20).T
+    matrix = pack(weight, None, device, FP32)
+    check_product(weight, 2, FP32, device, torch.randn(20))
+    assert matrix.plain.is_contiguous()
+    assert matrix.plain.data_ptr() == matrix.codes.data_ptr() != weight.data_ptr()
+
+
+def test_some_rows_are_dequantised_alone(device):
+    weight = random_weight("fp4", 50, 200, 32, act_order=True)
+    assert torch.equal(pack(weight, None, device, FP32).dense(slice(45, 60)).cpu(), weight.dense()[45:])
+
+
+@pytest.mark.parametrize(("kind", "size", "bits"), [("fp4", 64, 4.25), ("fp8", 5120, 8)])
+def test_a_matrix_takes_little_more_than_its_codes_and_scales(kind, size, bits):
+    matrix = pack(meta_weight(kind, 27648, 5120, size, BF16), None, META, BF16)
+    assert 1 <= matrix.nbytes / (27648 * 5120 * bits / 8) < 1.001
+
+
+@pytest.mark.parametrize("stored", DTYPES)
+def test_scales_take_the_narrowest_type_that_holds_them(device, stored):
+    weight = random_weight("int4", 20, 256, scales=stored)
+    assert pack(weight, None, device, BF16).scales.dtype == stored
+
+
+def real_products():
+    """Each kind and each tile once, as every combination would take minutes."""
+    for weight, rows, dtype, out_dtype in [
+        (meta_weight("int4 with zeros", 4096, 14336, act_order=True), 1, BF16, None),
+        (meta_weight("fp4", 27648, 5120, 64, BF16), 16, BF16, None),
+        (meta_weight("int8 with zeros", 6144, 4096, 32), 32, FP16, None),
+        (meta_weight("fp8", 5120, 13824, 128, FP32), 64, BF16, None),
+        (meta_weight(None, 128256, 4096), 512, BF16, FP32),
+    ]:
+        x = torch.empty(rows, weight.shape[1], dtype=dtype, device=META)
+        multiply(x, pack(weight, None, META, dtype), out_dtype)
+
+
+def test_products_compile_at_real_shapes():
+    assert check_compiles(real_products) == {"_product", "_gather"}
