@@ -15,7 +15,7 @@ from paceline_engine.drafting import growth
 from paceline_engine.drafting.calibration import second_chance
 from paceline_engine.drafting.goals import Goal
 from paceline_engine.drafting.growth import Limits, Node
-from paceline_engine.sampling.sampler import UnusableLogits, distribution, sparse_distribution
+from paceline_engine.sampling.sampler import UnusableLogits
 from paceline_engine.sampling.samples import Samples
 from paceline_engine.tree import MAX_TREE_NODES, ROOT, Distribution, Tree
 
@@ -79,7 +79,7 @@ class DrawnGoal(Goal):
         return [leaf for leaf in leaves if leaf.depth < len(self.limits.branching)]
 
     def branch(self, node: Node, samples: Samples, row: int) -> None:
-        found = sparse_distribution(samples.processed(row), samples.request.sampling, MAX_DISTRIBUTION_TOKENS)
+        found = samples.sparse_distribution(row, MAX_DISTRIBUTION_TOKENS)
         node.drawn_from, node.children = found, []
         if found:
             weights = np.array(found.weights) / sum(found.weights)
@@ -97,22 +97,31 @@ def accept(
     """The verifier's side. Yields each token with its node, which is None for the last."""
     node = ROOT
     while True:
-        residual = distribution(samples.processed(1 + node), samples.request.sampling)
-        if residual is None:
+        # A child that was not drawn, such as a lookup's, counts as proposed with probability 1.
+        children = {
+            child: drawn_from[child] or Distribution((tree.tokens[child],), (1.0,))
+            for child, parent in enumerate(tree.parents)
+            if parent == node
+        }
+        # Rejections only rescale the tokens that no child could have been, so those count as one outcome.
+        named = sorted({token for row in children.values() for token in row.tokens})
+        places = {token: place for place, token in enumerate(named)}
+        if (target := samples.split(1 + node, named)) is None:
             raise UnusableLogits
-        for child in (child for child, parent in enumerate(tree.parents) if parent == node):
-            token, row = tree.tokens[child], drawn_from[child]
-            # A child that was not drawn, such as a lookup's, counts as proposed with probability 1.
-            tokens, weights = (list(row.tokens), np.array(row.weights)) if row else ([token], np.ones(1))
-            proposed = weights / weights.sum()
-            if dice.flip(min(1.0, residual[token] / proposed[tokens.index(token)])):
+        residual = target.probabilities
+        for child, row in children.items():
+            token, weights = tree.tokens[child], np.array(row.weights)
+            proposed = np.zeros_like(residual)
+            proposed[[places[each] for each in row.tokens]] = weights / weights.sum()
+            if dice.flip(min(1.0, residual[places[token]] / proposed[places[token]])):
                 break
-            residual[tokens] = np.maximum(residual[tokens] - proposed, 0)
+            residual = np.maximum(residual - proposed, 0)
             if not residual.any():  # the two agreed, and only rounding rejected the token
                 break
             residual /= residual.sum()
         else:
-            yield dice.pick(residual), None
+            place = dice.pick(residual)
+            yield named[place] if place < len(named) else target.draw_other(dice.pick), None
             return
         node = child
         yield token, node

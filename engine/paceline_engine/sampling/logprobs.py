@@ -1,6 +1,7 @@
 """How likely the model found a token, before any temperature, penalty or mask."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,9 +25,14 @@ def logprob_of(token: int, logits: NDArray[np.float32], alternatives: int) -> Lo
     if not math.isfinite(most):
         raise UnusableLogits
     total = most + float(np.log(np.exp(logits - np.float32(most)).sum(dtype=np.float64)))
-
-    def value(token: int) -> float:
-        return max(_LEAST, float(logits[token]) - total)
-
     best = top_tokens(logits, Sampling(), 0, alternatives) if alternatives else []
-    return Logprob(token, value(token), tuple(Logprob(other, value(other)) for other, _ in best))
+    others = [(other, float(logits[other])) for other, _ in best]
+    return logprob_from(token, float(logits[token]), others, total)
+
+
+def logprob_from(
+    token: int, logit: float, alternatives: Iterable[tuple[int, float]], total: float
+) -> Logprob:
+    """`alternatives` are tokens with their logits, and `total` is the row's log-sum-exp."""
+    others = tuple(Logprob(other, max(_LEAST, value - total)) for other, value in alternatives)
+    return Logprob(token, max(_LEAST, logit - total), others)

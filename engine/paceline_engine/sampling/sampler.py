@@ -1,6 +1,7 @@
 """From logits to tokens, for target and draft alike: the best of logits / T + noise, after the filters."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,29 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW
+
+    @property
+    def effective_temperature(self) -> float:
+        """What logits are divided by. Greedy sampling ranks them as they are."""
+        return 1.0 if self.greedy else min(self.temperature, _HOTTEST)
+
+    @property
+    def min_p_gap(self) -> float:
+        """How far below the largest logit min-p cuts."""
+        return -self.effective_temperature * math.log(self.min_p) if self.min_p else math.inf
+
+    @property
+    def filters(self) -> bool:
+        return not self.greedy and bool(self.top_k or self.top_p < 1 or self.min_p)
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """A distribution, divided into some named tokens and all the others."""
+
+    probabilities: NDArray[np.float64]  # of each named token, and last of the others together
+    # Draws one of the others. It may use its argument, which draws an index with the given probabilities.
+    draw_other: Callable[[Callable[[NDArray[np.float64]], int]], int]
 
 
 def top_tokens(
@@ -68,9 +92,12 @@ def distribution(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.float
 def sparse_distribution(logits: NDArray[np.float32], how: Sampling, limit: int) -> Distribution | None:
     """`distribution` over the `limit` likeliest tokens alone, in weights that a float32 holds exactly."""
     tokens = np.array([token for token, _ in top_tokens(logits, Sampling(), 0, limit)])
-    if not len(tokens):
-        return None
-    weights = _softmax(_filtered_scores(logits[tokens], how)).astype(np.float32)
+    return distribution_over(tokens, logits[tokens], how) if len(tokens) else None
+
+
+def distribution_over(tokens: NDArray[np.int64], logits: NDArray[np.float32], how: Sampling) -> Distribution:
+    """As if there were no other tokens. `logits` are theirs."""
+    weights = _softmax(_filtered_scores(logits, how)).astype(np.float32)
     return Distribution(tuple(tokens[weights > 0].tolist()), tuple(weights[weights > 0].tolist()))
 
 
@@ -79,7 +106,7 @@ def _filtered_scores(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.f
     scores: NDArray[np.float64] = _above_min_p(logits, how).astype(np.float64) - logits.max()
     if how.greedy:
         return scores
-    scores /= min(how.temperature, _HOTTEST)
+    scores /= how.effective_temperature
     if how.top_k or how.top_p < 1:
         ordered = -np.sort(-scores)
         if 0 < how.top_k < len(ordered):
@@ -94,7 +121,7 @@ def _filtered_scores(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.f
 def _above_min_p(logits: NDArray[np.float32], how: Sampling) -> NDArray[np.float32]:
     if how.greedy or not how.min_p:
         return logits
-    least = logits.max() + np.float32(min(how.temperature, _HOTTEST) * math.log(how.min_p))
+    least = logits.max() - np.float32(how.min_p_gap)
     return np.where(logits < least, np.float32(-np.inf), logits)
 
 

@@ -1,5 +1,6 @@
 """A step's logits as tokens. Verifier and proposer read a step only through `Samples`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 from paceline_engine.grammar.protocol import GrammarError
 from paceline_engine.sampling.logprobs import Logprob, logprob_of
 from paceline_engine.sampling.processors import LogitsProcessors
-from paceline_engine.sampling.sampler import Sampling, top_tokens
+from paceline_engine.sampling.sampler import Sampling, Split, distribution, sparse_distribution, top_tokens
+from paceline_engine.tree import Distribution
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,40 +25,82 @@ class SampleRequest:
     count: int = 1  # how many tokens a row
     vocabulary_size: int | None = None  # only ids below this are chosen
     optional_grammar: bool = False  # a row without a usable mask is sampled freely, instead of failing
+    # What will be read, so that a device can prepare just that.
+    tokens_only: bool = False  # the probabilities that `top` gives are ignored, and may be wrong
+    logprobs: int | None = None  # how many alternatives `logprob` will be asked for
 
 
-class Samples:
-    """One span's rows, sampled on the host when they are read: a verifier reads only the accepted path."""
+class Samples(ABC):
+    """One span's rows of a step. A grammar's mask is needed only when its row is read."""
 
-    def __init__(self, logits: NDArray[np.float32], request: SampleRequest) -> None:
+    def __init__(self, request: SampleRequest) -> None:
         self.request = request
-        self._logits = logits
-        self._first = len(logits) - len(request.paths)
-        self._output_length = request.processors.output_length
+        self._output_length = len(request.processors.output)
 
+    @abstractmethod
     def top(self, row: int) -> list[tuple[int, float]]:
         """See `top_tokens`. Raises GrammarError."""
-        request = self.request
-        position = request.length + len(request.paths[row])
-        return top_tokens(self.processed(row), request.sampling, position, request.count)
+
+    @abstractmethod
+    def sparse_distribution(self, row: int, limit: int) -> Distribution | None:
+        """See `sparse_distribution` in sampler.py. Raises GrammarError."""
+
+    @abstractmethod
+    def split(self, row: int, tokens: Sequence[int]) -> Split | None:
+        """The row's `distribution`, with these distinct tokens named. Raises GrammarError."""
+
+    @abstractmethod
+    def logprob(self, row: int, token: int, alternatives: int) -> Logprob:
+        """Raises UnusableLogits."""
+
+    @abstractmethod
+    def prompt_logprobs(self, start: int, tokens: Sequence[int], alternatives: int) -> list[Logprob]:
+        """Of the tokens after the span's token `start`, in a span that has logits for all its tokens."""
+
+    def _position(self, row: int) -> int:
+        return self.request.length + len(self.request.paths[row])
+
+    def _uncommitted(self, row: int) -> Sequence[int]:
+        """The row's path, less its start if that has been committed to the output since the step."""
+        return self.request.paths[row][len(self.request.processors.output) - self._output_length :]
+
+
+class HostSamples(Samples):
+    """Each row is sampled when it is read: a verifier reads only the accepted path."""
+
+    def __init__(self, logits: NDArray[np.float32], request: SampleRequest) -> None:
+        super().__init__(request)
+        self._logits = logits
+        self._first = len(logits) - len(request.paths)
+
+    def top(self, row: int) -> list[tuple[int, float]]:
+        return top_tokens(self.processed(row), self.request.sampling, self._position(row), self.request.count)
+
+    def sparse_distribution(self, row: int, limit: int) -> Distribution | None:
+        return sparse_distribution(self.processed(row), self.request.sampling, limit)
+
+    def split(self, row: int, tokens: Sequence[int]) -> Split | None:
+        others = distribution(self.processed(row), self.request.sampling)
+        if others is None:
+            return None
+        named = others[list(tokens)]
+        others[list(tokens)] = 0
+        rest = others.sum()
+        return Split(np.append(named, rest), lambda pick: pick(others / rest))
+
+    def logprob(self, row: int, token: int, alternatives: int) -> Logprob:
+        return logprob_of(token, self._logits[self._first + row], alternatives)
+
+    def prompt_logprobs(self, start: int, tokens: Sequence[int], alternatives: int) -> list[Logprob]:
+        return [logprob_of(token, self._logits[at], alternatives) for at, token in enumerate(tokens, start)]
 
     def processed(self, row: int) -> NDArray[np.float32]:
         """The row's logits after penalties and grammar. Raises GrammarError."""
-        request, processors = self.request, self.request.processors
+        request = self.request
         logits = self._logits[self._first + row, : request.vocabulary_size]
-        # The start of the path may have been committed since the step, and is then part of the output.
-        committed = processors.output_length - self._output_length
         try:
-            return processors.apply(logits, request.paths[row][committed:])
+            return request.processors.apply(logits, self._uncommitted(row))
         except GrammarError:
             if request.optional_grammar:
                 return logits
             raise
-
-    def logprob(self, row: int, token: int, alternatives: int) -> Logprob:
-        """Raises UnusableLogits."""
-        return logprob_of(token, self._logits[self._first + row], alternatives)
-
-    def prompt_logprob(self, index: int, token: int, alternatives: int) -> Logprob:
-        """Of the token after the span's token `index`, in a span that has logits for all its tokens."""
-        return logprob_of(token, self._logits[index], alternatives)

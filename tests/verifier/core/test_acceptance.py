@@ -49,7 +49,7 @@ def row_of(model, path):
 
 def samples_of(logits, paths, how, length):
     request = samples.SampleRequest(how, LogitsProcessors(Penalties(), (), ()), length, paths)
-    return samples.Samples(logits, request)
+    return samples.HostSamples(logits, request)
 
 
 def verified(tree, how=HOW, length=0):

@@ -124,10 +124,9 @@ class Committer:
 def score_prompt(sequence: Sequence, span: Span, samples: Samples) -> None:
     """Records the logprobs of the prompt's tokens that follow those of a prefill span."""
     prompt, alternatives = sequence.request.prompt, sequence.request.prompt_logprobs or 0
-    sequence.prompt_logprobs += [
-        samples.prompt_logprob(at - 1 - span.start, prompt[at], alternatives)
-        for at in range(len(sequence.prompt_logprobs), min(span.end + 1, len(prompt)))
-    ]
+    first = len(sequence.prompt_logprobs)
+    tokens = prompt[first : span.end + 1]
+    sequence.prompt_logprobs += samples.prompt_logprobs(first - 1 - span.start, tokens, alternatives)
 
 
 @contextmanager

@@ -208,5 +208,12 @@ def _work(sequence: Sequence, count: int, draft: Draft) -> _Work:
     paths = tree.paths() if count == sequence.uncached else []
     tokens = [*sequence.tokens[start : start + count], *tree.tokens]
     span = Span(tokens, start, sequence.table.pages, tree.parents, count if sequence.scoring else len(paths))
-    request = SampleRequest(sequence.request.sampling, sequence.processors, start + count, paths)
+    request = SampleRequest(
+        sequence.request.sampling,
+        sequence.processors,
+        start + count,
+        paths,
+        tokens_only=True,
+        logprobs=sequence.request.logprobs,
+    )
     return _Work(sequence, draft, span, request)
