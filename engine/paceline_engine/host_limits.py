@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The least of the physical cores, the affinity mask and the cgroup's CPU quota."""
+    import psutil  # here, so that the GPU benchmark runs with only torch and transformers
+
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -25,6 +25,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def free_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken without swapping or passing the cgroup's limit."""
+    import psutil
+
     limits = [int(psutil.virtual_memory().available)]
     for group in _cgroups(root, "memory"):
         if limit := _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):

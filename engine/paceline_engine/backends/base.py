@@ -13,7 +13,7 @@ from paceline_engine.cache.pool import KVPool, Layout
 from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.models.projections import Embedding, Experts, Projection
 from paceline_engine.parallel.group import Group
-from paceline_engine.sampling.samples import SampleRequest, Samples
+from paceline_engine.sampling.samples import HostSamples, SampleRequest, Samples
 
 Sampler = Callable[[StepOutput], list[Samples]]
 
@@ -75,7 +75,9 @@ class Backend(ABC):
 
     def sampler(self, requests: Sequence[SampleRequest], rows: Sequence[range]) -> Sampler:
         """Called before a step whose spans will have these rows of logits. This one samples on the host."""
-        return lambda output: [Samples(*each) for each in zip(output.host_logits(), requests, strict=True)]
+        return lambda output: [
+            HostSamples(*each) for each in zip(output.host_logits(), requests, strict=True)
+        ]
 
     def new_pool(self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype) -> KVPool:
         return KVPool(specs, pages, dtype, self.device, self.cache_layout)

@@ -16,3 +16,14 @@ def device():
 
     interpreter.install()
     return torch.device("cpu")
+
+
+@pytest.fixture
+def on_cuda(device, monkeypatch):
+    """The engine's settings for the CUDA backend, with few buckets, because the interpreter is slow."""
+    from paceline_engine.backends.cuda import graphs
+    from tests.engine.cuda.recording import recorded_graphs
+
+    monkeypatch.setattr(graphs, "_BUCKETS", (2, 16))
+    with recorded_graphs():
+        yield {"backend": "cuda", "device": str(device), "max_num_batched_tokens": 16}

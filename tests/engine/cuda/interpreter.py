@@ -5,6 +5,7 @@
 - A masked load without `other` gives NaN or ones, because on a GPU its value is undefined.
 """
 
+import threading
 from contextlib import contextmanager
 from functools import cache
 
@@ -34,6 +35,7 @@ def install():
     _compute_in_bf16()
     _check_accesses()
     _patch_the_language_once_a_launch()
+    _launch_one_at_a_time()
 
 
 def _wrap(owner, name):
@@ -140,3 +142,13 @@ def _patch_the_language_once_a_launch():
             patched.add(function.__module__)
             return original(function)
         return None
+
+
+def _launch_one_at_a_time():
+    """The interpreter's state is global, and tests run ranks and services in threads."""
+    lock = threading.Lock()
+
+    @_wrap(GridExecutor, "__call__")
+    def launch(original, *arguments, **options):
+        with lock:
+            return original(*arguments, **options)

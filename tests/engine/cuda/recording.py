@@ -6,6 +6,7 @@ but its static buffer. It refuses what a capture refuses: reading a value back, 
 """
 
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from unittest.mock import patch
 
@@ -92,30 +93,36 @@ class _Functions(TorchFunctionMode):
         return result
 
 
+_capturing = ContextVar("graph", default=None)  # ranks capture at the same time, in threads
+
+
 @contextmanager
 def capturing(graph, pool=None, capture_error_mode=None):
-    graph.pool = [] if pool is None else pool
-    launch, all_reduce = KernelInterface.__getitem__, Group.all_reduce_sum
+    graph.pool, token = [] if pool is None else pool, _capturing.set(graph)
+    try:
+        with _Functions(), _Operations(graph):
+            yield
+    finally:
+        _capturing.reset(token)
 
-    def record_launch(kernel, grid):
-        def record(*arguments, **options):
-            graph.calls.append((kernel.fn.__name__, partial(launch(kernel, grid), *arguments, **options)))
 
-        return record
+def _launch(kernel, grid, launch=KernelInterface.__getitem__):
+    if (graph := _capturing.get()) is None:
+        return launch(kernel, grid)
 
-    def record_all_reduce(group, terms):
-        """As NCCL's, which is captured, and works in place."""
-        if group.parallel.tp_size > 1:
-            graph.calls.append(("all_reduce", partial(_into, [terms], partial(all_reduce, group, terms))))
-        return terms
+    def record(*arguments, **options):
+        graph.calls.append((kernel.fn.__name__, partial(launch(kernel, grid), *arguments, **options)))
 
-    with (
-        patch.object(KernelInterface, "__getitem__", record_launch),
-        patch.object(Group, "all_reduce_sum", record_all_reduce),
-        _Functions(),
-        _Operations(graph),
-    ):
-        yield
+    return record
+
+
+def _all_reduce(group, terms, all_reduce=Group.all_reduce_sum):
+    """As NCCL's, which is captured, and works in place."""
+    if (graph := _capturing.get()) is None:
+        return all_reduce(group, terms)
+    if group.parallel.tp_size > 1:
+        graph.calls.append(("all_reduce", partial(_into, [terms], partial(all_reduce, group, terms))))
+    return terms
 
 
 @contextmanager
@@ -131,6 +138,8 @@ def recorded_graphs():
     with ExitStack() as stack:
         if not torch.cuda.is_available():
             stack.enter_context(patch.multiple(torch.cuda, **stand_ins))
+            stack.enter_context(patch.object(KernelInterface, "__getitem__", _launch))
+            stack.enter_context(patch.object(Group, "all_reduce_sum", _all_reduce))
         yield
 
 

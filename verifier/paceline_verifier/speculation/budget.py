@@ -31,7 +31,7 @@ def best_yield(values: Values, cost: StepCost, wait: float = 0.0) -> Yield:
         if rate > best.rate:
             best = Yield(rate, nodes)
         elif nodes >= best.nodes + cost.rows_alike(batch + best.nodes) and not cost.in_experts:
-            break  # values only fall, so only a row that shares a tile, a bucket or experts could raise the rate
+            break  # values only fall, so only a row that shares its cost with others could raise the rate
     return best
 
 

@@ -11,7 +11,7 @@ from paceline_engine.cache.pages import PAGE_SIZE
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.sampling.processors import LogitsProcessors, Penalties
 from paceline_engine.sampling.sampler import Sampling
-from paceline_engine.sampling.samples import SampleRequest, Samples
+from paceline_engine.sampling.samples import HostSamples, SampleRequest, Samples
 from paceline_engine.tree import ROOT
 
 PAGES = 14
@@ -94,5 +94,5 @@ def check_sampler(
     output = StepOutput(logits, [range(1), range(1, 2)])
     on_device = prepare(requests, output.rows)(output)
     for samples, row, request in zip(on_device, output.host_logits(), requests, strict=True):
-        if [token for token, _ in samples.top(0)] != [token for token, _ in Samples(row, request).top(0)]:
+        if [token for token, _ in samples.top(0)] != [token for token, _ in HostSamples(row, request).top(0)]:
             raise Mismatch("its sampler chooses other tokens than the host's")
