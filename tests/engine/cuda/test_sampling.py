@@ -251,6 +251,19 @@ def test_masks_may_come_one_at_a_time_as_a_path_is_committed(device, how, tokens
         request.processors.push(7)
 
 
+@pytest.mark.parametrize("how", [Sampling(1, top_k=2), Sampling(1, min_p=0.9)], ids=str)
+def test_a_late_mask_that_allows_the_winner_can_still_change_it_under_a_filter(device, how):
+    logits, grammar = np.zeros((1, SMALL), np.float32), Masks()
+    logits[:, [10, 20]] = 0.1, 0.15  # without token 20, each filter keeps more
+    spans = [
+        (logits, request_of(replace(how, key=key), grammar=grammar, tokens_only=True)) for key in range(4)
+    ]
+    pairs = stepped(device, spans)
+    grammar.known = {(): (range(20), False)}
+    found, wanted = ([pair[side].top(0)[0][0] for pair in pairs] for side in range(2))
+    assert found == wanted != [10] * 4
+
+
 @pytest.mark.parametrize("announced", [None, 0, 20])
 def test_logprobs_are_of_the_whole_raw_row(device, announced):
     logits = random_logits(4, 4200).round(1)
