@@ -1,13 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import MixtralConfig, Qwen3MoeConfig
-from transformers.models.mixtral.modeling_mixtral import MixtralExperts, MixtralTopKRouter
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 from paceline_engine.backends.cuda.kernels import products
 from paceline_engine.backends.cuda.kernels.experts import apply_experts, route
-from paceline_engine.backends.cuda.matrix import pack_experts
+from paceline_engine.backends.cuda.matrix import pack, pack_experts
 from paceline_engine.quant.weight import Unstackable, columns
 from tests.engine.cuda.compiling import check_compiles
 from tests.engine.cuda.test_products import BF16, FP16, FP32, META, dense, meta_weight, random_weight
@@ -38,6 +35,9 @@ def random_choices(rows, count, top_k):
 
 def check_experts(ups, downs, chosen, dtype, device, live=None):
     """Compares with transformers in fp32. The rows of padding hold NaN."""
+    # Imported here, because each process that compiles kernels imports this module.
+    from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
+
     live = len(chosen) if live is None else live
     hidden, width = downs[0].shape
     config = MixtralConfig(hidden_size=hidden, intermediate_size=width, num_local_experts=len(ups))
@@ -68,6 +68,9 @@ def check_experts(ups, downs, chosen, dtype, device, live=None):
     [(8, 2, True), (60, 4, False), (128, 8, True), (512, 10, False), (3, 3, True)],
 )
 def test_routing_matches_transformers(device, experts, top_k, normalize):
+    from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralTopKRouter
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeTopKRouter
+
     sizes = {"hidden_size": 16, "num_experts_per_tok": top_k}
     if experts == 8:
         router = MixtralTopKRouter(MixtralConfig(num_local_experts=experts, **sizes))
@@ -158,18 +161,31 @@ def test_an_expert_is_read_once_if_a_live_row_chose_it_and_otherwise_never(devic
     assert read == [1, 0, 1, 0, 0, 1, 0, 0]
 
 
-def real_experts():
-    """Mixtral 8x7B in prefill, and Qwen3-30B-A3B in decoding."""
-    for kind, count, top_k, hidden, width, rows in [
-        ("int4 with zeros", 8, 2, 4096, 14336, 2048),
-        (None, 128, 8, 2048, 768, 16),
+def real_launches():
+    """Each kind and each tile once: dense layers of Llama 3.1 8B and Qwen2.5 14B, Mixtral and Qwen3-MoE."""
+    for weight, rows, dtype, out_dtype in [
+        (meta_weight("fp4", 27648, 5120, 64, BF16), 16, BF16, None),
+        (meta_weight("int8 with zeros", 6144, 4096, 32), 32, FP16, None),
+        (meta_weight("fp8", 5120, 13824, 128, FP32), 128, BF16, None),
+        (meta_weight("int4", 4096, 14336, 16), 2048, BF16, None),
+        (meta_weight("int8", 4096, 4096), 16, FP32, None),
+        (meta_weight(None, 128256, 4096), 512, BF16, FP32),
     ]:
-        shapes = (2 * width, hidden), (hidden, width)
-        matrices = (pack_experts([meta_weight(kind, *shape)] * count, META, BF16) for shape in shapes)
+        x = torch.empty(rows, weight.shape[1], dtype=dtype, device=META)
+        products.multiply(x, pack(weight, None, META, dtype), out_dtype)
+    for kind, count, top_k, hidden, width, rows in [
+        ("int4 with zeros", 8, 2, 4096, 14336, 1),
+        (None, 128, 8, 2048, 768, 512),
+    ]:
+        weights = (
+            meta_weight(kind, *each, act_order=True) for each in ((2 * width, hidden), (hidden, width))
+        )
+        matrices = [pack_experts([each] * count, META, BF16) for each in weights]
         x, logits = (torch.empty(rows, size, dtype=BF16, device=META) for size in (hidden, count))
         live_rows = torch.empty(1, dtype=torch.int32, device=META)
         apply_experts(x, *matrices, *route(logits, top_k, True), live_rows, activate)
 
 
-def test_experts_compile_at_real_shapes():
-    assert check_compiles(real_experts) == {"_route", "_sort", "_product", "_combine"}
+def test_dense_and_routed_products_compile_at_real_shapes():
+    """They are checked together, because starting the processes takes as long as compiling."""
+    assert check_compiles(real_launches) == {"_product", "_gather", "_widen", "_route", "_sort", "_combine"}

@@ -3,16 +3,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoConfig
 
-from paceline_engine.backends.cuda.kernels import products
+from paceline_engine.backends.cuda.kernels import hardware, products
 from paceline_engine.backends.cuda.kernels.products import multiply
 from paceline_engine.backends.cuda.matrix import pack
-from paceline_engine.quant.formats import scheme_of
 from paceline_engine.quant.scheme import Stored
 from paceline_engine.quant.weight import BITS, QuantizedWeight, columns, quantise
-from tests.engine import checkpoints
-from tests.engine.cuda.compiling import check_compiles
 
 pytestmark = pytest.mark.triton
 
@@ -133,15 +129,17 @@ def test_weights_quantised_online_are_multiplied(device, kind):
     check_product(quantise(torch.randn(100, 100) / 50, kind), 5, BF16, device)
 
 
-@pytest.mark.parametrize("name", checkpoints.NAMES)
-def test_the_matrices_of_real_checkpoints_are_multiplied(device, name):
-    folder = checkpoints.HERE / name
-    scheme = scheme_of(AutoConfig.from_pretrained(folder), folder)
-    prefix, (outputs, inputs, _) = next(
-        each for each in checkpoints.tool_digests(name).items() if each[0].endswith("down_proj")
-    )
-    weight = scheme.read(Stored(checkpoints.stored_tensors(name), prefix, outputs, inputs))
-    check_product(weight, 4, BF16, device)
+def test_the_matrices_of_real_checkpoints_are_multiplied(device):
+    # Imported here, because each process that compiles kernels imports this module.
+    from transformers import AutoConfig
+
+    from paceline_engine.quant.formats import scheme_of
+    from tests.engine.checkpoints import HERE, NAMES, stored_tensors, tool_digests
+
+    for name in NAMES:
+        scheme = scheme_of(AutoConfig.from_pretrained(HERE / name), HERE / name)
+        prefix, (outputs, inputs, _) = next(each for each in tool_digests(name).items() if "down" in each[0])
+        check_product(scheme.read(Stored(stored_tensors(name), prefix, outputs, inputs)), 4, BF16, device)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
@@ -163,10 +161,25 @@ def test_split_sums_are_complete_and_repeat_exactly(device, monkeypatch, kind, s
     assert torch.equal(multiply(x, matrix, FP32), multiply(x, matrix, FP32))
 
 
-@pytest.mark.parametrize(("rows", "act_order"), [(130, False), (1100, False), (1100, True)])
-def test_many_rows_are_multiplied(device, rows, act_order):
-    weight = random_weight("int4 with zeros", 70, 200, 64, FP16, act_order)
-    check_product(weight, rows, BF16, device, torch.randn(70))
+@pytest.mark.parametrize(("rows", "capability"), [(300, 86), (40, 90), (130, 90)])
+def test_many_rows_are_multiplied_in_blocks(device, monkeypatch, rows, capability):
+    monkeypatch.setattr(hardware, "stand_in", hardware.Gpu(capability, 4))
+    check_product(random_weight("int4 with zeros", 70, 200, 128, FP16), rows, BF16, device, torch.randn(70))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "dtype", "act_order"),
+    [
+        ("int4 with zeros", 128, BF16, False),
+        ("fp4", 32, BF16, False),
+        ("fp8", 1000, FP16, False),
+        ("int8", 64, FP32, False),
+        ("int4", 32, BF16, True),
+    ],
+)
+def test_a_long_prompt_is_multiplied(device, kind, size, dtype, act_order):
+    weight = random_weight(kind, 70, 128 if act_order else 200, size, FP32, act_order)
+    check_product(weight, 1024, dtype, device, torch.randn(70))
 
 
 def test_nan_in_a_padding_row_stays_in_that_row(device):
@@ -200,20 +213,3 @@ def test_a_matrix_takes_little_more_than_its_codes_and_scales(kind, size, bits):
 def test_scales_take_the_narrowest_type_that_holds_them(device, stored):
     weight = random_weight("int4", 20, 256, scales=stored)
     assert pack(weight, None, device, BF16).scales.dtype == stored
-
-
-def real_products():
-    """Each kind and each tile once, as every combination would take minutes."""
-    for weight, rows, dtype, out_dtype in [
-        (meta_weight("int4 with zeros", 4096, 14336, act_order=True), 1, BF16, None),
-        (meta_weight("fp4", 27648, 5120, 64, BF16), 16, BF16, None),
-        (meta_weight("int8 with zeros", 6144, 4096, 32), 32, FP16, None),
-        (meta_weight("fp8", 5120, 13824, 128, FP32), 64, BF16, None),
-        (meta_weight(None, 128256, 4096), 512, BF16, FP32),
-    ]:
-        x = torch.empty(rows, weight.shape[1], dtype=dtype, device=META)
-        multiply(x, pack(weight, None, META, dtype), out_dtype)
-
-
-def test_products_compile_at_real_shapes():
-    assert check_compiles(real_products) == {"_product", "_gather"}

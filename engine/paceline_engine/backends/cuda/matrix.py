@@ -58,6 +58,12 @@ class DeviceMatrix:
         return self.codes.shape[1] * CHUNK * 32 // BITS[self.kind] if self.kind else self.inputs
 
     @property
+    def scale_strides(self) -> tuple[int, int, int]:
+        """The padded outputs, and the distances between the scales of two experts and of two groups."""
+        _, groups, outputs = (0, 0, 0) if self.scales is None else self.scales.shape
+        return outputs, groups * outputs, outputs if groups > 1 else 0
+
+    @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in vars(self).values() if isinstance(each, Tensor))
 
@@ -213,7 +219,7 @@ def _to_words(codes: Tensor, kind: QuantFormat) -> Tensor:
 
     fields = codes.unflatten(1, (-1, 16 // bits, TILE * bits // 16)).unbind(2)
     halves = reduce(torch.bitwise_or, (placed(field, part.short()) for field, part in enumerate(fields)))
-    return halves.contiguous().view(torch.int32).flatten(1).unflatten(1, (-1, CHUNK))
+    return halves.contiguous().view(torch.int32).view(len(codes), -1, CHUNK)
 
 
 def _from_words(words: Tensor, kind: QuantFormat) -> Tensor:

@@ -5,6 +5,7 @@ gives a tiny number in proportion to the code's value, and one multiply-add corr
 on pairs: two such floats in a uint32.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -15,16 +16,74 @@ _CHUNK = tl.constexpr(matrix.CHUNK)
 _OFFSET = tl.constexpr(matrix.OFFSET)
 _FP4_SIGN_BITS = tl.constexpr(matrix.FP4_SIGN_BITS)
 _BOTH = tl.constexpr(0x10001)  # times a 16-bit pattern, gives it in both halves of a pair
+_WIDENED_AT_ONCE = 64  # outputs
 _RUNS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+def widened(stored: matrix.DeviceMatrix) -> torch.Tensor:
+    """[outputs, inputs] in the activations' type, for a matrix whose inputs are stored in their own order."""
+    out = stored.codes.new_empty(stored.outputs, stored.inputs, dtype=stored.dtype)
+    padded_outputs, _, group_stride = stored.scale_strides
+    _widen[(triton.cdiv(stored.outputs, _WIDENED_AT_ONCE), stored.stored_inputs // matrix.TILE)](
+        stored.codes,
+        stored.scales,
+        stored.zeros,
+        out,
+        *out.shape,
+        padded_outputs,
+        group_stride,
+        kind=stored.kind,
+        group_size=stored.group_size,
+        block=_WIDENED_AT_ONCE,
+    )
+    return out
+
+
+@triton.jit
+def _widen(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    out: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    padded_outputs: tl.tensor,
+    group_stride: tl.tensor,
+    kind: tl.constexpr,
+    group_size: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = out.dtype.element_ty
+    output, tile = tl.program_id(0) * block + tl.arange(0, block), tl.program_id(1).to(tl.int64)
+    group, within = tile * (TILE // group_size) * group_stride, tl.minimum(output, outputs - 1)
+    weights, _ = load_tile(
+        codes, scales, zeros, tile, group, within, padded_outputs, group_stride, kind, group_size, dtype, True
+    )
+    row, column = output.to(tl.int64)[:, None], tile * TILE + tl.arange(0, TILE)[None, :]
+    weights *= attenuation(kind, dtype, True)
+    tl.store(out + row * inputs + column, weights, (row < outputs) & (column < inputs))
 
 
 @triton.constexpr_function
 def attenuation(kind: str | None, dtype: tl.dtype, scaled: bool) -> float:
     """By how many times `load_tile` gives too little. It is cheaper to correct sums than weights."""
-    if kind in ("int4", "int8"):
-        return 64.0 if dtype == tl.bfloat16 else 1.0 if scaled else 512.0
-    # The rest of the exponent's correction goes into the scale, which must stay finite.
-    return 2.0**30 if kind and scaled and dtype == tl.bfloat16 else 1.0
+    if kind in ("int4", "int8") and not scaled:
+        return 64.0 if dtype == tl.bfloat16 else 512.0
+    # The whole of a float's shortfall would make a bf16 scale of 4 infinite.
+    return 2.0**30 if kind in ("fp4", "fp8") and scaled and dtype == tl.bfloat16 else 1.0
+
+
+@triton.constexpr_function
+def _shortfall(kind: str, half: tl.dtype) -> float:
+    """By how many times a float's field, or the result of `_integers`, is too small."""
+    own_bias = {"fp4": 1, "fp8": 7}.get(kind)
+    return float(2 ** (half.exponent_bias - own_bias if own_bias else half.fp_mantissa_width - 1))
+
+
+@triton.constexpr_function
+def _needs_own_product(kind: str, half: tl.dtype, scaled: bool) -> bool:
+    """Otherwise the shortfall goes into the scale. In fp16, that limits scales to less than 128."""
+    return (kind == "fp8" and not scaled) or (kind == "fp4" and (not scaled or half == tl.float16))
 
 
 @triton.jit
@@ -51,7 +110,9 @@ def load_tile(
     words_at = rows[:, :, None] * _CHUNK + tl.arange(0, _CHUNK)[None, None, :]
     words = tl.load(codes + tile * (chunks * _CHUNK * padded_outputs) + words_at)
     words = words.permute(1, 0, 2).reshape(output.shape[0], chunks * _CHUNK)
-    at = output[:, None] + tl.arange(0, TILE // group_size)[None, :] * group_stride
+    # With fewer scales than threads, the compiler would pass the weights through shared memory.
+    columns: tl.constexpr = 2 if scaled and group_size == TILE else TILE // group_size
+    at = output[:, None] + (tl.arange(0, columns) * (TILE // columns) // group_size)[None, :] * group_stride
     scale = _load_narrow(scales + group, at)
     zero = None if zeros is None else _load_narrow(zeros + group, at)
     fits: tl.constexpr = scales.dtype.element_ty == dtype
@@ -84,23 +145,22 @@ def _decode(
     dtype: tl.constexpr,
     scales_fit: tl.constexpr,
 ) -> tl.tensor:
+    """Zeros and scales are [outputs, groups] or None. `scales_fit` if `dtype` holds the scales exactly."""
     half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
     pairs = _fields(words.to(tl.uint32, bitcast=True), kind, half.fp_mantissa_width)
+    missing: tl.constexpr = _shortfall(kind, half)
+    separately: tl.constexpr = _needs_own_product(kind, half, scales is not None)
     if kind == "int4" or kind == "int8":
         pairs = _integers(pairs, zeros, kind, half)
-        boost: tl.constexpr = attenuation(kind, dtype, False) / attenuation(kind, dtype, True)
-    else:
-        correction: tl.constexpr = 2.0 ** (half.exponent_bias - (1 if kind == "fp4" else 7))
-        if scales is not None and dtype == tl.bfloat16:
-            boost: tl.constexpr = correction / attenuation(kind, dtype, True)
-        else:
-            pairs = _fma(pairs, _constant(correction, half), _constant(0.0, half), half)
-            boost: tl.constexpr = 1.0
-    if scales is not None and dtype != tl.float32:
-        pairs = _scaled(pairs, scales * boost, half, scales_fit)
+    elif separately:
+        pairs = _fma(pairs, _constant(missing, half), _constant(0.0, half), half)
+    if scales is not None:
+        scales *= (1.0 if separately else missing) / attenuation(kind, dtype, True)
+        if dtype != tl.float32:
+            pairs = _scaled(pairs, scales, half, scales_fit)
     weights = _halves(pairs, half).reshape(words.shape[0], TILE).to(dtype)
     if scales is not None and dtype == tl.float32:
-        weights *= _spread(scales * boost, TILE)
+        weights *= _spread(scales, TILE)
     return weights
 
 

@@ -49,7 +49,7 @@ def apply_experts(
     With it there are five launches, and one more for each matrix whose inputs have to be gathered.
     """
     rows, top_k = chosen.shape
-    routing = _sorted(chosen.contiguous(), live_rows, gate_up.experts, x.dtype)
+    routing = _sorted(chosen.contiguous(), live_rows, gate_up, down)
     results = multiply_routed(activate(multiply_routed(x, gate_up, routing)), down, routing)
     out = x.new_empty(rows, down.outputs)
     _combine[(rows, triton.cdiv(down.outputs, _OUTPUTS_AT_ONCE))](
@@ -58,12 +58,13 @@ def apply_experts(
     return out
 
 
-def _sorted(chosen: Tensor, live_rows: Tensor, experts: int, dtype: torch.dtype) -> Routing:
-    rows, top_k = chosen.shape
+def _sorted(chosen: Tensor, live_rows: Tensor, *matrices: DeviceMatrix) -> Routing:
+    (rows, top_k), experts = chosen.shape, matrices[0].experts
     # A block has room for twice an expert's average share. All sizes past the buckets use one block size,
     # so that warming up with the largest compiles it.
     share = (rows if rows <= _LARGEST_BUCKET else 2 * _LARGEST_BUCKET) * top_k // experts
-    block_rows = block_rows_for(min(rows, max(_ROWS_IN_ONE_BLOCK, 2 * share)), dtype)
+    wanted = min(rows, max(_ROWS_IN_ONE_BLOCK, 2 * share))
+    block_rows = min(block_rows_for(wanted, matrix) for matrix in matrices)
     count = rows * top_k
     blocks = count // block_rows + min(experts, count)
     routing = Routing(

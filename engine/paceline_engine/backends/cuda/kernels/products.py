@@ -12,12 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline_engine.backends.cuda.kernels.dequantize import TILE, attenuation, load_tile
+from paceline_engine.backends.cuda.kernels.dequantize import TILE, attenuation, load_tile, widened
 from paceline_engine.backends.cuda.kernels.hardware import Gpu, gpu_of
 from paceline_engine.backends.cuda.matrix import DeviceMatrix
+from paceline_engine.quant.weight import BITS
 
 _BAND = 8  # row blocks that run together, so that both operands are found in the L2 cache
 _MOST_SPLITS = 16
+_WIDENED_FROM = 1024  # rows; with so many, a temporary copy for cuBLAS costs little beside the product
+_LARGE_SHARED_MEMORY = (80, 90, 100)  # capabilities; the others have about 100 KB for each multiprocessor
 _GATHERED_AT_ONCE = 1024
 
 
@@ -40,9 +43,12 @@ class _Tiling:
 
 
 def multiply(x: Tensor, matrix: DeviceMatrix, out_dtype: torch.dtype | None = None) -> Tensor:
-    """x @ matrix.T + bias, for contiguous [rows, inputs]. One launch, or two if inputs have to be gathered."""
-    if matrix.plain is not None and out_dtype in (None, x.dtype):
-        return F.linear(x, matrix.plain, matrix.bias)
+    """x @ matrix.T + bias, for contiguous [rows, inputs], in at most two launches."""
+    if out_dtype in (None, x.dtype):
+        if matrix.plain is not None:
+            return F.linear(x, matrix.plain, matrix.bias)
+        if len(x) >= _WIDENED_FROM and matrix.order is None:
+            return F.linear(x, widened(matrix), matrix.bias)
     return _launch(x, matrix, out_dtype or x.dtype, None)
 
 
@@ -51,46 +57,52 @@ def multiply_routed(x: Tensor, matrix: DeviceMatrix, routing: Routing) -> Tensor
     return _launch(x, matrix, x.dtype, routing)
 
 
-def block_rows_for(rows: int, dtype: torch.dtype) -> int:
-    return int(min(max(8, triton.next_power_of_2(rows)), 16 if dtype == torch.float32 else 128))
-
-
-def _tiling(matrix: DeviceMatrix, block_rows: int, gpu: Gpu) -> _Tiling:
+def block_rows_for(rows: int, matrix: DeviceMatrix) -> int:
+    """How many rows a program takes."""
     if matrix.dtype == torch.float32:
-        return _Tiling(64, TILE.value if matrix.kind else 32, 4, 2)
+        most = 16
+    elif matrix.kind is None or gpu_of(matrix.codes.device).capability == 90:
+        most = 128
+    else:
+        most = 32  # with more, Triton has several warps decode the same weights
+    return int(min(max(8, triton.next_power_of_2(rows)), most))
+
+
+def _tiling(matrix: DeviceMatrix, block_rows: int) -> _Tiling:
+    if matrix.dtype == torch.float32:
+        return _Tiling(32, TILE.value if matrix.kind else 64, 4, 2)
     warps = 8 if block_rows == 128 else 4
     if matrix.kind is None:
-        return _Tiling(64, 128, warps, 4) if block_rows <= 32 else _Tiling(128, 64, warps, 3)
-    return _Tiling(128, TILE.value, warps, 4 if block_rows <= 32 else 3)
+        return _Tiling(64, 128, warps, 3) if block_rows <= 32 else _Tiling(128, 64, warps, 3)
+    return _Tiling(128, TILE.value, warps, 4 if BITS[matrix.kind] == 4 and block_rows <= 16 else 3)
 
 
 def _splits(programs: int, steps: int, block_rows: int, gpu: Gpu) -> int:
-    """Into how many parts the inputs are divided, so that every multiprocessor has work."""
-    wanted = gpu.multiprocessors * (4 if block_rows <= 16 else 2 if block_rows <= 64 else 1)
-    # With fewer steps, a program's partial sums would be more bytes than a quarter of its weights.
-    return max(1, min(wanted // programs, steps // max(4, block_rows // 4), _MOST_SPLITS))
+    """Into how many parts the inputs are divided: as many as can all run at once."""
+    few_rows = 3 if gpu.capability in _LARGE_SHARED_MEMORY else 2
+    resident = gpu.multiprocessors * (few_rows if block_rows <= 16 else 2 if block_rows <= 64 else 1)
+    # With fewer steps, a program's partial sums would take more than a quarter of its weights' bytes.
+    return max(1, min(resident // programs, steps // (block_rows // 4), _MOST_SPLITS))
 
 
 def _launch(x: Tensor, matrix: DeviceMatrix, out_dtype: torch.dtype, routing: Routing | None) -> Tensor:
     rows = len(routing.pairs) if routing else len(x)
     if matrix.order is not None:
         x = _gathered(x, matrix.order, routing.experts if routing else None, rows)
-    gpu = gpu_of(x.device)
-    block_rows = routing.block_rows if routing else block_rows_for(rows, x.dtype)
-    tiling = _tiling(matrix, block_rows, gpu)
+    block_rows = routing.block_rows if routing else block_rows_for(rows, matrix)
+    tiling = _tiling(matrix, block_rows)
     blocks = len(routing.blocks) if routing else triton.cdiv(rows, block_rows)
     columns = triton.cdiv(matrix.outputs, tiling.outputs)
-    splits = 1
+    steps, splits = triton.cdiv(matrix.stored_inputs, tiling.inputs), 1
     if blocks * columns <= len(matrix.counters):
-        splits = _splits(blocks * columns, triton.cdiv(matrix.stored_inputs, tiling.inputs), block_rows, gpu)
+        splits = _splits(blocks * columns, steps, block_rows, gpu_of(x.device))
     out = x.new_empty(rows, matrix.outputs, dtype=out_dtype)
     partials = x.new_empty(splits if splits > 1 else 0, rows, matrix.outputs, dtype=torch.float32)
-    scales = matrix.scales
     bands = triton.cdiv(blocks, _BAND)
     _product[(triton.cdiv(blocks, bands), columns, bands * splits)](
         x,
         matrix.codes,
-        scales,
+        matrix.scales,
         matrix.zeros,
         matrix.bias,
         out,
@@ -104,10 +116,8 @@ def _launch(x: Tensor, matrix: DeviceMatrix, out_dtype: torch.dtype, routing: Ro
         rows // len(x),
         x.shape[1],
         matrix.outputs,
-        triton.cdiv(matrix.stored_inputs, tiling.inputs),
-        0 if scales is None else scales.shape[2],
-        0 if scales is None else scales.shape[1] * scales.shape[2],
-        0 if scales is None or scales.shape[1] == 1 else scales.shape[2],
+        steps,
+        *matrix.scale_strides,
         kind=matrix.kind,
         group_size=matrix.group_size,
         block_rows=block_rows,
@@ -168,7 +178,6 @@ def _product(
         source = row // pairs_a_row
 
     dtype: tl.constexpr = x.dtype.element_ty
-    precision: tl.constexpr = "tf32x3" if dtype == tl.float32 else "tf32"
     output = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)
     within = tl.minimum(output, outputs - 1)  # repeating the last output saves a mask on every load
     first, last = steps * split // splits, steps * (split + 1) // splits
@@ -176,8 +185,8 @@ def _product(
     x += source.to(tl.int64)[None, :] * inputs + across[:, None]
     if kind is None:
         codes += (expert * outputs + within)[:, None] * inputs + across[None, :]
-    # A tile with one group has its sums scaled, which is exact. With few rows it is also less work.
-    scaled: tl.constexpr = group_size < TILE
+    # With few rows and one group to a tile, it is less work to scale the tile's sums than its weights.
+    scaled: tl.constexpr = group_size < TILE or block_rows > 32
 
     total = tl.zeros((block_outputs, block_rows), tl.float32)
     for step in tl.range(first, last, num_stages=stages):
@@ -202,9 +211,9 @@ def _product(
                 scaled,
             )
         if kind is None or scaled:
-            total = tl.dot(weights, activations, total, input_precision=precision)
+            total = tl.dot(weights, activations, total, input_precision="ieee")
         else:
-            total += tl.dot(weights, activations, input_precision=precision) * scale
+            total += tl.dot(weights, activations, input_precision="ieee") * scale
     total *= attenuation(kind, dtype, scaled)
 
     at = row.to(tl.int64)[None, :] * outputs + output[:, None]
