@@ -7,6 +7,7 @@
 
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -36,16 +37,22 @@ def install():
     _check_accesses()
     _patch_the_language_once_a_launch()
     _launch_one_at_a_time()
+    # Two more savings. The overflow checks' results are used only in Triton's debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    plain_type = interpreter._get_np_dtype
+    known = {id(kind): plain_type(kind) for kind in (tl.int1, tl.int32, tl.int64, tl.float32)}
+    interpreter._get_np_dtype = lambda kind: known[id(kind)] if id(kind) in known else plain_type(kind)
 
 
 def _wrap(owner, name):
     """Replaces a method with the decorated function, which gets the original as its first argument."""
 
-    def replace(function):
+    def wrap(function):
         original = getattr(owner, name)
         setattr(owner, name, lambda *arguments, **options: function(original, *arguments, **options))
 
-    return replace
+    return wrap
 
 
 def _widened(handle):
