@@ -45,7 +45,7 @@ def peer_jobs(families: Sequence[Family], sizes: Sizes) -> list[Job]:
     for shape in sorted(
         (each for family in families for each in family), key=lambda each: bool(each.quantization)
     ):
-        for context in sizes.contexts[:1] if sizes.rehearsal else sizes.contexts:
+        for context in sizes.contexts:
             memory = replace(shape, quantization=None).weight_bytes + shape.kv_bytes(context) + _WORKING_BYTES
             jobs.append(Job(f"{_PEER} {shape.name} at {context}", "peer", (shape, context), memory))
     return jobs

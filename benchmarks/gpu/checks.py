@@ -46,7 +46,9 @@ def run(machine: Machine, journal: Journal, sizes: Sizes, shape: Shape) -> None:
     started = time.monotonic()
     slots = sizes.checked_prompt + TREE_ROWS + (1 + len(_SHORT_SEQUENCES)) * PAGE_SIZE
     runner = load_random(shape, machine.device, slots, sizes.prefill_rows)
-    journal.say(f"{shape.layers} layers compiled and loaded in {time.monotonic() - started:.0f} s")
+    journal.say(
+        f"cut to a depth of {shape.layers}, it compiled and loaded in {time.monotonic() - started:.0f} s"
+    )
     steps = list(steps_of(sizes, runner.vocabulary_size))
     with patch.object(runner._forward._model, "layers", None):  # only a replay can run them now
         logits = torch.cat([step.run(runner) for step in steps])

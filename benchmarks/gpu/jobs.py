@@ -12,6 +12,7 @@ from benchmarks.gpu.journal import Journal
 from benchmarks.gpu.sizes import Sizes
 
 _PACKAGE = "benchmarks.gpu"
+_EXIT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,11 @@ def run_wave(wave: Sequence[Job], journal: Journal, sizes: Sizes, seconds: float
         process.join(max(0.0, own.seconds_left))
         if process.exitcode in (None, -signal.SIGALRM):
             process.kill()
-            process.join(5)
             own.write("dropped", f"the rest of it, which did not fit into its {seconds:.0f} s", killed=True)
         elif process.exitcode:
             own.write("failed", f"its process ended with status {process.exitcode}")
+    for process in processes:  # so that their memory is free for the next wave
+        process.join(max(0.0, deadline + _EXIT_SECONDS - time.monotonic()))
 
 
 def _run(job: Job, journal: Journal, sizes: Sizes) -> None:

@@ -1,5 +1,6 @@
 """All that the benchmark asks of CUDA itself. rehearsal.py has a stand-in."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -57,7 +58,7 @@ class Machine:
     def profiled_seconds(self, work: Work) -> float:
         """The time inside kernels, without copies. It is 0 where the driver allows no profiling."""
         activity, device_type = self.profiled
-        with profile(activities=[activity]) as profiler:
+        with profile(activities=[activity], acc_events=True) as profiler:
             work()
             self.wait()
         events = (each for each in profiler.events() if each.device_type == device_type)
@@ -85,6 +86,8 @@ class Machine:
 
 @contextmanager
 def opened() -> Iterator[Machine]:
+    # As torch's profiler does for compiled models: starting it twice can crash a process that has graphs.
+    os.environ.update(TEARDOWN_CUPTI="0", DISABLE_CUPTI_LAZY_REINIT="1")
     torch.cuda.init()  # its error says what is wrong with the driver
     torch.set_num_threads(1)  # several jobs share the host
     yield Machine()

@@ -1,5 +1,6 @@
 """The CPU in place of a GPU, with Triton's interpreter for the kernels and a recording for each graph."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -44,6 +45,21 @@ class StandIn(Machine):
 
     def runs_ahead(self, work: Work) -> bool:
         return not self.waits_in(work)
+
+    def event_seconds(self, work: Work) -> float:
+        with patch.multiple(torch.cuda, Event=_Event, _sleep=lambda cycles: None):
+            return super().event_seconds(work)
+
+
+class _Event:
+    def __init__(self, enable_timing: bool = False) -> None:
+        self._time = 0.0
+
+    def record(self) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return (end._time - self._time) * 1e3
 
 
 @contextmanager

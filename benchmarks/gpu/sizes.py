@@ -22,4 +22,4 @@ class Sizes:
 
 TREE_ROWS = 16
 FULL = Sizes(False, (1024, 32768), 15, 8, 4, 512, 2, 1200)
-TINY = Sizes(True, (32, 96), 1, 1, 2, 16, 1, 20)
+TINY = Sizes(True, (40,), 1, 1, 2, 16, 1, 20)

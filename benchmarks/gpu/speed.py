@@ -58,7 +58,7 @@ def time_steps(machine: Machine, journal: Journal, sizes: Sizes, loaded: list[tu
 def time_rounds(
     machine: Machine, journal: Journal, sizes: Sizes, shape: Shape, target: Runner, draft: Runner
 ) -> None:
-    """The profiler slows the host, so it watches the same rounds again after they have been timed."""
+    """Watching the kernels slows a round down, so the same rounds are first timed, and then watched."""
     new = partial(Rounds, target, draft, depth=sizes.draft_depth)
 
     def timed(context: int) -> float:
@@ -66,26 +66,39 @@ def time_rounds(
 
     measures = {context: partial(timed, context) for context in sizes.contexts}
     taken = interleave(measures, sizes.repeats, journal, share=0.4)
-    for context, times in taken.items():
-        journal.say(f"a round at {context}: {np.median(times) * 1e3:.2f} ms")
-    for context, times in taken.items():
-        rounds, method = new(context), "the profiler"
-        try:
-            inside = machine.profiled_seconds(partial(rounds.run, sizes.rounds))
-        except RuntimeError as error:
-            journal.say(f"the profiler failed: {error}")
-            inside = 0.0
-        if not inside:
-            rounds, method = new(context), "CUDA events, which count the gaps between a step's kernels too"
-            inside = machine.event_seconds(partial(rounds.run, sizes.rounds))
-        inside, steps, rows, tokens = (
-            total / sizes.rounds for total in (inside, rounds.draft_steps, rounds.rows, rounds.committed)
+
+    def record(context: int, text: str, inside: float, method: str) -> None:
+        note = f"Time inside kernels is from {method}. A round leaves out {LEFT_OUT}."
+        fields = {
+            "of": ("round", shape.name, context),
+            "whole": taken[context],
+            "inside": inside,
+            "note": note,
+        }
+        journal.write("measured", f"a round at {context}: {text}", **fields)
+
+    # Events come first. The profiler's result replaces theirs, but not every driver allows profiling.
+    by_events = {}
+    for context in sizes.contexts:
+        rounds = new(context)
+        by_events[context] = inside = machine.event_seconds(partial(rounds.run, sizes.rounds)) / sizes.rounds
+        steps, rows, tokens = (
+            each / sizes.rounds for each in (rounds.draft_steps, rounds.rows, rounds.committed)
         )
         text = (
-            f"a round at {context} has {steps:.1f} draft steps, {rows:.1f} rows and {tokens:.1f} tokens; "
-            f"{inside * 1e3:.2f} ms are inside kernels"
+            f"{np.median(taken[context]) * 1e3:.2f} ms for {steps:.1f} draft steps, {rows:.1f} rows and "
+            f"{tokens:.1f} tokens; {inside * 1e3:.2f} ms between CUDA events"
         )
-        note = f"Time inside kernels is from {method}. A round leaves out {LEFT_OUT}."
-        journal.write(
-            "measured", text, of=("round", shape.name, context), whole=times, inside=inside, note=note
-        )
+        record(context, text, inside, "CUDA events, which also count the gaps within a step")
+    for context in sizes.contexts:
+        try:
+            inside = machine.profiled_seconds(partial(new(context).run, sizes.rounds)) / sizes.rounds
+        except RuntimeError as error:
+            journal.write("dropped", f"the profiler, which failed: {error}")
+            return
+        if inside < by_events[context] / 2:
+            journal.write(
+                "dropped", f"the profile at {context}, which saw only {inside * 1e3:.2f} ms of kernels"
+            )
+        else:
+            record(context, f"{inside * 1e3:.2f} ms in the profiler's kernels", inside, "the profiler")
