@@ -1,5 +1,6 @@
 import asyncio
 import socket
+import time
 from contextlib import AsyncExitStack
 from http.client import HTTPConnection
 
@@ -14,6 +15,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline.v1.generation_pb2_grpc import GenerationServiceStub
 from paceline_services.errors import ListenError
 from paceline_services.network.transport import open_channel
+from paceline_services.serving.request_parsing import add_undecoded
 from paceline_services.serving.server import serving
 from paceline_services.settings import ServerSettings
 from tests.services.eventually import eventually
@@ -31,6 +33,33 @@ def scrape(port):
     connection = HTTPConnection("127.0.0.1", port)
     connection.request("GET", "/metrics")
     return connection.getresponse().read().decode()
+
+
+async def test_a_call_does_not_wait_to_be_accepted_behind_a_burst_of_another_method():
+    """Health checks rely on this."""
+    accepted, service = [], pb.DESCRIPTOR.services_by_name["GenerationService"]
+
+    class Recording:
+        async def Generate(self, _, context):
+            accepted.append("burst")
+            return b""
+
+        async def ListModels(self, _, context):
+            accepted.append("probe")
+            return b""
+
+    server = grpc.aio.server()
+    add_undecoded(Recording(), server, service)
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    await server.start()
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        stub = GenerationServiceStub(channel)
+        calls = [stub.Generate.future(pb.GenerateRequest()) for _ in range(300)]
+        calls.append(stub.ListModels.future(pb.ListModelsRequest()))
+        time.sleep(0.5)  # noqa: ASYNC251  (all of them arrive before the event loop accepts any)
+        await eventually(lambda: all(call.done() for call in calls))
+    await server.stop(None)
+    assert accepted.index("probe") < 150
 
 
 async def test_health_starts_not_serving_and_follows_the_service():

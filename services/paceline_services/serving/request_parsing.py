@@ -40,7 +40,8 @@ def add_undecoded(servicer: object, server: grpc.aio.Server, service: ServiceDes
             else grpc.stream_unary_rpc_method_handler
         )
         handlers[method.name] = handler(getattr(servicer, method.name), response_serializer=_serialize)
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
+    # Generic handlers would share one queue, in which a health check waits behind a burst of requests.
+    server.add_registered_method_handlers(service.full_name, handlers)
 
 
 def _serialize(response: Message | bytes) -> bytes:
