@@ -29,6 +29,17 @@ def test_an_image_runs_as_a_user_that_kubernetes_can_tell_is_not_root(stage):
     assert dockerfile.instructions_of(stage, "USER") == [("USER", "10001:10001")]
 
 
+def test_the_cuda_image_is_the_cpu_image_with_the_compiler_that_triton_needs():
+    cpu, cuda = (
+        [each for each in dockerfile.instructions_of(stage) if each[0] != "COPY"]
+        for stage in ("model-cpu", "model-cuda")
+    )
+    compiler, driver = (each for each in cuda if each not in cpu)
+    assert all(each in cuda for each in cpu)
+    assert "gcc libc6-dev" in compiler[1]
+    assert "LD_LIBRARY_PATH" in driver[1]
+
+
 def test_the_gateway_gets_the_versions_that_the_tests_run_with():
     own, tested = pins("gateway/requirements.txt"), pins("constraints.txt")
     assert {name: tested.get(name) for name, version in own.items()} == own
