@@ -26,6 +26,15 @@ def test_both_limits_are_learned_from_steps():
     assert (cost.floor, cost.per_row) == pytest.approx((0.1, 0.01), rel=0.05)
 
 
+def test_each_buckets_time_is_learned_from_its_steps():
+    times = {1: 0.010, 8: 0.010, 16: 0.016, 32: 0.017, 128: 0.040}  # no roofline has this shape
+    cost = StepCost(0.02, 0.0002, buckets=dict.fromkeys(times, 1.0))
+    for rows, bucket in [(1, 1), (5, 8), (9, 16), (32, 32), (40, 128)] * 100:
+        cost.observe(step(rows), times[bucket])
+    assert [cost.seconds(rows) for rows in (1, 2, 16, 17, 128)] == pytest.approx([*times.values()], rel=0.01)
+    assert [cost.rows_alike(rows) for rows in (1, 8, 20, 128)] == [7, 8, 12, 1]
+
+
 def test_long_contexts_are_learned_without_changing_what_short_ones_cost():
     truth, cost = StepCost(0.1, 0.01, 1e-5, 2e-6), StepCost(0.1, 0.01, 3e-6, 4e-7)
     steps = [step(1), step(40), step(1, 20_000), step(8, 20_000), step(1, 4000, 8), step(200, 9000)]

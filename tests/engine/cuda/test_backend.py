@@ -1,12 +1,10 @@
 """Whole steps on the CUDA backend, captured and replayed, against transformers."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 
-from paceline_engine.backends.cuda import forward
+from paceline_engine.backends.cuda import forward, self_check
 from paceline_engine.batch import Span
 from paceline_engine.tree import ROOT
 from tests.engine.ranks import parallel
@@ -27,7 +25,6 @@ from tests.tiny import reference_model, save_tiny
 pytestmark = pytest.mark.triton
 
 FUSED = {"llama2", "llama3", "mistral", "qwen2", "qwen3", "smollm3", "mixtral", "qwen3-moe"}
-CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 _LONG, _SHORT, _NODES = random_tokens(40), random_tokens(5, seed=2), random_tokens(5, seed=1)
 _PARENTS, _ACCEPTED, _PAGES = (ROOT, ROOT, 0, 1, 3), [1, 3, 4], [7, 2]
 
@@ -47,6 +44,13 @@ def expected_of_replayed_steps(reference, size):
     paths = [_LONG + branch(_NODES, _PARENTS, node) for node in range(len(_NODES))]
     prefixes = [_LONG[:30], _SHORT[:3], _SHORT[:4], _LONG, *paths, [*paths[-1], 42], _SHORT]
     return np.stack([reference_logits(reference, prefix)[-1, :size] for prefix in prefixes])
+
+
+@pytest.fixture
+def unchecked(on_cuda, monkeypatch):
+    """`on_cuda`, without the self-check, which would take the interpreter longer than the test does."""
+    monkeypatch.setattr(self_check, "check_forward", lambda *arguments: None)
+    return on_cuda
 
 
 def without_python(runner, monkeypatch):
@@ -77,15 +81,15 @@ UNUSUAL = {
 
 
 @pytest.mark.parametrize("model", UNUSUAL)
-def test_unusual_models_give_the_logits_of_transformers(tmp_path, on_cuda, model):
+def test_unusual_models_give_the_logits_of_transformers(tmp_path, unchecked, model):
     name = save_tiny(tmp_path, **UNUSUAL[model])
     # gpt-oss keeps transformers' own experts, which read their routing back.
-    runner = load(name, **on_cuda, enforce_eager=model == "sinks")
+    runner = load(name, **unchecked, enforce_eager=model == "sinks")
     expected = expected_of_replayed_steps(reference_model(name), runner.vocabulary_size)
     assert_close(replayed_steps(runner), expected)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_in_bf16_graphs_equal_eager_steps_and_logits_keep_fp32(tmp_path, on_cuda, monkeypatch, family):
     name = save_tiny(tmp_path, **FAMILIES[family], dtype=torch.bfloat16)
     graphed, eager = load(name, **on_cuda), load(name, **on_cuda, enforce_eager=True)
@@ -97,8 +101,8 @@ def test_in_bf16_graphs_equal_eager_steps_and_logits_keep_fp32(tmp_path, on_cuda
     assert np.median(errors.std(axis=1) / logits.std(axis=1)) < 0.05
 
 
-def test_steps_that_fit_no_graph_run_eagerly(tiny, on_cuda, monkeypatch):
-    runner = load(tiny(), **on_cuda)
+def test_steps_that_fit_no_graph_run_eagerly(tiny, unchecked, monkeypatch):
+    runner = load(tiny(), **unchecked)
     expected = expected_of_steps(reference_model(tiny()), runner.vocabulary_size)
     assert_close(run_steps(runner), expected)  # one has 79 rows
     spans = [Span([token], 0, [token]) for token in range(7)]  # more than --max-num-seqs
@@ -111,9 +115,9 @@ def test_steps_that_fit_no_graph_run_eagerly(tiny, on_cuda, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "kind"), [("qwen2", "fp4"), ("gpt2", "int8"), ("mixtral", "int4"), ("granitemoe", "fp8")]
 )
-def test_weights_quantised_on_load_agree_with_the_reference(tmp_path, on_cuda, family, kind):
+def test_weights_quantised_on_load_agree_with_the_reference(tmp_path, unchecked, family, kind):
     name = save_tiny(tmp_path, **FAMILIES[family])
-    runner, reference = load(name, **on_cuda, quantization=kind), load(name, "reference", quantization=kind)
+    runner, reference = load(name, **unchecked, quantization=kind), load(name, "reference", quantization=kind)
     assert_close(replayed_steps(runner), replayed_steps(reference))
 
 
@@ -124,7 +128,9 @@ def test_an_fp8_cache_agrees_with_the_reference(tiny, on_cuda):
     assert_close(replayed_steps(runner), replayed_steps(reference), 1e-2)
 
 
-@pytest.mark.parametrize(("family", "tp_size", "pp_size"), [("mixtral", 2, 2), ("gpt2", 2, 2)])
+@pytest.mark.parametrize(
+    ("family", "tp_size", "pp_size"), [("mixtral", 2, 1), ("llama3", 1, 2), ("gpt2", 2, 2)]
+)
 def test_ranks_replay_to_the_logits_of_transformers(tmp_path, on_cuda, family, tp_size, pp_size):
     if 0 < torch.cuda.device_count() < tp_size * pp_size:
         pytest.skip("needs a GPU for each rank")

@@ -16,6 +16,7 @@ from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.models.projections import insert_placeholders
 from paceline_engine.settings import EngineSettings
 from tests.engine.running import assert_close, assert_same_bits, load, random_tokens, reference_logits, run
+from tests.engine.steps import expected_of_steps, run_steps
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
 
@@ -219,8 +220,21 @@ def test_an_architecture_that_cannot_work_is_refused_before_its_weights_are_need
     assert message in refusal(tmp_path)
 
 
-def test_attention_with_an_unknown_argument_is_refused(tmp_path):
-    assert "its attention takes s_aux" in refusal(save_tiny(tmp_path, "gpt_oss", num_local_experts=4))
+def test_attention_with_an_unknown_argument_is_refused(original, monkeypatch):
+    model = reference_model(original).requires_grad_(False)
+    insert_placeholders(model)
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda module, inputs, options: (inputs, options | {"slopes": 1}), with_kwargs=True
+    )
+    monkeypatch.setattr(loader, "read_model", lambda *arguments: model)
+    assert "its attention takes slopes" in refusal(original, "reference")
+
+
+@pytest.mark.parametrize("backend", ["packed", "reference"])
+def test_attention_with_sinks_gives_the_logits_of_transformers(tmp_path, backend):
+    name = save_tiny(tmp_path, "gpt_oss", num_local_experts=4, sliding_window=8)
+    runner = load(name, backend)
+    assert_close(run_steps(runner), expected_of_steps(reference_model(name), runner.vocabulary_size))
 
 
 def test_a_model_that_mixes_tokens_outside_attention_is_refused(original, monkeypatch):

@@ -24,7 +24,7 @@ from paceline_engine.backends.cuda.sampling_jobs import (
 )
 from paceline_engine.backends.cuda.uploads import Uploads
 from paceline_engine.batch import StepOutput
-from paceline_engine.devices import make_current
+from paceline_engine.devices import exiting_if_lost, make_current
 from paceline_engine.grammar.protocol import GrammarError
 from paceline_engine.sampling.logprobs import Logprob, logprob_from
 from paceline_engine.sampling.processors import NOTHING_ALLOWED, LogitsProcessors, Penalties
@@ -63,8 +63,8 @@ class DeviceSampler:
             step.penalised = penalise(output.logits) if penalise else output.logits
             if run:
                 run(step.logits, step.penalised)
-            elif self._device.type == "cuda":
-                torch.cuda.current_stream(self._device).synchronize()
+            else:
+                output.wait()
             return list(spans)
 
         return sample
@@ -89,7 +89,8 @@ class _Step:
 
     def run(self, jobs: Sequence[Job]) -> None:
         make_current(self.device)
-        stage_jobs(jobs, self.uploads)(self.logits, self.penalised)
+        with exiting_if_lost(self.device):
+            stage_jobs(jobs, self.uploads)(self.logits, self.penalised)
 
     def ranking(self, job: Job) -> Ranking:
         if job.ranking is None:
@@ -143,6 +144,10 @@ class DeviceSamples(Samples):
         return distribution_over(np.array(tokens), np.array(logits, np.float32), self.request.sampling)
 
     def split(self, row: int, tokens: Sequence[int]) -> Split | None:
+        with exiting_if_lost(self._step.device):
+            return self._split(row, tokens)
+
+    def _split(self, row: int, tokens: Sequence[int]) -> Split | None:
         step, job, how = self._step, self._settled(row), self.request.sampling
         ranking = step.ranking(job)
         if not ranking.best:

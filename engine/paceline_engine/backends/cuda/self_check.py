@@ -17,11 +17,12 @@ from paceline_engine.tree import ROOT
 PAGES = 14
 _SHARED_PAGES = 8  # a context that is long enough for its keys to be split
 _PREFILL_ROWS = 3 * PAGE_SIZE
+_SINGLE_ROWS = 5  # enough for one of them to be an outlier
 _TREE = (ROOT, ROOT, 0, 1, 1, 4, 2)
 # How far a row may be from the reference's, as a part of the spread of its values. The type is the narrower
 # of the activations' and the cache's. Rounding stays well below these limits in real models.
 _LIMITS = {torch.float32: 0.005, torch.float16: 0.1, torch.bfloat16: 0.15, torch.float8_e4m3fn: 0.3}
-_OUTLIERS = 0.25  # the part of a batch's rows that may pass the limit, because rounding can change experts
+_OUTLIERS = 0.25  # the part of a span's rows that may pass the limit, because rounding can change experts
 
 
 class Mismatch(Exception):
@@ -62,21 +63,20 @@ def row_errors(
     if start:
         run(forward.reference, [Span(dice.integers(vocabulary, size=start).tolist(), 0, shared, outputs=0)])
     prefill = min(_PREFILL_ROWS, forward.buckets[-1], context)
-    batches = {
-        "a branched batch": [span(1 + len(_TREE), start, [*shared, own[0]], _TREE), span(3, 0, [own[1]])],
-        "a prefill": [span(prefill, start, [*shared, *own[2:5]])],
+    # After a long context, a few keys seen wrongly would change too little. So one tree has none.
+    rows = 1 + len(_TREE)
+    spans = {
+        "a tree": span(rows, 0, [own[0]], _TREE),
+        "a tree after a long context": span(rows, start, [*shared, own[1]], _TREE),
+        "a prefill": span(prefill, start, [*shared, *own[2:5]]),
+        "steps of one row": span(_SINGLE_ROWS, start, [*shared, own[5]]),
     }
-    # Several steps of one row, so that one outlier is tolerated here too.
-    singles = [span(1, start + row, [*shared, own[5]]) for row in range(5)]
-    actual = {name: run(forward, spans) for name, spans in batches.items()}
-    actual["steps of one row"] = torch.cat([run(forward, [single]) for single in singles])
-    joined = Span([single.tokens[0] for single in singles], start, singles[0].pages, outputs=len(singles))
-    expected = run(forward.reference, [*(each for spans in batches.values() for each in spans), joined])
-    parts = expected.split([len(rows) for rows in actual.values()])
-    return {
-        name: (rows - wanted).std(dim=1) / wanted.std(dim=1).clamp(min=1e-20)
-        for (name, rows), wanted in zip(actual.items(), parts, strict=True)
-    }
+    *trees, prompt, steps = spans.values()
+    singles = ([Span([token], at, steps.pages)] for at, token in enumerate(steps.tokens, start))
+    actual = torch.cat([run(forward, batch) for batch in (trees, [prompt], *singles)])
+    expected = run(forward.reference, list(spans.values()))
+    errors = (actual - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-20)
+    return dict(zip(spans, errors.split([each.outputs for each in spans.values()]), strict=True))
 
 
 def check_sampler(
