@@ -12,6 +12,7 @@ import torch
 
 from paceline_engine.backends.cuda.kernels.hardware import Gpu
 from paceline_engine.batch import Span
+from paceline_engine.cache.pages import PAGE_SIZE
 from paceline_engine.cache.specs import AttentionSpec
 from paceline_engine.tree import ROOT, depths
 
@@ -41,7 +42,7 @@ class Tiling:
     heads: int
     spec: AttentionSpec
     block_queries: int  # rows times heads
-    block_keys: int
+    block_keys: int  # a page or less, so that a block needs one look-up
     splits: int  # how many work items fill the GPU
 
     @classmethod
@@ -53,7 +54,7 @@ class Tiling:
         group = heads // spec.kv_heads
         # The largest blocks that stay in registers, and in the shared memory of sm_86.
         block_queries = 64 if rows * group > 16 and head_bytes <= 512 and widest.itemsize == 2 else 16
-        block_keys = max(16, min(64, (32768 // widest.itemsize) // head_bytes))
+        block_keys = PAGE_SIZE if head_bytes <= 512 else PAGE_SIZE // 2
         head_blocks = spec.kv_heads * -(-group // block_queries)
         splits = max(1, _PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors // head_blocks)
         return cls(heads, spec, block_queries, block_keys, splits)

@@ -64,7 +64,8 @@ def attend(
         BLOCK_QUERIES=tiling.block_queries,
         BLOCK_KEYS=tiling.block_keys,
         num_warps=4 if head_bytes <= 256 else 8,
-        num_stages=3 if head_bytes <= 512 else 1,
+        # The page's look-up takes half of the stages, so five keep two blocks of keys on their way.
+        num_stages=5 if head_bytes <= 256 else 3 if head_bytes <= 1024 else 1,
     )
     _merge[rows, heads](
         partials,
@@ -144,7 +145,7 @@ def _attend(
             at = first + tl.arange(0, BLOCK_KEYS)
             # Past the end, the last key is read again: what a page held before may be NaN.
             read = tl.minimum(at, stop - 1) if masked else at
-            slots = tl.load(pages + read // _PAGE_SIZE) * _PAGE_SIZE + read % _PAGE_SIZE
+            slots = tl.load(pages + first // _PAGE_SIZE) * _PAGE_SIZE + read % _PAGE_SIZE
             places = (slots.to(tl.int64) * KV_HEADS + kv_head)[:, None]
             block = _cached(keys + places * KEY_SIZE + key_dims[None, :], in_key, queries.dtype)
             scores = tl.dot(queries, tl.trans(block), input_precision="tf32x3")
