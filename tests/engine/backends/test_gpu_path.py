@@ -1,4 +1,4 @@
-"""The code that GPUs run. The tests without the gpu mark run it on the CPU."""
+"""The reference backend as GPUs run it; ../cuda has the CUDA backend. The tests without the gpu mark run it on the CPU."""
 
 import numpy as np
 import pytest

@@ -204,6 +204,7 @@ def launch_at_real_shapes():
     launch(16, AttentionSpec(8, 256, 256, 4096), 64, BF16, BF16, softcap=50.0)  # Gemma 2
     launch(32, AttentionSpec(4, 512, 512, None), 64, BF16, BF16)  # Gemma 4
     launch(12, AttentionSpec(12, 64, 64, None), 64, FP32, FP32)  # GPT-2
+    launch(8, AttentionSpec(4, 256, 256, 1024), 64, FP32, FP32)  # Gemma 3 with --dtype float32
 
 
 def test_the_kernels_compile_for_every_gpu():

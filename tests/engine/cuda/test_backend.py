@@ -7,6 +7,7 @@ import torch
 from paceline_engine.backends.cuda import forward, self_check
 from paceline_engine.batch import Span
 from paceline_engine.tree import ROOT
+from tests.engine.checkpoints import dequantised_checkpoint, quantised_checkpoint
 from tests.engine.ranks import parallel
 from tests.engine.running import (
     assert_close,
@@ -112,13 +113,23 @@ def test_steps_that_fit_no_graph_run_eagerly(tiny, unchecked, monkeypatch):
     assert_close(np.concatenate(run(runner, spans[:2])), expected[:2])
 
 
-@pytest.mark.parametrize(
-    ("family", "kind"), [("qwen2", "fp4"), ("gpt2", "int8"), ("mixtral", "int4"), ("granitemoe", "fp8")]
-)
+@pytest.mark.parametrize(("family", "kind"), [("qwen2", "fp4"), ("gpt2", "int8"), ("granitemoe", "fp8")])
 def test_weights_quantised_on_load_agree_with_the_reference(tmp_path, unchecked, family, kind):
     name = save_tiny(tmp_path, **FAMILIES[family])
     runner, reference = load(name, **unchecked, quantization=kind), load(name, "reference", quantization=kind)
     assert_close(replayed_steps(runner), replayed_steps(reference))
+
+
+@pytest.mark.parametrize("name", ["llama-compressed-mixed", "llama-gptq-mixed", "mixtral-gptq"])
+def test_quantised_checkpoints_give_the_logits_of_their_tools(tmp_path, unchecked, name):
+    """Mixed ones have Q, K and V that cannot be stacked."""
+    quantised, plain = (
+        quantised_checkpoint(name, tmp_path / "codes"),
+        dequantised_checkpoint(name, tmp_path / "plain"),
+    )
+    runner = load(quantised, **unchecked, dtype="float32")
+    expected = expected_of_replayed_steps(reference_model(plain), runner.vocabulary_size)
+    assert_close(replayed_steps(runner), expected)
 
 
 def test_an_fp8_cache_agrees_with_the_reference(tiny, on_cuda):

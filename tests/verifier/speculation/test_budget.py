@@ -1,5 +1,6 @@
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -15,10 +16,13 @@ def plain_rate(batch):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_chosen_nodes_are_the_best_of_all_choices_across_the_batch(seed):
+@pytest.mark.parametrize("bucketed", [False, True])
+def test_the_chosen_nodes_are_the_best_of_all_choices_across_the_batch(seed, bucketed):
     rng = random.Random(seed)
     values = [sorted((rng.random() for _ in range(rng.randrange(5))), reverse=True) for _ in range(3)]
     cost = StepCost(0.1, rng.choice([0.005, 0.015, 0.04]), tile_rows=rng.choice([1, 3, 6]))
+    if bucketed:
+        cost = replace(cost, tile_rows=1, buckets={4: 1.0, 8: 0.9, 16: 0.7})
 
     def rate(counts):
         gain = sum(sum(nodes[:count]) for nodes, count in zip(values, counts, strict=True))

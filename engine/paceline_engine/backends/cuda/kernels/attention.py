@@ -38,6 +38,7 @@ def attend(
     log_sums = query.new_empty(partials.shape[:2], dtype=torch.float32)
     value_block, head_blocks = padded(spec.value_size), triton.cdiv(tiling.group, tiling.tile_heads)
     head_bytes = padded(max(spec.key_size, spec.value_size)) * max(query.itemsize, cache["keys"].itemsize)
+    wide_fp32 = query.itemsize == 4 and head_bytes > 512  # on tensor cores, or pipelined, it would spill
     _attend[spec.kv_heads * head_blocks, len(plan.items)](
         query,
         indexable(cache["keys"]),
@@ -63,9 +64,10 @@ def attend(
         VALUE_BLOCK=value_block,
         BLOCK_QUERIES=tiling.block_queries,
         BLOCK_KEYS=tiling.block_keys,
+        PRECISION="ieee" if wide_fp32 else "tf32x3",  # both keep the accuracy of fp32
         num_warps=4 if head_bytes <= 256 else 8,
         # The page's look-up takes half of the stages, so five keep two blocks of keys on their way.
-        num_stages=5 if head_bytes <= 256 else 3 if head_bytes <= 1024 else 1,
+        num_stages=1 if wide_fp32 or head_bytes > 1024 else 5 if head_bytes <= 256 else 3,
     )
     _merge[rows, heads](
         partials,
@@ -107,6 +109,7 @@ def _attend(
     VALUE_BLOCK: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     item = items + tl.program_id(1) * _ITEM_FIELDS
     row_count = tl.load(item + 1)
@@ -148,7 +151,7 @@ def _attend(
             slots = tl.load(pages + first // _PAGE_SIZE) * _PAGE_SIZE + read % _PAGE_SIZE
             places = (slots.to(tl.int64) * KV_HEADS + kv_head)[:, None]
             block = _cached(keys + places * KEY_SIZE + key_dims[None, :], in_key, queries.dtype)
-            scores = tl.dot(queries, tl.trans(block), input_precision="tf32x3")
+            scores = tl.dot(queries, tl.trans(block), input_precision=PRECISION)
             if SOFTCAP > 0:
                 scores = _tanh(scores * (SCALE / SOFTCAP)) * (SOFTCAP * _LOG2_E)
             else:
@@ -168,7 +171,7 @@ def _attend(
             weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
             best, total = new_best, total * fade + tl.sum(weights, 1)
             stored = _cached(values + places * VALUE_SIZE + value_dims[None, :], in_value, queries.dtype)
-            sums = tl.dot(weights.to(queries.dtype), stored, sums * fade[:, None], input_precision="tf32x3")
+            sums = tl.dot(weights.to(queries.dtype), stored, sums * fade[:, None], input_precision=PRECISION)
 
     result = sums / tl.where(total == 0, 1.0, total)[:, None]
     if split < 0:
