@@ -89,7 +89,7 @@ def time_rounds(
             f"{np.median(taken[context]) * 1e3:.2f} ms for {steps:.1f} draft steps, {rows:.1f} rows and "
             f"{tokens:.1f} tokens; {inside * 1e3:.2f} ms between CUDA events"
         )
-        record(context, text, inside, "CUDA events, which also count the gaps within a step")
+        record(context, text, inside, "CUDA events, which count the gaps within a step, so they overstate it")
     for context in sizes.contexts:
         try:
             inside = machine.profiled_seconds(partial(new(context).run, sizes.rounds)) / sizes.rounds
