@@ -58,6 +58,8 @@ COPY --from=cuda-packages /opt/paceline /opt/paceline
 COPY --from=application /opt/paceline /opt/paceline
 # Some managed clusters mount the driver there.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Keeps torch itself off Triton, so that the reference backend works even where Triton cannot compile.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 CMD ["up"]
 
 FROM runtime AS model-cpu

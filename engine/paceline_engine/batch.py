@@ -14,6 +14,9 @@ from paceline_engine.cache.pool import KVPool
 from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.tree import depths
 
+# A prompt's logprobs need logits for every token, so a step takes no more of such a prompt than this.
+MOST_SCORED_ROWS = 512
+
 
 @dataclass(frozen=True, slots=True)
 class Span:

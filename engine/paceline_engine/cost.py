@@ -19,7 +19,7 @@ _TILE_OVERHEAD = 0.25  # what an empty row of a tile costs, against a used one
 _LEAST_ATTENTION_SHARE = 0.1
 _LEARNING_RATE, _FASTEST_LEARNING = 0.15, 0.5
 _LARGEST_SURPRISE = 0.5  # in log time, so that one stall cannot rewrite the model
-_PROBE_ROWS = 24
+_PROBE_ROWS, _PROBE_OUTPUTS = 24, 128
 
 
 @dataclass
@@ -103,6 +103,13 @@ class StepCost:
             setattr(self, term, value * math.exp(correction * share))
         if bucket:
             self.buckets[bucket] *= math.exp(correction * (1 - step._attention(rows) / predicted))
+            self._rescale(self.buckets[bucket] ** _LEARNING_RATE)
+
+    def _rescale(self, factor: float) -> None:
+        """Changes no prediction. It keeps the terms true on their own, as proposers report only them."""
+        self.floor, self.per_row = self.floor * factor, self.per_row * factor
+        for bucket in self.buckets:
+            self.buckets[bucket] /= factor
 
     def _bucket(self, rows: float) -> int | None:
         return next((bucket for bucket in self.buckets if bucket >= rows), None)
@@ -136,13 +143,14 @@ def measure_cost(runner: Runner) -> StepCost:
         times = []
         for _ in range(repeats):
             start = time.perf_counter()
-            runner.run([Span(tokens, 0, range(pages_for(rows)), outputs=rows)]).wait()
+            runner.run([Span(tokens, 0, range(pages_for(rows)), outputs=min(rows, _PROBE_OUTPUTS))]).wait()
             times.append(time.perf_counter() - start)
         return min(times)
 
     backend, most = runner.backend, min(runner.max_model_len, runner.pool.pages * PAGE_SIZE)
     sizes = [rows for rows in backend.row_buckets if rows <= most] or [min(_PROBE_ROWS, most)]
-    floor, timed = best_of(3, 1), {rows: best_of(2, rows) for rows in sizes}
+    # The largest first: a GPU's allocator reuses a block only for what is smaller.
+    floor, timed = best_of(3, 1), {rows: best_of(2, rows) for rows in reversed(sizes)}
     rows, wide = sizes[-1], timed[sizes[-1]]
     cost = StepCost(
         floor,

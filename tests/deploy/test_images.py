@@ -34,7 +34,7 @@ def test_the_cuda_image_is_the_cpu_image_with_the_compiler_that_triton_needs():
         [each for each in dockerfile.instructions_of(stage) if each[0] != "COPY"]
         for stage in ("model-cpu", "model-cuda")
     )
-    compiler, driver = (each for each in cuda if each not in cpu)
+    compiler, driver, _ = (each for each in cuda if each not in cpu)
     assert all(each in cuda for each in cpu)
     assert "gcc libc6-dev" in compiler[1]
     assert "LD_LIBRARY_PATH" in driver[1]

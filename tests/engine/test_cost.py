@@ -35,6 +35,13 @@ def test_each_buckets_time_is_learned_from_its_steps():
     assert [cost.rows_alike(rows) for rows in (1, 8, 20, 128)] == [7, 8, 12, 1]
 
 
+def test_the_terms_follow_the_bucket_in_use():
+    cost = StepCost(0.001, 1e-6, buckets={1: 1.0, 4: 1.0, 8: 1.0})
+    for _ in range(100):
+        cost.observe(step(4), 0.002)
+    assert cost.floor == pytest.approx(0.002, rel=0.02)
+
+
 def test_long_contexts_are_learned_without_changing_what_short_ones_cost():
     truth, cost = StepCost(0.1, 0.01, 1e-5, 2e-6), StepCost(0.1, 0.01, 3e-6, 4e-7)
     steps = [step(1), step(40), step(1, 20_000), step(8, 20_000), step(1, 4000, 8), step(200, 9000)]

@@ -5,7 +5,7 @@ import math
 import grpc
 import pytest
 
-from tests.stack.harness import failure, request, serve
+from tests.stack.harness import engine, failure, request, serve
 from tests.stack.models import editing
 from tests.tiny import save_tiny
 
@@ -31,3 +31,18 @@ async def test_a_scored_prompt_is_counted_once_and_has_a_latency(tiny, options):
         assert stack.metric("generation_tokens_total") == 0
         assert stack.metric("e2e_request_latency_seconds_count") == options.get("n", 1)
         assert stack.metric("e2e_request_latency_seconds_sum") > 0
+
+
+async def test_a_long_prompt_is_scored_in_parts_however_large_a_step_may_be(tiny, monkeypatch):
+    model, outputs = tiny(max_position_embeddings=2048), []
+    async with serve(model, engine=engine(max_num_batched_tokens=2048)) as stack:
+        runner = stack.verifier.service.api.loaded.loop.runner
+
+        def step(spans, *rest, step=runner.step):
+            outputs.append(sum(span.outputs for span in spans))
+            return step(spans, *rest)
+
+        monkeypatch.setattr(runner, "step", step)
+        (choice,) = (await stack.stub.Generate(request([5] * 1500, **SCORE))).choices
+    assert len(choice.prompt_logprobs) == sum(outputs) == 1500
+    assert max(outputs) <= 512

@@ -30,6 +30,7 @@ class Backend(ABC):
     row_buckets: Sequence[int] = ()  # if it pads a step to the next of some sizes
     modules: Any = None  # its TransformersForward, if it has one; set by `build`
     # Set by the loader.
+    draft = False  # whether the model is one
     description = ""  # for people
     weight_format = ""  # such as "bfloat16" or "4-bit gptq"
     in_experts = 0.0  # the fraction of the weights that is in experts

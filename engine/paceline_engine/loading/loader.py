@@ -4,7 +4,7 @@ import gc
 import hashlib
 import logging
 from dataclasses import dataclass
-from importlib.util import find_spec
+from importlib import import_module
 from typing import NoReturn
 
 import torch
@@ -52,9 +52,18 @@ def load_runner(
 ) -> Runner:
     """With several ranks, only rank 0 calls this."""
     group, vocabulary = group or Group(), checkpoint.vocabulary
-    share, rows = _load(checkpoint, settings, draft, group), checkpoint.config.get_text_config().vocab_size
-    forward = share.forward if group.parallel.ranks == 1 else ParallelForward(share.forward, group, rows)
-    return Runner(forward, share.pool, vocabulary, rows, share.context, share.backend)
+    try:
+        share, rows = (
+            _load(checkpoint, settings, draft, group),
+            checkpoint.config.get_text_config().vocab_size,
+        )
+        forward = share.forward if group.parallel.ranks == 1 else ParallelForward(share.forward, group, rows)
+        return Runner(forward, share.pool, vocabulary, rows, share.context, share.backend)
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            f"cannot serve {checkpoint.name}: the GPU has no room for its KV cache and graphs; "
+            "lower --kv-cache-memory-bytes or --gpu-memory-utilization"
+        ) from error
 
 
 def follow_steps(name: str, settings: EngineSettings, group: Group) -> NoReturn:
@@ -127,6 +136,7 @@ def _plan(
     with checkpoint.reading("config"):
         context = context_length(checkpoint.config.get_text_config(), settings.max_model_len)
         precision = Precision.of(checkpoint, settings, int8_by_default=draft and backend.int8_drafts)
+        backend.draft = draft
         backend.in_experts, backend.experts_used = weight_estimate.expert_share(skeleton)
         cut(skeleton, parallel)  # in place, so `read_model`, which needs the whole shapes, builds its own
         memory = memory_budget(device, settings, parallel.local_ranks)
@@ -151,7 +161,11 @@ def _choose_backend(settings: EngineSettings, device: torch.device, group: Group
 def _lacking_for_cuda(device: torch.device) -> str:
     if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
         return "an NVIDIA GPU of sm_80 or newer"
-    return "" if find_spec("triton") else "Triton, which torch's CUDA build for Linux brings"
+    try:
+        import_module("triton")
+    except ImportError as error:
+        return f"Triton, which torch's CUDA build for Linux brings ({error})"
+    return ""
 
 
 def _check_agreement(checkpoint: Checkpoint, settings: EngineSettings, backend: Backend) -> None:

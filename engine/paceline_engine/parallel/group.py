@@ -71,6 +71,8 @@ class Group:
                 self._tp_group = self._connect(f"stage{pp_rank}", tp_rank, parallel.tp_size, device)
             if parallel.pp_size > 1:
                 self._pp_group = self._connect(f"shard{tp_rank}", pp_rank, parallel.pp_size, device)
+            if parallel.ranks > 1:
+                self._open_links(torch.zeros(1, device=device))
 
     def leave(self) -> None:
         """For rank 0: has the others exit with status 0."""
@@ -146,6 +148,20 @@ class Group:
     def from_rank(self, rank: int, logits: torch.Tensor) -> torch.Tensor:
         self._logits_group.recv([logits], rank, 0).wait()
         return logits
+
+    def _open_links(self, probe: torch.Tensor) -> None:
+        """NCCL takes a link's memory at its first use, which must come before the KV cache is sized."""
+        parallel = self.parallel
+        self.all_reduce_sum(probe)
+        if parallel.pp_rank:
+            self.from_previous_stage(probe)
+        if not parallel.last_stage:
+            self.to_next_stage(probe).wait()
+        if not parallel.rank:
+            for rank in range(max(1, parallel.ranks - parallel.tp_size), parallel.ranks):
+                self.from_rank(rank, probe)
+        elif parallel.last_stage:
+            self.to_leader(probe)
 
     def _connect(self, name: str, rank: int, size: int, device: torch.device | None = None) -> Any:
         store = dist.PrefixStore(name, self._store)

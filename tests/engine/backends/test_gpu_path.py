@@ -1,4 +1,4 @@
-"""The reference backend as GPUs run it; ../cuda has the CUDA backend. The tests without the gpu mark run it on the CPU."""
+"""The reference backend as GPUs run it, on the CPU; and with the gpu mark, the default backend on a GPU."""
 
 import numpy as np
 import pytest
@@ -184,7 +184,7 @@ def test_a_gpu_gives_the_logits_of_transformers(tmp_path, family):
 @pytest.mark.parametrize(("tp_size", "pp_size"), [(2, 1), (1, 2)])
 def test_two_gpus_give_the_logits_of_transformers(tmp_path, tp_size, pp_size):
     name = save_tiny(tmp_path, **FAMILIES["mixtral"])
-    with parallel(name, tp_size, pp_size, device="cuda") as (runner, _):
+    with parallel(name, tp_size, pp_size, device="cuda", enforce_eager=True) as (runner, _):
         assert_close(
             run_steps(runner), expected_of_steps(reference_model(name), runner.vocabulary_size), 1e-3
         )

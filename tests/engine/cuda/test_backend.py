@@ -50,7 +50,7 @@ def expected_of_replayed_steps(reference, size):
 @pytest.fixture
 def unchecked(on_cuda, monkeypatch):
     """`on_cuda`, without the self-check, which would take the interpreter longer than the test does."""
-    monkeypatch.setattr(self_check, "check_forward", lambda *arguments: None)
+    monkeypatch.setattr(self_check, "row_errors", lambda *arguments: {})
     return on_cuda
 
 
@@ -146,7 +146,11 @@ def test_ranks_replay_to_the_logits_of_transformers(tmp_path, on_cuda, family, t
     if 0 < torch.cuda.device_count() < tp_size * pp_size:
         pytest.skip("needs a GPU for each rank")
     name = save_tiny(tmp_path, **FAMILIES[family])
-    with parallel(name, tp_size, pp_size, **on_cuda) as (runner, shares):
+    # These ranks are threads, and torch lets a process capture on only one GPU.
+    with parallel(name, tp_size, pp_size, **on_cuda, enforce_eager=torch.cuda.is_available()) as (
+        runner,
+        shares,
+    ):
         logits = replayed_steps(runner)
     assert {share.backend.name for share in shares.values()} == {"cuda"}
     assert_close(logits, expected_of_replayed_steps(reference_model(name), runner.vocabulary_size))

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import sys
+import threading
 from dataclasses import replace
 
 import pytest
@@ -13,8 +15,9 @@ from paceline_engine.backends.cuda.kernels import attention
 from paceline_engine.batch import Span
 from paceline_engine.errors import ModelError
 from paceline_engine.loading import loader
+from paceline_engine.tree import ROOT
 from tests.engine.ranks import parallel
-from tests.engine.running import assert_close, load, small_settings
+from tests.engine.running import assert_close, load, reference_logits, small_settings
 from tests.engine.steps import expected_of_steps, run_steps
 from tests.tiny import reference_model
 
@@ -160,15 +163,16 @@ def test_a_wrong_product_is_caught(tiny, on_cuda, monkeypatch, caplog):
     assert DIFFERS in warnings_of(caplog)[0]
 
 
-def test_if_one_rank_fails_all_serve_on_the_reference(tiny, on_cuda, monkeypatch):
+@pytest.mark.parametrize(("owner", "name"), [(fused.FusedModel, "layers"), (backend.CudaBackend, "linear")])
+def test_if_one_rank_fails_all_serve_on_the_reference(tiny, on_cuda, monkeypatch, owner, name):
     if torch.cuda.device_count() == 1:
         pytest.skip("needs two GPUs")
 
-    def failing(model, *rest):
-        assert not model._group.parallel.rank
-        return model, *rest
+    def failing(*arguments):
+        assert threading.current_thread() is threading.main_thread()  # which is rank 0
+        return arguments
 
-    before(monkeypatch, fused.FusedModel, "layers", failing)
+    before(monkeypatch, owner, name, failing)
     with parallel(tiny(), 2, 1, **on_cuda) as (runner, shares):
         logits = run_steps(runner)
     assert [share.backend.name for share in shares.values()] == ["reference"] * 2
@@ -176,7 +180,7 @@ def test_if_one_rank_fails_all_serve_on_the_reference(tiny, on_cuda, monkeypatch
 
 
 def test_without_triton_the_reference_serves(tiny, on_cuda, monkeypatch, caplog):
-    monkeypatch.setattr(loader, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "triton", None)
     assert load_any(tiny(), on_cuda).backend.name == "reference"
     assert "the cuda backend needs Triton" in warnings_of(caplog)[0]
 
@@ -213,5 +217,28 @@ def test_activations_logits_and_graphs_come_out_of_the_kv_budget(tiny, on_cuda, 
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 100 << 20)
     monkeypatch.setattr(devices.PeakMemory, "growth", lambda memory: 300 << 20)
     runner = load_any(tiny(), on_cuda, gpu_memory_utilization=0.5, max_num_seqs=4096)
-    left = (500 - 100 - 300 - 2 * 8) << 20  # there are two graphs
+    left = (500 - 100 - 300 - 2 * 4) << 20  # there are two graphs
     assert 0.96 * left < runner.pool.pages * runner.pool.page_bytes < 0.97 * left
+
+
+def test_a_step_whose_upload_found_no_memory_can_run_again_with_its_moves(tiny, on_cuda, monkeypatch):
+    def no_memory(*arguments, **options):
+        raise torch.OutOfMemoryError
+
+    runner, step, moves = load(tiny(), **on_cuda), [Span([7], 2, [0])], {1: 2}
+    runner.run([Span([4, 5, 6], 0, [0], (ROOT, ROOT))])
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", no_memory)
+        with pytest.raises(torch.OutOfMemoryError):
+            runner.run(step, moves)
+    (logits,) = runner.run(step, moves).host_logits()
+    assert_close(logits, reference_logits(reference_model(tiny()), [4, 6, 7])[-1:])
+
+
+def test_a_kv_cache_that_does_not_fit_is_refused_with_advice(tiny, monkeypatch):
+    def no_memory(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(loader.Runner, "__init__", no_memory)
+    with pytest.raises(ModelError, match="lower --kv-cache-memory-bytes"):
+        load(tiny(), "reference")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn, TypeVar
 
-from paceline_engine.batch import Span
+from paceline_engine.batch import MOST_SCORED_ROWS, Span
 from paceline_engine.cache.pages import PageAllocator
 from paceline_engine.cost import StepCost
 from paceline_engine.runner import Runner
@@ -111,6 +111,8 @@ class EngineLoop:
         prefill = max(self._cost.prefill_rows(seconds, scheduler.prefill_start()), 4 * self._cost.free_rows)
         await self.speculator.gather(decoding, min(prefill, scheduler.prefill_backlog()))
 
+        if min(prefill, scheduler.max_tokens) > MOST_SCORED_ROWS and scheduler.scoring():
+            prefill = MOST_SCORED_ROWS
         preemptions = scheduler.preemptions
         plan = scheduler.plan(prefill)
         self._metrics.preemptions.inc(scheduler.preemptions - preemptions)

@@ -67,6 +67,10 @@ class Scheduler:
         """The longest context that a prefill in progress follows."""
         return max((each.table.cached for each in self.running if each.uncached > 1), default=0)
 
+    def scoring(self) -> bool:
+        """Whether any prompt has yet to get its logprobs."""
+        return any(sequence.scoring for sequence in (*self.running, *self.waiting))
+
     def prefill_backlog(self) -> int:
         """About how many rows of prefill the next step could have."""
         rows = sum(sequence.uncached for sequence in self.running if sequence.uncached > 1)

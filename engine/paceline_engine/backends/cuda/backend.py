@@ -14,6 +14,7 @@ from paceline_engine.backends.base import Backend, Sampler
 from paceline_engine.backends.cuda import self_check
 from paceline_engine.backends.cuda.forward import CudaForward, Model
 from paceline_engine.backends.cuda.fused import FusedModel, stacks_of
+from paceline_engine.backends.cuda.graphs import refusing_waits
 from paceline_engine.backends.cuda.matrix import DeviceMatrix, pack, pack_experts
 from paceline_engine.backends.cuda.modules import GatedExperts, Linear, ModuleModel
 from paceline_engine.backends.cuda.pool import DevicePool
@@ -21,7 +22,7 @@ from paceline_engine.backends.cuda.sampling import DeviceSampler
 from paceline_engine.backends.cuda.uploads import Uploads
 from paceline_engine.backends.reference.attention import TorchAttention
 from paceline_engine.backends.transformers_forward import TransformersForward
-from paceline_engine.batch import Forward
+from paceline_engine.batch import MOST_SCORED_ROWS, Forward
 from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.devices import PeakMemory, context_error
 from paceline_engine.errors import BackendFailed, ModelError
@@ -33,9 +34,9 @@ from paceline_engine.sampling.samples import SampleRequest
 from paceline_engine.settings import EngineSettings
 
 # What the driver keeps for each graph, which torch's allocator does not see. An allowance, not a measurement.
-_DRIVER_BYTES_PER_GRAPH = 8 << 20
-# Of the largest step's logits: those of the last step, this step's, and the sampler's working copy.
-_LOGIT_COPIES = 3
+_DRIVER_BYTES_PER_GRAPH = 4 << 20
+# The rows of logits that a draft has memory set aside for. Its steps seldom have more: most rows are prefill.
+_DRAFT_OUTPUTS = 128
 
 
 class CudaBackend(Backend):
@@ -55,7 +56,7 @@ class CudaBackend(Backend):
 
     def build(self, model: Any, dtype: torch.dtype) -> Forward:
         self._dtype = dtype
-        with self._together("it cannot take the weights"):
+        with self._together("it cannot take the weights"), self.group.alone():
             decoder = family_of(model).decoder(model)
             for projections in stacks_of(decoder) if decoder else ():
                 with suppress(Unstackable):
@@ -73,27 +74,36 @@ class CudaBackend(Backend):
         return self._forward
 
     def rehearse(self, kv_dtype: torch.dtype, context: int, vocabulary_size: int, logit_count: int) -> int:
-        forward, settings, parallel = self._forward, self._settings, self.group.parallel
+        forward, settings, group = self._forward, self._settings, self.group
         pool = self.new_pool(forward.cache_specs, self_check.PAGES, kv_dtype)
         memory, most_rows = PeakMemory(self.device), settings.max_num_batched_tokens
-        # Without the other ranks, or one that fails would leave them waiting in an all-reduce.
-        with self._together("its kernels do not compile or run"), self.group.alone():
+        outputs = min(
+            most_rows, max(_DRAFT_OUTPUTS if self.draft else MOST_SCORED_ROWS, settings.max_num_seqs)
+        )
+        with self._together("its kernels do not compile or run"), group.alone():
             forward.bind(pool)
-            forward.run_padding([*forward.buckets, most_rows])
-            if not parallel.rank:
+            forward.run_padding([*forward.buckets, most_rows], outputs)
+            if not group.parallel.rank:
                 logits = torch.zeros(2, logit_count, device=self.device)[:, :vocabulary_size]
                 self._sampler.warm_up(logits)
                 self_check.check_sampler(self._sampler.prepare, logits)
         with self._together("its step cannot be captured, which --enforce-eager would avoid"):
+            if not settings.enforce_eager:
+                with group.alone(), refusing_waits():
+                    forward.run_padding(forward.buckets, 0)
             forward.attach(pool)
         with self._together("it fails its self-check"):
-            self_check.check_forward(forward, pool, context, vocabulary_size, not parallel.pp_rank)
-        with self._together("its largest step does not run"), self.group.alone():
-            forward.run_padding([most_rows])  # beside the graphs' memory, this time
-        # The step's own logits were measured only where this rank computed all of them.
-        copies = 0 if parallel.rank else _LOGIT_COPIES - (parallel.ranks == 1)
+            with group.in_step():  # the ranks wait for each other here, so an error must end them all
+                errors = self_check.row_errors(
+                    forward, pool, context, vocabulary_size, not group.parallel.pp_rank
+                )
+            self_check.check_errors(errors, forward.reference.activations, kv_dtype)
+        with self._together("its largest step does not run"), group.alone():
+            forward.run_padding([most_rows], outputs)  # beside the graphs' memory, this time
+        # Beyond the logits that were measured: the sampler's penalised copy, and those joined from the ranks.
+        copies = 0 if group.parallel.rank else 1 if group.parallel.ranks == 1 else 3
         graphs = 0 if settings.enforce_eager else len(forward.buckets)
-        working = memory.growth() + 4 * copies * most_rows * logit_count + graphs * _DRIVER_BYTES_PER_GRAPH
+        working = memory.growth() + 4 * copies * outputs * logit_count + graphs * _DRIVER_BYTES_PER_GRAPH
         forward.bind(pool)  # frees the graphs; those that serve need the real pool's addresses
         return working
 
@@ -156,7 +166,10 @@ class CudaBackend(Backend):
 
     @contextmanager
     def _together(self, problem: str) -> Iterator[None]:
-        """If the block fails on any rank, raises BackendFailed on all of them."""
+        """If the block fails on any rank, raises BackendFailed on all of them.
+
+        The block must not wait for other ranks, as one that has failed would never come.
+        """
         cause = None
         try:
             yield
@@ -174,6 +187,8 @@ class CudaBackend(Backend):
 
 def _summary(error: Exception) -> str:
     """One line. Triton's errors quote a kernel's source before their cause."""
+    if isinstance(error, Unstackable):
+        return "a layer's experts are quantised in different ways"
     text = str(error).strip().rpartition("\n")[2]
     return text if isinstance(error, self_check.Mismatch) else f"{type(error).__name__}: {text}"
 

@@ -4,7 +4,7 @@ The head and the sampler stay outside the graphs. They are launched while the GP
 layers, so that costs no time, and their logits take only as much memory as the step has outputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Protocol
 
@@ -94,15 +94,14 @@ class CudaForward:
             return result[:count].clone()  # it may still be on its way to the next stage at the next replay
         return self._model.head(result.index_select(0, output_rows()))
 
-    def run_padding(self, sizes: Sequence[int]) -> torch.Tensor:
-        """Runs steps of only padding, which compiles their kernels and touches no page. Returns the last."""
-        for rows in sizes:
+    def run_padding(self, sizes: Iterable[int], most_outputs: int) -> None:
+        """Runs steps of only padding, which compiles their kernels and touches no page."""
+        for rows in sorted(set(sizes), reverse=True):  # torch reuses a block only for what is smaller
             layout = self._layout(rows, self._settings.max_num_seqs)
             step = layout.view(self._uploads.stage(layout.pack(Batch([])))())
-            result = self._model.layers(step, self._pool, self._new_hidden(rows))
+            hidden = self._model.layers(step, self._pool, self._new_hidden(rows))
             if self._parallel.last_stage:
-                result = self._model.head(result)
-        return result
+                self._model.head(hidden[:most_outputs])
 
     def _layout(self, rows: int, spans: int) -> StepLayout:
         widest = max(self.reference.activations, self._pool.dtype, key=lambda dtype: dtype.itemsize)

@@ -1,6 +1,8 @@
 """CUDA graphs: a step's launches are recorded once for each bucket of rows, and then replayed as one."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -15,6 +17,17 @@ def row_buckets(most_rows: int) -> tuple[int, ...]:
     return (*(rows for rows in _BUCKETS if rows < largest), largest)
 
 
+@contextmanager
+def refusing_waits() -> Iterator[None]:
+    """An operation that waits for the device raises. In a capture it would fail, and leave a mess behind."""
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 class Graphs:
     """They share their memory, so a replay's result holds only until the next replay of any of them."""
 
@@ -23,12 +36,6 @@ class Graphs:
 
     def capture(self, launch: Launch) -> Launch:
         """Returns a function that replays `launch`, which must have run before, to compile its kernels."""
-        # Waiting for the device breaks a capture in a way that torch cleans up badly, so find that first.
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            launch()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
         graph = torch.cuda.CUDAGraph()
         # A failed capture leaves its own stream current; the outer block restores ours.
         with (

@@ -1,6 +1,6 @@
 """Compares the kernels and graphs with the reference, on the model and the GPU that are about to serve."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,13 +14,13 @@ from paceline_engine.sampling.sampler import Sampling
 from paceline_engine.sampling.samples import HostSamples, SampleRequest, Samples
 from paceline_engine.tree import ROOT
 
-PAGES = 14
+PAGES = 23
 _SHARED_PAGES = 8  # a context that is long enough for its keys to be split
-_PREFILL_ROWS = 3 * PAGE_SIZE
+_PREFILL_ROWS = (8, 24, 48, 96)  # each has product kernels of its own; three pages hold any
 _SINGLE_ROWS = 5  # enough for one of them to be an outlier
 _TREE = (ROOT, ROOT, 0, 1, 1, 4, 2)
 # How far a row may be from the reference's, as a part of the spread of its values. The type is the narrower
-# of the activations' and the cache's. Rounding stays well below these limits in real models.
+# of the activations' and the cache's. SmolLM2, GPT-2 and Granite reached 0.05 in bf16, and 0.13 with fp8.
 _LIMITS = {torch.float32: 0.005, torch.float16: 0.1, torch.bfloat16: 0.15, torch.float8_e4m3fn: 0.3}
 _OUTLIERS = 0.25  # the part of a span's rows that may pass the limit, because rounding can change experts
 
@@ -29,22 +29,20 @@ class Mismatch(Exception):
     pass
 
 
-def check_forward(
-    forward: CudaForward, pool: KVPool, context: int, vocabulary: int, first_stage: bool
-) -> None:
-    """Raises Mismatch. The ranks of a pipeline stage call it together. It needs `PAGES` pages."""
-    limit = max(_LIMITS[forward.reference.activations], _LIMITS[pool.dtype])
-    for name, errors in row_errors(forward, pool, context, vocabulary, first_stage).items():
-        if not (error := float(errors.quantile(1 - _OUTLIERS, interpolation="higher"))) <= limit:
+def check_errors(errors: Mapping[str, torch.Tensor], *dtypes: torch.dtype) -> None:
+    """Raises Mismatch if `row_errors` are larger than rounding to these types explains."""
+    for name, rows in errors.items():
+        error = float(rows.quantile(1 - _OUTLIERS, interpolation="higher"))
+        if not error <= max(_LIMITS[dtype] for dtype in dtypes):
             raise Mismatch(f"in {name}, its output differs from the reference's by {error:.1%}")
 
 
 def row_errors(
     forward: CudaForward, pool: KVPool, context: int, vocabulary: int, first_stage: bool
 ) -> dict[str, torch.Tensor]:
-    """For batches of three sizes, since each size has kernels of its own."""
+    """By span. The ranks of a pipeline stage call it together. The pool needs `PAGES` pages."""
     dice = np.random.default_rng(0)
-    shared = range(max(0, min(_SHARED_PAGES, (context - _PREFILL_ROWS) // PAGE_SIZE)))
+    shared = range(max(0, min(_SHARED_PAGES, (context - _PREFILL_ROWS[-1]) // PAGE_SIZE)))
     start, own = len(shared) * PAGE_SIZE, range(_SHARED_PAGES, PAGES)
 
     def span(rows: int, start: int, pages: Sequence[int], parents: Sequence[int] = ()) -> Span:
@@ -62,18 +60,20 @@ def row_errors(
     forward.reference.attach(pool)
     if start:
         run(forward.reference, [Span(dice.integers(vocabulary, size=start).tolist(), 0, shared, outputs=0)])
-    prefill = min(_PREFILL_ROWS, forward.buckets[-1], context)
     # After a long context, a few keys seen wrongly would change too little. So one tree has none.
     rows = 1 + len(_TREE)
     spans = {
         "a tree": span(rows, 0, [own[0]], _TREE),
         "a tree after a long context": span(rows, start, [*shared, own[1]], _TREE),
-        "a prefill": span(prefill, start, [*shared, *own[2:5]]),
-        "steps of one row": span(_SINGLE_ROWS, start, [*shared, own[5]]),
+        "steps of one row": span(_SINGLE_ROWS, start, [*shared, own[2]]),
     }
-    *trees, prompt, steps = spans.values()
+    for index, size in enumerate({min(size, forward.buckets[-1], context) for size in _PREFILL_ROWS}, 1):
+        spans[f"a prefill of {size} tokens"] = span(size, start, [*shared, *own[3 * index : 3 * index + 3]])
+    short, long, steps, *prompts = spans.values()
     singles = ([Span([token], at, steps.pages)] for at, token in enumerate(steps.tokens, start))
-    actual = torch.cat([run(forward, batch) for batch in (trees, [prompt], *singles)])
+    actual = torch.cat(
+        [run(forward, batch) for batch in ([short, long], *singles, *([each] for each in prompts))]
+    )
     expected = run(forward.reference, list(spans.values()))
     errors = (actual - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-20)
     return dict(zip(spans, errors.split([each.outputs for each in spans.values()]), strict=True))

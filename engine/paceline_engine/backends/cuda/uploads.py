@@ -35,7 +35,7 @@ class Uploads:
         return on_device
 
     def _send(self) -> None:
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
         starts = list(accumulate((each.nbytes + -each.nbytes % _ALIGNMENT for each, _ in waiting), initial=0))
         # torch reuses a pinned block only once the copy from it has ended.
         host = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=self._device.type == "cuda")
@@ -44,3 +44,4 @@ class Uploads:
         sent = host.to(self._device, non_blocking=True, copy=True)
         for (each, result), start in zip(waiting, starts, strict=False):
             result.append(sent[start : start + each.nbytes].view(each.dtype).view(each.shape))
+        self._waiting = []  # only now, so that a copy that found no memory can be tried again
