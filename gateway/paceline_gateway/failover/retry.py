@@ -43,8 +43,15 @@ class RetryState:
     tried: set[tuple[str, str]] = field(default_factory=set)
     full: dict[str, RequestError] = field(default_factory=dict)
     lost_instances: set[str] = field(default_factory=set)
+    # Of `tried`, those that failed it once, before they began on it, with their count of recoveries then.
+    # Such a verifier may only have been unreachable, so it gets a second try once it has recovered.
+    excused: dict[tuple[str, str], int] = field(default_factory=dict)
     waiting_since: float | None = None
     last_failure: str = ""
+
+    def may_try(self, replica: Replica) -> bool:
+        key = replica.address, replica.instance
+        return key not in self.tried or self.excused.get(key, replica.recoveries) < replica.recoveries
 
     @cached_property
     def content(self) -> Content | None:
@@ -135,6 +142,7 @@ class Failover:
         content, progress = state.content, state.progress
         if not graceful:
             link.recheck(error.message)
+        state.excused.pop(key := (link.address, instance), None)
         if progress and progress.advanced:
             state.tried, state.full, state.lost_instances, state.waiting_since = set(), {}, set(), None
             if not graceful:  # perhaps only the connection broke, so this verifier stays eligible
@@ -145,12 +153,14 @@ class Failover:
             others_were_ready = any(each.instance != instance for each in self._ready(state.model))
             self._suspects.blame(content, instance, others_were_ready=others_were_ready)
             state.lost_instances.add(instance)
-        state.tried.add((link.address, instance))
+        elif key not in state.tried:
+            state.excused[key] = link.recoveries
+        state.tried.add(key)
         return True
 
 
 def _choose(state: RetryState, ready: list[Replica]) -> Replica | None:
-    usable = [each for each in ready if (each.address, each.instance) not in state.tried]
+    usable = [each for each in ready if state.may_try(each)]
     if progress := state.progress:
         alike = [each for each in usable if progress.continues_on(each.fingerprint)]
         usable = alike or (usable if progress.can_start_over else [])

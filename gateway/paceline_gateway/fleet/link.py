@@ -34,6 +34,7 @@ class VerifierLink:
         self.status = pb.VerifierStatus(address=address, detail="connecting")
         self.instance = ""
         self.capacity = 0
+        self.recoveries = 0
         # A status poll after a broken call. While it runs, the verifier gets no new request.
         self.rechecking: asyncio.Task[None] | None = None
         self._channel = channel
@@ -63,6 +64,7 @@ class VerifierLink:
             last_used=self._last_used,
             fingerprint=self.status.fingerprint,
             instance=self.instance,
+            recoveries=self.recoveries,
         )
 
     def full_for(self, tenant: str) -> bool:
@@ -115,6 +117,7 @@ class VerifierLink:
                     call.cancel()
         status.address = self.address
         if status.ready and not self.status.ready:
+            self.recoveries += 1
             logger.info("verifier %s is ready with %s", self.address, status.model)
         elif self.status.ready and not status.ready:
             logger.warning("verifier %s is not ready: %s", self.address, status.detail)

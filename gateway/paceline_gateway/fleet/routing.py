@@ -28,6 +28,8 @@ class Replica:
     # empty until it has reported them.
     fingerprint: str = ""
     instance: str = ""
+    # How often it has turned ready.
+    recoveries: int = 0
 
 
 def resolve_model(requested: str, replicas: Iterable[Replica], allowed: Collection[str] | None = None) -> str:

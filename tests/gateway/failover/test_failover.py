@@ -92,6 +92,26 @@ async def test_a_frozen_verifier_loses_its_calls():
         await eventually(lambda: not frozen.open_calls)
 
 
+@pytest.mark.parametrize("fails_again", [False, True])
+async def test_a_verifier_that_comes_back_gets_one_more_try_at_a_queued_request(fails_again):
+    first, second = Mortal(0), Mortal(1)
+    first.queued = second.queued = True
+    second.pause_after = 0
+    async with gateway_over(first, second) as stack:
+        answer = asyncio.ensure_future(stack.stub.Generate(HELLO))
+        await eventually(
+            lambda: second.requests and not stack.gateway.service.fleet.link(stack.addresses[0]).status.ready
+        )
+        first.status.ready, first.error = True, CUT if fails_again else None  # the same instance
+        await eventually(lambda: all(each.ready for each in stack.gateway.service.fleet.replicas()))
+        second.resume.set()
+        if fails_again:
+            assert (await failure(answer)).code() == grpc.StatusCode.UNAVAILABLE
+        else:
+            assert (await answer).choices[0].text == "one two three"
+    assert calls_to([first, second]) == [2, 1]
+
+
 async def test_a_request_that_crashes_verifiers_gets_two_and_is_then_refused_for_a_while(monkeypatch):
     fakes = [Mortal(rank) for rank in range(4)]
     async with gateway_over(*fakes) as stack:
