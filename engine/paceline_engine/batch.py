@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -51,19 +52,23 @@ class Span:
         return (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[: self.end]
 
 
+def logit_rows(spans: Sequence[Span]) -> list[range]:
+    """Each span's rows of a step's logits."""
+    ends = accumulate(span.outputs for span in spans)
+    return [range(end - span.outputs, end) for span, end in zip(spans, ends, strict=True)]
+
+
 class Batch:
     """A step as flat arrays, with a row for each token. Those that not every backend reads are lazy."""
 
     def __init__(self, spans: Sequence[Span], moves: Sequence[tuple[int, int]] = ()) -> None:
         self.spans = spans
         self.moves = moves  # (destination, source) slots; each rank copies them before it calls Forward
-        self.span_outputs: list[range] = []  # each span's rows of the logits
         tokens: list[int] = []
         outputs: list[int] = []
         for span in spans:
             tokens += span.tokens
             outputs += range(len(tokens) - span.outputs, len(tokens))
-            self.span_outputs.append(range(len(outputs) - span.outputs, len(outputs)))
         self.tokens = np.array(tokens, np.int64)
         self.output_rows = np.array(outputs, np.int64)  # the rows that need logits
 

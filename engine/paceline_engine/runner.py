@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from paceline_engine.backends.base import Backend
-from paceline_engine.batch import Batch, Forward, Span, StepOutput
+from paceline_engine.batch import Batch, Forward, Span, StepOutput, logit_rows
 from paceline_engine.cache.pages import Moves
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.devices import exiting_if_lost
@@ -38,16 +38,7 @@ class Runner:
 
         It empties the queue as soon as the moves are applied, so a step that raises can be run again.
         """
-        return self._run(Batch(spans, list(moves.items()) if moves else ()), moves)
-
-    def step(self, spans: Sequence[Span], requests: Sequence[SampleRequest], moves: Moves) -> list[Samples]:
-        """`run`, with each span's logits handed to the backend's sampler under that span's request."""
-        batch = Batch(spans, list(moves.items()))
-        with exiting_if_lost(self.pool.device):
-            sample = self.backend.sampler(requests, batch.span_outputs)
-            return sample(self._run(batch, moves))
-
-    def _run(self, batch: Batch, moves: Moves | None) -> StepOutput:
+        batch = Batch(spans, list(moves.items()) if moves else ())
         if moves:
             self.pool.move(batch.moves)
             moves.clear()
@@ -57,4 +48,10 @@ class Runner:
         if self._gaps is not None:
             with torch.inference_mode():
                 logits.index_fill_(1, self._gaps, -torch.inf)
-        return StepOutput(logits, batch.span_outputs)
+        return StepOutput(logits, logit_rows(spans))
+
+    def step(self, spans: Sequence[Span], requests: Sequence[SampleRequest], moves: Moves) -> list[Samples]:
+        """`run`, with each span's logits handed to the backend's sampler under that span's request."""
+        with exiting_if_lost(self.pool.device):
+            sample = self.backend.sampler(requests, logit_rows(spans))  # first, so that it shares the upload
+            return sample(self.run(spans, moves))

@@ -73,6 +73,7 @@ def _tiling(matrix: DeviceMatrix, block_rows: int) -> _Tiling:
         return _Tiling(32, TILE.value if matrix.kind else 64, 4, 2)
     warps = 8 if block_rows >= (128 if matrix.group_size >= 64 else 64) else 4  # or registers would spill
     if matrix.kind is None:
+        warps = 8 if block_rows == 8 else warps  # with four, it spills on sm_80
         return _Tiling(64, 128, warps, 3) if block_rows <= 32 else _Tiling(128, 64, warps, 3)
     return _Tiling(128, TILE.value, warps, 4 if BITS[matrix.kind] == 4 and block_rows <= 16 else 3)
 
