@@ -15,12 +15,13 @@ from paceline_engine.backends.cpu.backend import CpuBackend
 from paceline_engine.backends.reference.backend import ReferenceBackend
 from paceline_engine.batch import Forward
 from paceline_engine.cache.pool import KVPool
-from paceline_engine.cache.sizing import context_length, size_pool
+from paceline_engine.cache.sizing import size_pool
 from paceline_engine.cache.specs import page_bytes
 from paceline_engine.devices import choose_device, make_current, memory_budget
 from paceline_engine.errors import BackendFailed, ModelError
 from paceline_engine.loading import weight_estimate
 from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.context import context_length
 from paceline_engine.loading.precision import Precision
 from paceline_engine.loading.skeleton import skeleton_of
 from paceline_engine.loading.weights import read_model

@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreT
 from paceline_engine.cache.specs import LAYER_TYPES
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
-from paceline_engine.models.families import is_wrapper
+from paceline_engine.models.families import has_mixers, is_wrapper
 from paceline_engine.models.projections import insert_placeholders
 from paceline_engine.settings import EngineSettings
 
@@ -20,7 +20,7 @@ def skeleton_of(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedM
     with checkpoint.reading("config"):
         _check_config(config)
         if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-            _check_class(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
+            _check_class(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config.model_type)
         elif not settings.trust_remote_code:
             raise ModelError(f"{config.model_type} is not a causal language model")
         with torch.device("meta"):
@@ -47,15 +47,15 @@ def _check_config(config: PreTrainedConfig) -> None:
     if config.is_encoder_decoder:
         raise ModelError("it is an encoder-decoder model; only decoder-only language models can be served")
     kinds = getattr(config.get_text_config(), "layer_types", None) or ()
-    if others := set(kinds) - LAYER_TYPES:
+    if (others := set(kinds) - LAYER_TYPES) and not has_mixers(config.model_type):
         raise ModelError(
             f"it has {', '.join(sorted(others))} layers, whose state cannot be rolled back "
             "after a rejected draft"
         )
 
 
-def _check_class(model_class: Any) -> None:
-    if getattr(model_class, "_is_stateful", False):
+def _check_class(model_class: Any, model_type: str) -> None:
+    if getattr(model_class, "_is_stateful", False) and not has_mixers(model_type):
         raise ModelError("it keeps recurrent state, which cannot be rolled back after a rejected draft")
     # Many models that work do not declare themselves compatible, so refuse only if both checks fail.
     replaceable = getattr(model_class, "_can_set_attn_implementation", lambda: True)

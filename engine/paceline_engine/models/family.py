@@ -4,60 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import torch
-
-from paceline_engine.cache.specs import AttentionSpec
-from paceline_engine.models.projections import Experts, Projection
+from paceline_engine.models.blocks import Decoder
 
 Split = Literal["heads", "kv_heads", "mlp"]  # what a size counts, which decides how ranks divide it
 
 _ATTENTION: dict[str, list[Split]] = {"q_proj": ["heads"], "k_proj": ["kv_heads"], "v_proj": ["kv_heads"]}
 _MLP: dict[str, list[Split]] = {"gate_proj": ["mlp"], "up_proj": ["mlp"]}
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionBlock:
-    """hidden += out(attention(qkv(norm(hidden))))"""
-
-    norm: torch.Tensor
-    qkv: tuple[Projection, Projection, Projection]
-    out: Projection
-    cache: AttentionSpec
-    scale: float
-    frequencies: torch.Tensor | None  # of the rotary embedding, if the layer has one
-    rotary_scale: float
-    query_norm: torch.Tensor | None
-    key_norm: torch.Tensor | None
-
-
-@dataclass(frozen=True)
-class MlpBlock:
-    """hidden += down(silu(gate(norm(hidden))) * up(norm(hidden)))"""
-
-    norm: torch.Tensor
-    gate: Projection
-    up: Projection
-    down: Projection
-
-
-@dataclass(frozen=True)
-class MoeBlock:
-    """hidden += the `top_k` experts by softmax(router @ norm(hidden)), each weighed by its probability"""
-
-    norm: torch.Tensor
-    router: torch.Tensor
-    experts: Experts
-    top_k: int
-    normalize: bool  # whether the chosen experts' probabilities are scaled to sum to 1
-
-
-@dataclass(frozen=True)
-class Decoder:
-    """A pipeline stage's layers as residual blocks, for a backend that fuses them. Norms are RMSNorms."""
-
-    layers: list[tuple[AttentionBlock, MlpBlock | MoeBlock]]
-    final_norm: torch.Tensor | None  # only the last stage has it
-    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -67,6 +19,8 @@ class Family:
     model_types: Sequence[str]  # as in config.json; empty for an unlisted architecture, which gets one rank
     wrapper_types: Sequence[str] = ()  # multimodal models that contain it; only the language model is read
     decoder: Callable[[Any], Decoder | None] = lambda model: None  # the model's blocks, if they can be fused
+    # Its recurrent layers: by the name of transformers' class, what replaces a module on a given rank.
+    mixers: Mapping[str, Callable[[Any, Any], Any]] = field(default_factory=dict)
     # Pipeline parallelism: the list of layers, and the modules between it and the head.
     layers: str = "model.layers"
     after_layers: Sequence[str] = ("model.norm",)

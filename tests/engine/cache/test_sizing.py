@@ -3,9 +3,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from paceline_engine.cache.sizing import context_length, size_pool
+from paceline_engine.cache.sizing import size_pool
 from paceline_engine.devices import memory_budget
 from paceline_engine.errors import ModelError
+from paceline_engine.loading.context import context_length
 from paceline_engine.settings import EngineSettings
 
 

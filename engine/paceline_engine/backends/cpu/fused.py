@@ -15,7 +15,7 @@ from paceline_engine.batch import Batch
 from paceline_engine.cache.pool import KVPool, LayerCache
 from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.kernels import native
-from paceline_engine.models.family import AttentionBlock, Decoder, MlpBlock, MoeBlock
+from paceline_engine.models.blocks import AttentionBlock, Decoder, MlpBlock, MoeBlock
 from paceline_engine.models.projections import Projection
 from paceline_engine.parallel.group import Group
 from paceline_engine.quant.weight import stacked

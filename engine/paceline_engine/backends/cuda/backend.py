@@ -13,7 +13,7 @@ from torch import nn
 from paceline_engine.backends.base import Backend, Sampler
 from paceline_engine.backends.cuda import self_check
 from paceline_engine.backends.cuda.forward import CudaForward, Model
-from paceline_engine.backends.cuda.fused import FusedModel, stacks_of
+from paceline_engine.backends.cuda.fused import FusedModel, can_fuse, stacks_of
 from paceline_engine.backends.cuda.graphs import refusing_waits
 from paceline_engine.backends.cuda.matrix import DeviceMatrix, pack, pack_experts
 from paceline_engine.backends.cuda.modules import GatedExperts, Linear, ModuleModel
@@ -58,6 +58,7 @@ class CudaBackend(Backend):
         self._dtype = dtype
         with self._together("it cannot take the weights"), self.group.alone():
             decoder = family_of(model).decoder(model)
+            decoder = decoder if decoder and can_fuse(decoder) else None
             for projections in stacks_of(decoder) if decoder else ():
                 with suppress(Unstackable):
                     self._stack(projections)

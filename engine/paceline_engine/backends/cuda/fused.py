@@ -20,7 +20,7 @@ from paceline_engine.backends.cuda.kernels.products import multiply
 from paceline_engine.backends.cuda.modules import using_kernels
 from paceline_engine.backends.cuda.step import Step
 from paceline_engine.cache.pool import KVPool
-from paceline_engine.models.family import AttentionBlock, Decoder, MlpBlock, MoeBlock
+from paceline_engine.models.blocks import AttentionBlock, Decoder, MlpBlock, MoeBlock
 from paceline_engine.models.projections import Projection
 from paceline_engine.parallel.group import Group
 
@@ -32,6 +32,10 @@ Angles = dict[_Rotary | None, tuple[torch.Tensor, ...]]  # the cosines and sines
 class _Block:
     norm: torch.Tensor
     run: Callable[[torch.Tensor, Step, KVPool, Angles], torch.Tensor]  # from its normalised input
+
+
+def can_fuse(decoder: Decoder) -> bool:
+    return True
 
 
 def stacks_of(decoder: Decoder) -> Iterator[Sequence[Projection]]:

@@ -23,3 +23,7 @@ def family_of(model: Any) -> Family:
 
 def is_wrapper(model_type: str) -> bool:
     return any(model_type in family.wrapper_types for family in families().values())
+
+
+def has_mixers(model_type: str) -> bool:
+    return model_type in families() and bool(families()[model_type].mixers)

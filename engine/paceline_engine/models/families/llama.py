@@ -5,14 +5,8 @@ from typing import Any
 import torch
 
 from paceline_engine.cache.specs import AttentionSpec
-from paceline_engine.models.family import (
-    AttentionBlock,
-    Decoder,
-    Family,
-    MlpBlock,
-    MoeBlock,
-    configured_window,
-)
+from paceline_engine.models.blocks import AttentionBlock, Decoder, MlpBlock, MoeBlock
+from paceline_engine.models.family import Family, configured_window
 from paceline_engine.models.projections import MissingLayer
 
 
