@@ -47,11 +47,22 @@ def save_tiny(folder, family="llama", *, seed=0, dtype=torch.float32, tokenizer=
         for parameter in model.parameters():
             # Biases start as 0 and norms as 1, which would hide a kernel that ignores them.
             parameter += torch.randn_like(parameter) * (0.1 if parameter.ndim == 1 else 0)
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            _remember_for_long(name, parameter)
             parameter += torch.randn_like(parameter) * noise
     model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def _remember_for_long(name, parameter):
+    """A new recurrent layer forgets in a token or two, which would hide a wrong state."""
+    if name.endswith("A_log"):
+        parameter.uniform_(-5, -2)
+    elif name.endswith("dt_bias"):
+        parameter.uniform_(-1, 1)
+    elif name.endswith(("conv1d.weight", "conv.weight")):
+        parameter.normal_(0, 0.5)
 
 
 def reference_model(name):

@@ -36,7 +36,7 @@ class ReplayedModel:
     """Stands for `Runner`. Its steps take what `cost` says, with seeded noise."""
 
     vocabulary_size = max_model_len = 1 << 20
-    pool = SimpleNamespace(pages=1 << 13)
+    pool = SimpleNamespace(pages=1 << 13, states=0)
     backend = SimpleNamespace(threads=1, gpu="")
 
     def __init__(self, oracle: Oracle, cost: StepCost, processor: asyncio.Lock, seed: int) -> None:

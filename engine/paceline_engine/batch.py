@@ -3,20 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline_engine.cache.pages import PAGE_SIZE, pages_for
+from paceline_engine.cache.pages import PAGE_SIZE, StateUse, pages_for
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.tree import depths
 
 # A prompt's logprobs need logits for every token, so a step takes no more of such a prompt than this.
 MOST_SCORED_ROWS = 512
+_STATELESS = StateUse()
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Span:
     pages: Sequence[int]
     parents: Sequence[int] = ()
     outputs: int = 1  # how many of the last tokens need logits
+    state: StateUse = _STATELESS
 
     @property
     def end(self) -> int:
@@ -89,6 +91,14 @@ class Batch:
             flat += (len(span.tokens), span.start, len(span.parents))
             flat += span.pages[: pages_for(span.end)]
             flat += span.parents
+        return np.array(flat, np.int32)
+
+    @cached_property
+    def native_states(self) -> NDArray[np.int32]:
+        """Likewise, their uses of recurrent states."""
+        flat: list[int] = []
+        for source, target, kept, saves in (span.state for span in self.spans):
+            flat += (source, target, len(kept), len(saves), *kept, *chain.from_iterable(saves))
         return np.array(flat, np.int32)
 
 

@@ -57,7 +57,9 @@ class Drafter:
         self.runner = runner
         self.vocabulary = vocabulary
         self.cost = cost
-        self.allocator = PageAllocator(runner.pool.pages, share_prefixes=settings.enable_prefix_caching)
+        self.allocator = PageAllocator(
+            runner.pool.pages, share_prefixes=settings.enable_prefix_caching, states=runner.pool.states
+        )
         self.sessions: dict[ScheduledSession, None] = {}
         self._settings = settings
         self._metrics = metrics

@@ -37,6 +37,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # set when it first runs
         self.started = False  # whether a step has had it
         self.preempted_at = 0  # the most tokens that it had computed when it lost its pages
+        self.suspected_until = 0  # it runs alone up to this many tokens, because a step that had it failed
         self.rounds = self.drafted_tokens = self.accepted_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.failure: Failure | None = None

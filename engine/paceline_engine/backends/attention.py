@@ -1,4 +1,4 @@
-"""Paged tree attention, as a function that transformers' models call."""
+"""Paged tree attention and recurrent layers, as transformers' models call them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from torch import nn
 from transformers import AttentionInterface
 
 from paceline_engine.errors import ModelError
+from paceline_engine.models.mixers import Recurrence
 
 IMPLEMENTATION = "paceline"
 
@@ -49,6 +50,9 @@ class Attention(Protocol):
 
     def attend(self, layer: LayerInput) -> torch.Tensor: ...
 
+    def recur(self, index: int, layer: Recurrence, inputs: torch.Tensor) -> torch.Tensor:
+        """Both kinds of layer share one count, so `index` is that of the pool's layer."""
+
 
 # Not a keyword argument of the model, because some models drop those that they do not know.
 _current: ContextVar[tuple[Attention, Iterator[int]]] = ContextVar("attention")
@@ -61,6 +65,16 @@ def attending(attention: Attention) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+class RecurrentLayer(nn.Module):
+    def __init__(self, weights: Recurrence) -> None:
+        super().__init__()
+        self.weights = weights
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        attention, indices = _current.get()
+        return attention.recur(next(indices), self.weights, inputs)
 
 
 def _attention(

@@ -80,5 +80,5 @@ class Backend(ABC):
             HostSamples(*each) for each in zip(output.host_logits(), requests, strict=True)
         ]
 
-    def new_pool(self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype) -> KVPool:
-        return KVPool(specs, pages, dtype, self.device, self.cache_layout)
+    def new_pool(self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype, states: int = 0) -> KVPool:
+        return KVPool(specs, pages, dtype, self.device, self.cache_layout, states)

@@ -7,13 +7,21 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from paceline_engine.backends.attention import IMPLEMENTATION, Attention, LayerInput, attending
+from paceline_engine.backends.attention import (
+    IMPLEMENTATION,
+    Attention,
+    LayerInput,
+    RecurrentLayer,
+    attending,
+)
 from paceline_engine.backends.base import Backend
 from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.cache.specs import AttentionSpec, CacheSpec
 from paceline_engine.errors import ModelError
+from paceline_engine.models.families import family_of
 from paceline_engine.models.family import configured_window
+from paceline_engine.models.mixers import RankSum, Recurrence
 from paceline_engine.models.projections import Experts, Projection, modules_of
 from paceline_engine.parallel.sharding import PreviousStage, VocabParallelEmbedding
 from paceline_engine.tree import ROOT
@@ -32,7 +40,7 @@ class TransformersForward:
         probe = _CacheProbe()
         hidden = torch.zeros(2, self.hidden_size, dtype=self.activations, device=self._device)
         self._call(Batch([Span([0, 0], 0, [])]), probe, hidden)
-        if not probe.specs:
+        if not probe.specs and not family_of(model).mixers:
             raise ModelError("it has no attention that transformers lets a server replace")
         self.cache_specs, self.query_heads = probe.specs, probe.query_heads
 
@@ -120,9 +128,18 @@ class _CacheProbe:
         self.query_heads.append(layer.query.shape[1])
         return layer.query.new_zeros(*layer.query.shape[:2], sizes[1])
 
+    def recur(self, index: int, layer: Recurrence, inputs: torch.Tensor) -> torch.Tensor:
+        self.specs.append(layer.spec)
+        self.query_heads.append(0)
+        return inputs.new_zeros(len(inputs), layer.spec.output_size)
+
 
 def _load_weights(model: Any, backend: Backend, dtype: torch.dtype) -> None:
     """Replaces the placeholders with the backend's modules. All is copied, so that the files can close."""
+
+    def all_reduce(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
+        return backend.group.all_reduce_sum(output)
+
     experts = [name for name, _ in modules_of(model, Experts)]
     in_experts = tuple(f"{name}." for name in experts)
     linears = [name for name, _ in modules_of(model, Projection) if not name.startswith(in_experts)]
@@ -137,8 +154,12 @@ def _load_weights(model: Any, backend: Backend, dtype: torch.dtype) -> None:
         else:
             module = (backend.head if placeholder is head else backend.linear)(placeholder)
         if any(projection.row_parallel for _, projection in modules_of(placeholder, Projection)):
-            module.register_forward_hook(lambda module, inputs, output: backend.group.all_reduce_sum(output))
+            module.register_forward_hook(all_reduce)
         model.set_submodule(name, module)
+    for name, recurrence in modules_of(model, Recurrence):
+        model.set_submodule(name, RecurrentLayer(recurrence))
+    for _, total in modules_of(model, RankSum):
+        total.register_forward_hook(all_reduce)
     if isinstance(table, VocabParallelEmbedding):
         table.fill(embedding or backend.embedding(table.rows), backend.group, dtype)
 

@@ -4,23 +4,49 @@ import hashlib
 import heapq
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
+
+from paceline_engine.tree import MAX_TREE_NODES
 
 PAGE_SIZE = 32  # tokens; the native kernels are built for this
 
 # KV copies that are yet to be made, as {destination: source}. A slot is page * PAGE_SIZE + offset.
 Moves = dict[int, int]
 
+NO_STATE = -1
+
+
+class StateUse(NamedTuple):
+    """What a span does with recurrent states. By default it starts from zeros, and stores nothing.
+
+    Its trunk's tokens take the source's state to the target's, which may be the same one. The target also
+    gets the inputs of all the tree's nodes.
+    """
+
+    source: int = NO_STATE
+    target: int = NO_STATE
+    # Indices of the source's inputs: the trunk's tokens that its state lacks, and then the cached nodes.
+    kept: Sequence[int] = ()
+    saves: Sequence[tuple[int, int]] = ()  # (a number of tokens, where to copy the state after that many)
+
 
 def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SIZE)
 
 
+def next_digest(digest: bytes, page: Sequence[int]) -> bytes:
+    """Of a prefix, from that of the prefix without its last page."""
+    return hashlib.sha256(digest + array("q", page).tobytes()).digest()
+
+
 class PageAllocator:
     """Every page is empty, idle (nobody holds it, but it has a reusable prefix), or held by sequences."""
 
-    def __init__(self, total: int, *, share_prefixes: bool = True) -> None:
+    def __init__(self, total: int, *, share_prefixes: bool = True, states: int = 0) -> None:
         self.total = total
-        self._share_prefixes = share_prefixes
+        self.shares_prefixes = share_prefixes
+        # Recurrent states are held, shared and evicted as pages are.
+        self.states = PageAllocator(states, share_prefixes=share_prefixes) if states else None
         # A heap: taking the lowest page touches the pool's memory only as far as it is needed.
         self._empty = list(range(total))
         self._idle: dict[int, None] = {}  # longest idle first
@@ -30,6 +56,9 @@ class PageAllocator:
         # For the next step, which applies them before it reads or writes any page. So a page may be
         # released, reallocated or shared while a move from it or to it is still queued.
         self.moves: Moves = {}
+
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._page_of
 
     @property
     def free(self) -> int:
@@ -64,8 +93,14 @@ class PageAllocator:
 
     def publish(self, page: int, digest: bytes) -> None:
         """Offers a full page, which must not be written again, to sequences with the same prefix."""
-        if self._share_prefixes and digest not in self._page_of:
+        if self.shares_prefixes and digest not in self._page_of:
             self._page_of[digest], self._digest_of[page] = page, digest
+
+    def evict(self, digest: bytes) -> None:
+        """Empties the page with this prefix, if it is idle."""
+        if (page := self._page_of.get(digest)) in self._idle:
+            del self._idle[page], self._page_of[self._digest_of.pop(page)]
+            heapq.heappush(self._empty, page)
 
     def share(self, digest: bytes) -> int | None:
         page = self._page_of.get(digest)
@@ -77,6 +112,8 @@ class PageAllocator:
 
 class PageTable:
     """The pages of one sequence, which only it releases. Tables with different salts share no prefix."""
+
+    most_nodes = MAX_TREE_NODES
 
     def __init__(self, allocator: PageAllocator, salt: str = "") -> None:
         self._allocator = allocator
@@ -112,6 +149,10 @@ class PageTable:
             self.pages.append(self._allocator.allocate())
         return True
 
+    def plan_step(self, start: int, trunk: int, nodes: int) -> StateUse:
+        """For the span that is about to run, after `reserve`. If it succeeds, `fill` must follow."""
+        return StateUse()
+
     def commit(self, tokens: Sequence[int], path: Sequence[int] = (), keep: Sequence[int] = ()) -> None:
         """Ends a round whose tree lies in the slots after the cached tokens. Nodes are given in order.
 
@@ -124,20 +165,23 @@ class PageTable:
                 source = self._slot(self.cached + node)
                 # All queued moves happen at once, so one that follows another reads the first one's source.
                 moves[self._slot(self.cached + place)] = moves.get(source, source)
-        self.fill(tokens, self.cached + len(path))
+        self._publish(tokens, self.cached + len(path))
         self._trim(len(tokens) + len(keep))
 
     def fill(self, tokens: Sequence[int], cached: int) -> None:
-        """Records that the first `cached` of `tokens` have been computed, and publishes their full pages."""
-        self.cached = cached
-        for page in self.pages[len(self._digests) - 1 : cached // PAGE_SIZE]:
-            self._digests.append(self._next_digest(tokens))
-            self._allocator.publish(page, self._digests[-1])
+        """After a step: the first `cached` of `tokens` have been computed. Publishes their full pages."""
+        self._publish(tokens, cached)
 
     def release(self) -> None:
         self._trim(0)
         self.cached = 0
         del self._digests[1:]
+
+    def _publish(self, tokens: Sequence[int], cached: int) -> None:
+        self.cached = cached
+        for page in self.pages[len(self._digests) - 1 : cached // PAGE_SIZE]:
+            self._digests.append(self._next_digest(tokens))
+            self._allocator.publish(page, self._digests[-1])
 
     def _trim(self, slots: int) -> None:
         """Releases the pages past `slots`, last first, so that a prefix is evicted after its continuation."""
@@ -149,5 +193,4 @@ class PageTable:
 
     def _next_digest(self, tokens: Sequence[int]) -> bytes:
         start = (len(self._digests) - 1) * PAGE_SIZE
-        page = array("q", tokens[start : start + PAGE_SIZE]).tobytes()
-        return hashlib.sha256(self._digests[-1] + page).digest()
+        return next_digest(self._digests[-1], tokens[start : start + PAGE_SIZE])

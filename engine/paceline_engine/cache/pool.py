@@ -1,4 +1,4 @@
-"""The memory behind KV pages."""
+"""The memory behind KV pages and recurrent states."""
 
 import math
 from collections import defaultdict
@@ -10,20 +10,34 @@ import torch
 
 from paceline_engine.allocation import untouched
 from paceline_engine.cache.pages import PAGE_SIZE
-from paceline_engine.cache.specs import CacheSpec, page_bytes
+from paceline_engine.cache.specs import CacheSpec, page_bytes, state_bytes
 
-LayerCache = dict[str, torch.Tensor]  # a layer's tensors by name, each indexed [page, slot, head, dimension]
+# A layer's tensors by name. Attention's are indexed [page, slot, head, dimension], the others by state first.
+LayerCache = dict[str, torch.Tensor]
 PAGE, SLOT, HEAD, DIMENSION = _AXES = range(4)
 Layout = Mapping[str, Sequence[int]]  # by name, the order of a tensor's axes in memory; the default is _AXES
 
 
 class KVPool:
     def __init__(
-        self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype, device: torch.device, layout: Layout
+        self,
+        specs: Sequence[CacheSpec],
+        pages: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        layout: Layout,
+        states: int = 0,
     ) -> None:
         self.specs, self.pages, self.dtype, self.device = specs, pages, dtype, device
         self.page_bytes = page_bytes(specs, dtype)
-        self.layers: list[LayerCache] = [{} for _ in specs]
+        self.states, self.state_bytes = states, state_bytes(specs)
+        self.layers: list[LayerCache] = [
+            {
+                name: _zeros([states, *shape], torch.float32, device)
+                for name, shape in spec.state_shapes().items()
+            }
+            for spec in specs
+        ]
         # Layers of one shape share an allocation, so that a move is one copy for all of them.
         alike: dict[tuple[str, tuple[int, int]], list[LayerCache]] = defaultdict(list)
         for spec, layer in zip(specs, self.layers, strict=True):
@@ -55,6 +69,6 @@ def indexable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _zeros(size: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if device.type == "cpu":
+    if device.type == "cpu" and all(size):
         return untouched(math.prod(size) * dtype.itemsize).view(dtype).view(size)
     return torch.zeros(size, dtype=dtype, device=device)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline_engine.batch import Span
-from paceline_engine.cache.pages import PageAllocator, PageTable
+from paceline_engine.cache.pages import PageAllocator
+from paceline_engine.cache.states import new_table
 from paceline_engine.drafting import growth
 from paceline_engine.drafting.goals import Goal
 from paceline_engine.drafting.growth import Node
@@ -14,7 +15,7 @@ from paceline_engine.runner import Runner
 from paceline_engine.sampling.processors import LogitsProcessors
 from paceline_engine.sampling.sampler import Sampling
 from paceline_engine.sampling.samples import SampleRequest, Samples
-from paceline_engine.tree import MAX_TREE_NODES, Distribution, Tree
+from paceline_engine.tree import Distribution, Tree
 
 # Drafting ahead needs the runners-up too: one of them is usually the target's correction.
 _CHILDREN_KEPT = 4
@@ -42,7 +43,7 @@ class DraftSession:
         self._options = options
         self._grammar = options.processors.grammar
         self._target_vocabulary = target_vocabulary
-        self.table = PageTable(allocator, options.salt)
+        self.table = new_table(allocator, options.salt, options.prompt_length)
         self.goal: Goal | None = None
         self.length = 0  # of the context
         self._window: list[int] = []  # the end of the context that the draft reads
@@ -95,9 +96,11 @@ class DraftSession:
         assert self.goal
         start = self.table.cached
         if self.backlog > rows:
-            return Span(self._window[start : start + rows], start, self.table.pages, outputs=0)
+            return self._span(self._window[start : start + rows], [], outputs=0)
         trunk = self._window[start:]
-        room = min(rows - len(trunk), self.table.reach - self.slots_needed, MAX_TREE_NODES - len(self._run))
+        room = min(
+            rows - len(trunk), self.table.reach - self.slots_needed, self.table.most_nodes - len(self._run)
+        )
         deepest = self._runner.max_model_len - len(self._window)
         leaves = [] if trunk else self.goal.leaves(self._root, width)
         leaves = [leaf for leaf in leaves if leaf.depth <= deepest][:room]
@@ -108,13 +111,7 @@ class DraftSession:
         spare = min(min(room, width - 1 - len(trunk)) - len(leaves), deepest - tip.depth)
         self._growing = leaves + self._ngram_lookahead(tip, spare)
         self.table.reserve(self.slots_needed + len(self._growing))
-        return Span(
-            trunk + [node.token for node in self._growing],
-            start + len(self._run),
-            self.table.pages,
-            growth.parent_indices(self._run + self._growing),
-            outputs=bool(trunk) + len(self._growing),
-        )
+        return self._span(trunk, self._growing, outputs=bool(trunk) + len(self._growing))
 
     def sample_request(self, span: Span) -> SampleRequest:
         assert self.goal
@@ -137,8 +134,7 @@ class DraftSession:
     def absorb(self, span: Span, samples: Samples) -> None:
         assert self.goal
         nodes = self._sampled(span)
-        if self.backlog:
-            self.table.fill(self._window, span.trunk)
+        self.table.fill(self._window, span.trunk)
         for row, node in enumerate(nodes):
             if node is not self._root:
                 self._run.append(node)
@@ -153,6 +149,12 @@ class DraftSession:
         self._forget()
         if self._grammar:
             self._grammar.close()
+
+    def _span(self, trunk: list[int], nodes: list[Node], outputs: int) -> Span:
+        table, parents = self.table, growth.parent_indices(self._run + nodes)
+        start = table.cached + len(self._run)
+        state = table.plan_step(start, table.cached + len(trunk), len(parents))
+        return Span(trunk + [node.token for node in nodes], start, table.pages, parents, outputs, state)
 
     def _move_root(self, tokens: Sequence[int], *, reuse: bool) -> None:
         path: list[Node] = []

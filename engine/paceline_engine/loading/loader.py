@@ -16,7 +16,7 @@ from paceline_engine.backends.reference.backend import ReferenceBackend
 from paceline_engine.batch import Forward
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.cache.sizing import size_pool
-from paceline_engine.cache.specs import page_bytes
+from paceline_engine.cache.specs import page_bytes, state_bytes
 from paceline_engine.devices import choose_device, make_current, memory_budget
 from paceline_engine.errors import BackendFailed, ModelError
 from paceline_engine.loading import weight_estimate
@@ -112,21 +112,26 @@ def _load_on(
         forward = backend.build(model, dtype)
         # Listed families are tested, and in 16 bits some would fail the check: their plain attention
         # overflows, or rounding changes their choice of experts.
-        modules, unlisted = backend.modules, not family_of(model).model_types
-        if modules and parallel.ranks == 1 and (modules.activations == torch.float32 or unlisted):
+        # A model whose recurrent layers were replaced has no passes of its own to compare with.
+        modules, family = backend.modules, family_of(model)
+        checkable = parallel.ranks == 1 and not family.mixers
+        if modules and checkable and (modules.activations == torch.float32 or not family.model_types):
             modules.self_check()
         del model
         gc.collect()  # unmaps the checkpoint before free memory is measured
         working_bytes = backend.rehearse(kv_dtype, context, checkpoint.vocabulary.usable_size(rows), rows)
         group.all_reduce_min(0)  # a barrier, so that the host's other ranks have done so too
         memory = memory_budget(device, settings, parallel.local_ranks, working_bytes)
-        sizes = size_pool(context, page_bytes(forward.cache_specs, kv_dtype), memory, settings)
-        pages, context = group.all_reduce_min(*sizes)
+        specs = forward.cache_specs
+        sizes = size_pool(context, page_bytes(specs, kv_dtype), memory, settings, state_bytes(specs))
+        pages, states, context = group.all_reduce_min(*sizes)
+        states = states if family.mixers else 0
 
     ranks = f", -tp {parallel.tp_size} -pp {parallel.pp_size}" if parallel.ranks > 1 else ""
     backend.description = backend.start() + ranks
-    log.info("loaded %s: %s; context %d; %d KV pages", checkpoint.name, backend.description, context, pages)
-    return _Share(forward, backend.new_pool(forward.cache_specs, pages, kv_dtype), context, backend)
+    cache = f"{pages} KV pages" + (f" and {states} recurrent states" if states else "")
+    log.info("loaded %s: %s; context %d; %s", checkpoint.name, backend.description, context, cache)
+    return _Share(forward, backend.new_pool(specs, pages, kv_dtype, states), context, backend)
 
 
 def _plan(

@@ -5,11 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from paceline_engine.models.blocks import Decoder
+from paceline_engine.models.mixers import Mixer
 
 Split = Literal["heads", "kv_heads", "mlp"]  # what a size counts, which decides how ranks divide it
 
-_ATTENTION: dict[str, list[Split]] = {"q_proj": ["heads"], "k_proj": ["kv_heads"], "v_proj": ["kv_heads"]}
-_MLP: dict[str, list[Split]] = {"gate_proj": ["mlp"], "up_proj": ["mlp"]}
+ATTENTION_SPLITS: dict[str, list[Split]] = {
+    "q_proj": ["heads"],
+    "k_proj": ["kv_heads"],
+    "v_proj": ["kv_heads"],
+}
+MLP_SPLITS: dict[str, list[Split]] = {"gate_proj": ["mlp"], "up_proj": ["mlp"]}
 
 
 @dataclass(frozen=True)
@@ -19,14 +24,16 @@ class Family:
     model_types: Sequence[str]  # as in config.json; empty for an unlisted architecture, which gets one rank
     wrapper_types: Sequence[str] = ()  # multimodal models that contain it; only the language model is read
     decoder: Callable[[Any], Decoder | None] = lambda model: None  # the model's blocks, if they can be fused
-    # Its recurrent layers: by the name of transformers' class, what replaces a module on a given rank.
-    mixers: Mapping[str, Callable[[Any, Any], Any]] = field(default_factory=dict)
+    # Its recurrent layers: by the name of transformers' class, the kind that replaces it.
+    mixers: Mapping[str, Callable[[Any, int, int], Mixer]] = field(default_factory=dict)
     # Pipeline parallelism: the list of layers, and the modules between it and the head.
     layers: str = "model.layers"
     after_layers: Sequence[str] = ("model.norm",)
     # Tensor parallelism: the projections that are divided by outputs, with the parts that each is made of;
     # those that are divided by inputs; and the attributes in which modules keep a size that is divided.
-    column_parallel: Mapping[str, Sequence[Split]] = field(default_factory=lambda: _ATTENTION | _MLP)
+    column_parallel: Mapping[str, Sequence[Split]] = field(
+        default_factory=lambda: ATTENTION_SPLITS | MLP_SPLITS
+    )
     row_parallel: Sequence[str] = ("o_proj", "down_proj")
     sharded_attributes: Mapping[str, Split] = field(default_factory=dict)
     # Patterns and replacements that turn a module's name into its name in published checkpoints.

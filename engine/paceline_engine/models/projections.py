@@ -85,6 +85,8 @@ class Experts(nn.Module):
 class MissingLayer(nn.Module):
     """In place of a module that another pipeline stage has."""
 
+    block_type = None  # Nemotron-H reads it from each layer
+
     def forward(self, hidden: torch.Tensor, *arguments: object, **options: object) -> torch.Tensor | None:
         return hidden
 

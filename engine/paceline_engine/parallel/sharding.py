@@ -67,6 +67,9 @@ def cut(model: Any, parallel: ParallelConfig) -> None:
         raise ModelError(f"its {len(layers)} layers are too few for -pp {parallel.pp_size}")
     if parallel.tp_size > 1:
         _shard_layers(layers, family, config, parallel)
+    for name, module in list(layers.named_modules()):
+        if mixer := family.mixers.get(type(module).__name__):
+            layers.set_submodule(name, mixer(module, parallel.tp_rank, parallel.tp_size))
     own = share_of(len(layers), parallel.pp_rank, parallel.pp_size)
     for index in (*range(own.start), *range(own.stop, len(layers))):
         layers[index] = PreviousStage() if index == own.start - 1 else MissingLayer()
@@ -98,7 +101,9 @@ def _shard_layers(layers: nn.ModuleList, family: Family, config: Any, parallel: 
     # With more ranks than KV heads, neighbouring ranks hold the same one.
     shards = {"heads": tp_size, "kv_heads": min(tp_size, kv_heads), "mlp": tp_size}
     for name, projection in modules_of(layers, Projection):
-        leaf = name.rpartition(".")[2]
+        parent, _, leaf = name.rpartition(".")
+        if type(layers.get_submodule(parent)).__name__ in family.mixers:  # it divides itself
+            continue
         if leaf in family.row_parallel:
             if projection.inputs % tp_size:
                 raise ModelError(f"its MLP width of {projection.inputs} does not divide by -tp {tp_size}")

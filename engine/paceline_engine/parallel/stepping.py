@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from paceline_engine.batch import Batch, Forward, Span
-from paceline_engine.cache.pages import pages_for
+from paceline_engine.cache.pages import StateUse, pages_for
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.devices import make_current
 from paceline_engine.parallel.group import Group
@@ -49,7 +49,7 @@ class ParallelForward:
         with self._group.in_step():
             while True:
                 message = self._group.broadcast()
-                batch = Batch([Span(*span) for span in message["spans"]], message["moves"])
+                batch = Batch([_from_json(*span) for span in message["spans"]], message["moves"])
                 if batch.moves:
                     self._pool.move(batch.moves)
                 for logits in self._run(batch):
@@ -88,16 +88,26 @@ def micro_batches(spans: Sequence[Span], most: int, min_rows: int) -> list[list[
                 batches.append([])
                 room = size
             count = room if span.start + room < span.trunk else len(span.tokens)
-            later = len(span.tokens) - count
-            first = Span(span.tokens[:count], span.start, span.pages, (), max(0, span.outputs - later))
-            batches[-1].append(first if later else span)
-            span = replace(
-                span, tokens=span.tokens[count:], start=span.start + count, outputs=min(span.outputs, later)
-            )
+            first, span = _cut(span, count)
+            batches[-1].append(first)
             room -= count
     return batches
 
 
+def _cut(span: Span, count: int) -> tuple[Span, Span]:
+    """Its first `count` rows, and the rest, which resumes from the state that they leave."""
+    later, middle, use = len(span.tokens) - count, span.start + count, span.state
+    before = [save for save in use.saves if save[0] <= middle]
+    resumed = StateUse(use.target, use.target, (), use.saves[len(before) :])
+    rest = Span(span.tokens[count:], middle, span.pages, span.parents, min(span.outputs, later), resumed)
+    outputs, first_use = max(0, span.outputs - later), use._replace(saves=tuple(before))
+    return Span(span.tokens[:count], span.start, span.pages, (), outputs, first_use) if later else span, rest
+
+
 def _as_json(span: Span) -> list[object]:
     pages = span.pages[: pages_for(span.end)]
-    return [list(span.tokens), span.start, list(pages), list(span.parents), span.outputs]
+    return [list(span.tokens), span.start, list(pages), list(span.parents), span.outputs, span.state]
+
+
+def _from_json(*fields: Any) -> Span:
+    return replace(Span(*fields), state=StateUse(*fields[-1]))

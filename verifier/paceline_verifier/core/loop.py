@@ -67,9 +67,13 @@ class EngineLoop:
         self._metrics = metrics
         self._has_work = asyncio.Event()
         self._committer = Committer(speculator, metrics, self._has_work.set)
-        engine = settings.engine
-        self.allocator = PageAllocator(runner.pool.pages, share_prefixes=engine.enable_prefix_caching)
-        self.scheduler = Scheduler(engine.max_num_seqs, engine.max_num_batched_tokens)
+        engine, pool = settings.engine, runner.pool
+        self.allocator = PageAllocator(
+            pool.pages, share_prefixes=engine.enable_prefix_caching, states=pool.states
+        )
+        # Each running sequence holds a state, and one more is needed to resume from a saved one.
+        most_running = min(engine.max_num_seqs, pool.states - 1) if pool.states else engine.max_num_seqs
+        self.scheduler = Scheduler(most_running, engine.max_num_batched_tokens)
         metrics.running.set_function(lambda: len(self.scheduler.running))
         metrics.waiting.set_function(lambda: len(self.scheduler.waiting))
         metrics.kv_usage.set_function(lambda: self.allocator.used / self.allocator.total)
@@ -101,7 +105,8 @@ class EngineLoop:
             self._retire()
             empty = not (self.scheduler.running or self.scheduler.waiting)
             if not empty and (step := await self._plan()):
-                await self._run(step)
+                for part in _suspects_apart(step):
+                    await self._run(part)
             elif empty or self._committer.pending:
                 await self._has_work.wait()
 
@@ -139,6 +144,11 @@ class EngineLoop:
             await self._commit(step, outputs)
         elif len(step) == 1:
             step[0].sequence.fail(Cause.INTERNAL, "the model's forward pass failed")
+        elif self.allocator.states:
+            # Some layers have advanced their states, so the spans cannot be run again as they are.
+            for work in reversed(step):
+                work.sequence.suspected_until = work.span.trunk
+                self.scheduler.preempt(work.sequence)
         else:
             for work in step:
                 if not work.sequence.finish_reason:
@@ -204,12 +214,20 @@ async def _announce(sequences: Iterable[Sequence]) -> None:
                     await announced.wait()
 
 
+def _suspects_apart(step: list[_Work]) -> list[list[_Work]]:
+    suspects = [[work] for work in step if work.span.start < work.sequence.suspected_until]
+    others = [work for work in step if work.span.start >= work.sequence.suspected_until]
+    return [others, *suspects] if others else suspects
+
+
 def _work(sequence: Sequence, count: int, draft: Draft) -> _Work:
     """For `count` of the sequence's uncached tokens, and then the draft."""
     start, tree = sequence.table.cached, draft.tree
     paths = tree.paths() if count == sequence.uncached else []
     tokens = [*sequence.tokens[start : start + count], *tree.tokens]
-    span = Span(tokens, start, sequence.table.pages, tree.parents, count if sequence.scoring else len(paths))
+    state = sequence.table.plan_step(start, start + count, len(tree))
+    outputs = count if sequence.scoring else len(paths)
+    span = Span(tokens, start, sequence.table.pages, tree.parents, outputs, state)
     request = SampleRequest(
         sequence.request.sampling,
         sequence.processors,

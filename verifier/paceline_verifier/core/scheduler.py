@@ -97,9 +97,16 @@ class Scheduler:
 
     def reserve_draft(self, sequence: Sequence, nodes: int) -> int:
         """Returns how many of the nodes got slots. It takes only free pages: a draft never preempts."""
-        nodes = min(nodes, sequence.table.reach - len(sequence.tokens))
+        nodes = min(nodes, sequence.table.most_nodes, sequence.table.reach - len(sequence.tokens))
         sequence.table.reserve(len(sequence.tokens) + nodes)
         return nodes
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        sequence.preempted_at = max(sequence.preempted_at, sequence.table.cached)
+        sequence.table.release()
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
 
     def _read_prompts(self, plan: dict[Sequence, int], reading: list[Sequence], rows: int) -> int:
         """Gives out up to `rows` among one tenant's sequences, and returns how many."""
@@ -128,7 +135,7 @@ class Scheduler:
             while sequence.table.pages and not sequence.table.reserve(len(sequence.tokens)):
                 running = _by_tenant(self.running)
                 tenant = max(running, key=lambda each: len(running) > 1 and _pages(running[each]))
-                self._preempt(running[tenant][-1])
+                self.preempt(running[tenant][-1])
                 squeezed.add(tenant)
         return squeezed
 
@@ -159,7 +166,7 @@ class Scheduler:
             return True
         victims = self._victims(sequence, no_place=no_place) if len(self.open_choices) > 1 else []
         for victim in victims:
-            self._preempt(victim)
+            self.preempt(victim)
             preempted.add(victim.tenant)
         return bool(victims) and _reserve(sequence)
 
@@ -202,13 +209,6 @@ class Scheduler:
                     del holders[most][page]
                     available += 1
         return victims
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        sequence.preempted_at = max(sequence.preempted_at, sequence.table.cached)
-        sequence.table.release()
-        self.waiting.appendleft(sequence)
-        self.preemptions += 1
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         before = sequence.table.cached

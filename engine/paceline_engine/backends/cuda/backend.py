@@ -147,8 +147,10 @@ class CudaBackend(Backend):
     def sampler(self, requests: Sequence[SampleRequest], rows: Sequence[range]) -> Sampler:
         return self._sampler.prepare(requests, rows)
 
-    def new_pool(self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype) -> DevicePool:
-        return DevicePool(specs, pages, dtype, self.device, self._uploads)
+    def new_pool(
+        self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype, states: int = 0
+    ) -> DevicePool:
+        return DevicePool(specs, pages, dtype, self.device, self._uploads, states)
 
     def _stack(self, projections: Sequence[Projection]) -> None:
         """Packs them as the rows of one matrix. Raises Unstackable."""

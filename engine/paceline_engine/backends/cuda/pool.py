@@ -18,8 +18,9 @@ class DevicePool(KVPool):
         dtype: torch.dtype,
         device: torch.device,
         uploads: Uploads,
+        states: int,
     ) -> None:
-        super().__init__(specs, pages, dtype, device, {})
+        super().__init__(specs, pages, dtype, device, {}, states)
         self._uploads = uploads
         self._staged: list[Staged] = []
 

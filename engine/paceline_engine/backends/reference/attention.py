@@ -10,9 +10,12 @@ import torch
 import torch.nn.functional as F
 
 from paceline_engine.backends.attention import LayerInput
+from paceline_engine.backends.reference.recurrence import recur
 from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
 from paceline_engine.cache.pool import KVPool, indexable
+from paceline_engine.cache.specs import AttentionSpec
+from paceline_engine.models.mixers import Recurrence
 from paceline_engine.tree import ROOT
 
 
@@ -20,7 +23,7 @@ class TorchAttention:
     """One step. Spans of about one size form a bucket, so that padding at most doubles rows and slots."""
 
     def __init__(self, pool: KVPool, batch: Batch) -> None:
-        self._pool = pool
+        self._pool, self._batch = pool, batch
         alike: dict[tuple[int, int], list[tuple[Span, int]]] = defaultdict(list)
         row = 0
         for span in batch.spans:
@@ -32,6 +35,7 @@ class TorchAttention:
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
         spec, stored = self._pool.specs[layer.index], self._pool.layers[layer.index]
+        assert isinstance(spec, AttentionSpec)
         caches = stored["keys"], stored["values"]
         limit = torch.finfo(stored["keys"].dtype).max
         for cache, new in zip(caches, (layer.key, layer.value), strict=True):
@@ -44,6 +48,9 @@ class TorchAttention:
                 layer, layer.query[bucket.queries], key, value, bucket.visible(spec.window)
             )
         return out[:rows]
+
+    def recur(self, index: int, layer: Recurrence, inputs: torch.Tensor) -> torch.Tensor:
+        return recur(layer, self._pool.layers[index], self._batch, inputs)
 
 
 class _Bucket:
