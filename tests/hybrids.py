@@ -1,4 +1,4 @@
-"""The options of `save_tiny` for each listed family with recurrent layers."""
+"""The options of `save_tiny` for each listed family with recurrent layers, and for other recent ones."""
 
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LAYERS = {
@@ -57,4 +57,28 @@ HYBRIDS = {
         "moe_intermediate_size": 32,
         "moe_shared_expert_intermediate_size": 32,
     },
+}
+
+_ROUTED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+}
+_DEEPSEEK = _ROUTED | {
+    "family": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 8,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+RECENT = HYBRIDS | {
+    "deepseek-v3": _DEEPSEEK
+    | {"q_lora_rank": 48, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "deepseek-v3-lite": _DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False},
+    "glm4-moe": _ROUTED | {"family": "glm4_moe", "use_qk_norm": True, "attention_bias": True},
 }

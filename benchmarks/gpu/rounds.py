@@ -5,7 +5,8 @@ import numpy as np
 from benchmarks.gpu.batches import NUCLEUS
 from benchmarks.gpu.sizes import TREE_ROWS
 from paceline_engine.batch import Span
-from paceline_engine.cache.pages import PageAllocator, PageTable
+from paceline_engine.cache.allocator import CacheAllocator
+from paceline_engine.cache.pages import PageTable
 from paceline_engine.drafting.calibration import CLASSES, node_class
 from paceline_engine.drafting.goals import Goal
 from paceline_engine.drafting.growth import Limits
@@ -33,7 +34,7 @@ class Rounds:
         self._limits = Limits(max_depth=depth, max_nodes=TREE_ROWS - 1, max_children=3, calibration=_CHANCES)
         self._tokens: list[int] = np.random.default_rng(0).choice(target.vocabulary_size, context).tolist()
         self._processors = LogitsProcessors(Penalties(), (), ())
-        self._pages, self._draft_pages = (PageAllocator(each.pool.pages) for each in (target, draft))
+        self._pages, self._draft_pages = (CacheAllocator(each.pool) for each in (target, draft))
         self._table = PageTable(self._pages)
         options = Options(NUCLEUS, LogitsProcessors(Penalties(), (), ()), context, "")
         self._session = DraftSession(draft, self._draft_pages, options, target.vocabulary_size)

@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import Moves
+from paceline_engine.cache.pool import NO_SIDE_POOLS
 from paceline_engine.cost import StepCost
 from paceline_engine.sampling.samples import SampleRequest
 
@@ -36,7 +37,7 @@ class ReplayedModel:
     """Stands for `Runner`. Its steps take what `cost` says, with seeded noise."""
 
     vocabulary_size = max_model_len = 1 << 20
-    pool = SimpleNamespace(pages=1 << 13, states=0)
+    pool = SimpleNamespace(pages=1 << 13, side=NO_SIDE_POOLS)
     backend = SimpleNamespace(threads=1, gpu="")
 
     def __init__(self, oracle: Oracle, cost: StepCost, processor: asyncio.Lock, seed: int) -> None:

@@ -1,7 +1,7 @@
 """The input and output of a forward pass. Prefill, plain decoding and verification are all spans."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import Protocol
@@ -34,6 +34,8 @@ class Span:
     parents: Sequence[int] = ()
     outputs: int = 1  # how many of the last tokens need logits
     state: StateUse = _STATELESS
+    # Those of sliding layers, if the pool keeps them apart. Entries behind the window are not to be read.
+    sliding_pages: Sequence[int] = ()
 
     @property
     def end(self) -> int:
@@ -73,6 +75,11 @@ class Batch:
             outputs += range(len(tokens) - span.outputs, len(tokens))
         self.tokens = np.array(tokens, np.int64)
         self.output_rows = np.array(outputs, np.int64)  # the rows that need logits
+
+    @cached_property
+    def sliding(self) -> "Batch":
+        """The same step with the pages of sliding layers. A span without any uses its `pages`."""
+        return Batch([replace(span, pages=span.sliding_pages or span.pages) for span in self.spans])
 
     @cached_property
     def positions(self) -> NDArray[np.int64]:

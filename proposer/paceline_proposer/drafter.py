@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from paceline_engine.batch import Span
-from paceline_engine.cache.pages import PageAllocator
+from paceline_engine.cache.allocator import CacheAllocator
 from paceline_engine.cost import StepCost
 from paceline_engine.drafting.session import DraftSession, Options
 from paceline_engine.grammar.masks import Grammars
@@ -57,9 +57,7 @@ class Drafter:
         self.runner = runner
         self.vocabulary = vocabulary
         self.cost = cost
-        self.allocator = PageAllocator(
-            runner.pool.pages, share_prefixes=settings.enable_prefix_caching, states=runner.pool.states
-        )
+        self.allocator = CacheAllocator(runner.pool, share_prefixes=settings.enable_prefix_caching)
         self.sessions: dict[ScheduledSession, None] = {}
         self._settings = settings
         self._metrics = metrics

@@ -9,7 +9,7 @@ from torch import nn
 
 from paceline_engine.backends.attention import Attention
 from paceline_engine.batch import Batch, Forward, StepOutput
-from paceline_engine.cache.pool import KVPool, Layout
+from paceline_engine.cache.pool import NO_SIDE_POOLS, KVPool, Layout, SidePools
 from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.models.projections import Embedding, Experts, Projection
 from paceline_engine.parallel.group import Group
@@ -80,5 +80,7 @@ class Backend(ABC):
             HostSamples(*each) for each in zip(output.host_logits(), requests, strict=True)
         ]
 
-    def new_pool(self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype, states: int = 0) -> KVPool:
-        return KVPool(specs, pages, dtype, self.device, self.cache_layout, states)
+    def new_pool(
+        self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype, side: SidePools = NO_SIDE_POOLS
+    ) -> KVPool:
+        return KVPool(specs, pages, dtype, self.device, self.cache_layout, side)

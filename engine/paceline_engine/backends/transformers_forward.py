@@ -21,6 +21,7 @@ from paceline_engine.cache.specs import AttentionSpec, CacheSpec
 from paceline_engine.errors import ModelError
 from paceline_engine.models.families import family_of
 from paceline_engine.models.family import configured_window
+from paceline_engine.models.latent import Expansion, LatentAttention
 from paceline_engine.models.mixers import RankSum, Recurrence
 from paceline_engine.models.projections import Experts, Projection, modules_of
 from paceline_engine.parallel.sharding import PreviousStage, VocabParallelEmbedding
@@ -122,9 +123,8 @@ class _CacheProbe:
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
         kv_heads, sizes = layer.key.shape[1], (layer.key.shape[2], layer.value.shape[2])
-        self.specs.append(
-            AttentionSpec(kv_heads, *sizes, layer.stated_window or configured_window(layer.module))
-        )
+        window = layer.stated_window or configured_window(layer.module)
+        self.specs.append(AttentionSpec(kv_heads, *sizes, window, isinstance(layer.module, LatentAttention)))
         self.query_heads.append(layer.query.shape[1])
         return layer.query.new_zeros(*layer.query.shape[:2], sizes[1])
 
@@ -140,10 +140,12 @@ def _load_weights(model: Any, backend: Backend, dtype: torch.dtype) -> None:
     def all_reduce(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
         return backend.group.all_reduce_sum(output)
 
+    _move(model, backend.device, dtype)
+    for _, expansion in modules_of(model, Expansion):
+        expansion.load(backend.device, dtype)
     experts = [name for name, _ in modules_of(model, Experts)]
     in_experts = tuple(f"{name}." for name in experts)
     linears = [name for name, _ in modules_of(model, Projection) if not name.startswith(in_experts)]
-    _move(model, backend.device, dtype)
     head, table, embedding = model.get_output_embeddings(), model.get_input_embeddings(), None
     for name in tqdm(linears + experts, desc="Packing weights", leave=False):
         placeholder = model.get_submodule(name)

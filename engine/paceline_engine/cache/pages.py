@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 from array import array
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,12 @@ from paceline_engine.tree import MAX_TREE_NODES
 PAGE_SIZE = 32  # tokens; the native kernels are built for this
 
 # KV copies that are yet to be made, as {destination: source}. A slot is page * PAGE_SIZE + offset.
+# Slots of sliding pages are given as ~slot, which is negative.
 Moves = dict[int, int]
 
 NO_STATE = -1
+# A chat's next turn repeats its prompt, except perhaps this many last tokens, such as an opening <think>.
+_UNSTABLE_TOKENS = 8
 
 
 class StateUse(NamedTuple):
@@ -34,7 +38,12 @@ def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SIZE)
 
 
-def next_digest(digest: bytes, page: Sequence[int]) -> bytes:
+def prompt_boundary(prompt_length: int) -> int:
+    """The last page boundary that a chat's next turn is likely to share with this prompt."""
+    return max(0, prompt_length - _UNSTABLE_TOKENS) // PAGE_SIZE * PAGE_SIZE
+
+
+def _digest_after(digest: bytes, page: Sequence[int]) -> bytes:
     """Of a prefix, from that of the prefix without its last page."""
     return hashlib.sha256(digest + array("q", page).tobytes()).digest()
 
@@ -42,14 +51,12 @@ def next_digest(digest: bytes, page: Sequence[int]) -> bytes:
 class PageAllocator:
     """Every page is empty, idle (nobody holds it, but it has a reusable prefix), or held by sequences."""
 
-    def __init__(self, total: int, *, share_prefixes: bool = True, states: int = 0) -> None:
+    def __init__(self, total: int, *, share_prefixes: bool = True) -> None:
         self.total = total
         self.shares_prefixes = share_prefixes
-        # Recurrent states are held, shared and evicted as pages are.
-        self.states = PageAllocator(states, share_prefixes=share_prefixes) if states else None
         # A heap: taking the lowest page touches the pool's memory only as far as it is needed.
         self._empty = list(range(total))
-        self._idle: dict[int, None] = {}  # longest idle first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted first
         self._holders: dict[int, int] = {}
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
@@ -81,13 +88,15 @@ class PageAllocator:
         self._holders[page] = 1
         return page
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, *, cold: bool = False) -> None:
+        """A `cold` page is unlikely to be reused, so it is evicted before the others."""
         self._holders[page] -= 1
         if self._holders[page]:
             return
         del self._holders[page]
         if page in self._digest_of:
             self._idle[page] = None
+            self._idle.move_to_end(page, last=not cold)
         else:
             heapq.heappush(self._empty, page)
 
@@ -102,12 +111,15 @@ class PageAllocator:
             del self._idle[page], self._page_of[self._digest_of.pop(page)]
             heapq.heappush(self._empty, page)
 
-    def share(self, digest: bytes) -> int | None:
-        page = self._page_of.get(digest)
-        if page is not None:
-            self._idle.pop(page, None)
-            self._holders[page] = self._holders.get(page, 0) + 1
+    def share(self, digest: bytes) -> int:
+        page = self._page_of[digest]
+        self._idle.pop(page, None)
+        self._holders[page] = self._holders.get(page, 0) + 1
         return page
+
+    def queue_move(self, destination: int, source: int) -> None:
+        # All queued moves happen at once, so one that follows another reads the first one's source.
+        self.moves[destination] = self.moves.get(source, source)
 
 
 class PageTable:
@@ -120,6 +132,7 @@ class PageTable:
         # The hash of the salt, and then of the prefix up to the end of each full page.
         self._digests = [hashlib.sha256(salt.encode()).digest()]
         self.pages: list[int] = []
+        self.sliding_pages: list[int] = []  # only if sliding layers have pages of their own
         self.cached = 0  # how many of the sequence's tokens have their keys and values in the pages
 
     @property
@@ -129,12 +142,8 @@ class PageTable:
 
     def reuse(self, tokens: Sequence[int]) -> None:
         """Takes the next pages from the prefix cache. The last token is always left, for its logits."""
-        while self.cached % PAGE_SIZE == 0 and self.cached + PAGE_SIZE < len(tokens):
-            digest = self._next_digest(tokens)
-            page = self._allocator.share(digest)
-            if page is None:
-                return
-            index = self.cached // PAGE_SIZE
+        for digest in self._matches(tokens):
+            page, index = self._allocator.share(digest), self.cached // PAGE_SIZE
             if index < len(self.pages):
                 self._allocator.release(self.pages[index])
             self.pages[index : index + 1] = [page]
@@ -159,12 +168,9 @@ class PageTable:
         The nodes of `path` become cached tokens, and those of `keep` follow them as the next round's tree.
         Pages that neither `tokens`, the whole sequence, nor `keep` needs are released.
         """
-        moves = self._allocator.moves
         for place, node in enumerate((*path, *keep)):
             if node != place:
-                source = self._slot(self.cached + node)
-                # All queued moves happen at once, so one that follows another reads the first one's source.
-                moves[self._slot(self.cached + place)] = moves.get(source, source)
+                self._queue_move(self.cached + place, self.cached + node)
         self._publish(tokens, self.cached + len(path))
         self._trim(len(tokens) + len(keep))
 
@@ -177,6 +183,22 @@ class PageTable:
         self.cached = 0
         del self._digests[1:]
 
+    def _matches(self, tokens: Sequence[int]) -> list[bytes]:
+        """The digests of the next pages of `tokens`, as far as the prefix cache has them."""
+        digests = self._digests[-1:]
+        for start in (
+            range(self.cached, len(tokens) - PAGE_SIZE, PAGE_SIZE) if self.cached % PAGE_SIZE == 0 else ()
+        ):
+            if (
+                digest := _digest_after(digests[-1], tokens[start : start + PAGE_SIZE])
+            ) not in self._allocator:
+                break
+            digests.append(digest)
+        return digests[1:]
+
+    def _queue_move(self, destination: int, source: int) -> None:
+        self._allocator.queue_move(self._slot(self.pages, destination), self._slot(self.pages, source))
+
     def _publish(self, tokens: Sequence[int], cached: int) -> None:
         self.cached = cached
         for page in self.pages[len(self._digests) - 1 : cached // PAGE_SIZE]:
@@ -188,9 +210,10 @@ class PageTable:
         while len(self.pages) > pages_for(slots):
             self._allocator.release(self.pages.pop())
 
-    def _slot(self, index: int) -> int:
-        return self.pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
+    @staticmethod
+    def _slot(pages: Sequence[int], index: int) -> int:
+        return pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
 
     def _next_digest(self, tokens: Sequence[int]) -> bytes:
         start = (len(self._digests) - 1) * PAGE_SIZE
-        return next_digest(self._digests[-1], tokens[start : start + PAGE_SIZE])
+        return _digest_after(self._digests[-1], tokens[start : start + PAGE_SIZE])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import torch
 
@@ -19,10 +19,12 @@ class AttentionSpec:
     key_size: int
     value_size: int
     window: int | None  # how many positions a sliding layer sees; None for full attention
+    latent: bool = False  # a value is the start of its key, and is not stored again
 
     def token_shapes(self) -> dict[str, tuple[int, int]]:
         """The (heads, size) of each tensor that the layer stores for one token, by name."""
-        return {"keys": (self.kv_heads, self.key_size), "values": (self.kv_heads, self.value_size)}
+        values = {} if self.latent else {"values": (self.kv_heads, self.value_size)}
+        return {"keys": (self.kv_heads, self.key_size)} | values
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each fp32 tensor that the layer stores for one sequence, by name."""
@@ -44,6 +46,7 @@ class RecurrentSpec:
     key_size: int = 0
     value_size: int = 0
     delta: bool = False
+    window: ClassVar[None] = None
 
     @property
     def input_size(self) -> int:

@@ -12,19 +12,11 @@ from paceline_engine.cache.pages import (
     PageAllocator,
     PageTable,
     StateUse,
-    next_digest,
+    prompt_boundary,
 )
 from paceline_engine.cache.specs import STATE_NODES
 
-# A chat's next turn repeats its prompt, except perhaps this many last tokens, such as an opening <think>.
-_UNSTABLE_TOKENS = 8
-_SHORTEST_JUNCTION = 2 * PAGE_SIZE  # how much a state at the end of a shared prefix must save
-
-
-def new_table(allocator: PageAllocator, salt: str, prompt_length: int) -> PageTable:
-    if allocator.states is None:
-        return PageTable(allocator, salt)
-    return HybridTable(allocator, allocator.states, salt, prompt_length)
+_SHORTEST_JUNCTION = 2  # how many pages a state at the end of a shared prefix must save
 
 
 class HybridTable(PageTable):
@@ -43,29 +35,19 @@ class HybridTable(PageTable):
         self._source = NO_STATE  # which the next step reads: its own, or after a prefix hit a saved one
         self._replay: list[int] = []  # committed tokens that the source lacks, as indices of its inputs
         self._nodes: Sequence[int] = ()  # likewise, the tree's nodes that have been run
-        self._lasting = {(prompt_length - _UNSTABLE_TOKENS) // PAGE_SIZE * PAGE_SIZE}  # positions to save at
+        self._lasting = {prompt_boundary(prompt_length)}  # positions to save at
         self._latest: bytes | None = None  # the digest of the saved state that the next one replaces
         self._saves: list[tuple[int, int]] = []  # of the planned step
         self._planned_nodes: int | None = None
 
     def reuse(self, tokens: Sequence[int]) -> None:
-        if self.cached % PAGE_SIZE:
-            return
-        matched = resumed = self.cached
-        digest = self._digests[-1]
-        while matched + PAGE_SIZE < len(tokens):
-            digest = next_digest(digest, tokens[matched : matched + PAGE_SIZE])
-            if digest not in self._allocator:
-                break
-            matched += PAGE_SIZE
-            resumed = matched if digest in self._states else resumed
-        if matched - resumed >= _SHORTEST_JUNCTION:
-            self._lasting.add(matched)
-        if resumed > self.cached:
-            super().reuse(tokens[: resumed + 1])
-            saved = self._states.share(self._digests[-1])
-            assert saved is not None
-            self._read_from(saved)
+        matches = self._matches(tokens)
+        usable = max((count for count, each in enumerate(matches, 1) if each in self._states), default=0)
+        if len(matches) - usable >= _SHORTEST_JUNCTION:
+            self._lasting.add(self.cached + len(matches) * PAGE_SIZE)
+        if usable:
+            super().reuse(tokens[: self.cached + usable * PAGE_SIZE + 1])
+            self._read_from(self._states.share(self._digests[-1]))
 
     def reserve(self, slots: int) -> bool:
         if not (self._own != NO_STATE or self._states.free) or not super().reserve(slots):

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline_engine.batch import Span
-from paceline_engine.cache.pages import PageAllocator
-from paceline_engine.cache.states import new_table
+from paceline_engine.cache.allocator import CacheAllocator
 from paceline_engine.drafting import growth
 from paceline_engine.drafting.goals import Goal
 from paceline_engine.drafting.growth import Node
@@ -37,13 +36,13 @@ class DraftSession:
     """
 
     def __init__(
-        self, runner: Runner, allocator: PageAllocator, options: Options, target_vocabulary: int
+        self, runner: Runner, allocator: CacheAllocator, options: Options, target_vocabulary: int
     ) -> None:
         self._runner = runner
         self._options = options
         self._grammar = options.processors.grammar
         self._target_vocabulary = target_vocabulary
-        self.table = new_table(allocator, options.salt, options.prompt_length)
+        self.table = allocator.table(options.salt, options.prompt_length)
         self.goal: Goal | None = None
         self.length = 0  # of the context
         self._window: list[int] = []  # the end of the context that the draft reads
@@ -154,7 +153,15 @@ class DraftSession:
         table, parents = self.table, growth.parent_indices(self._run + nodes)
         start = table.cached + len(self._run)
         state = table.plan_step(start, table.cached + len(trunk), len(parents))
-        return Span(trunk + [node.token for node in nodes], start, table.pages, parents, outputs, state)
+        return Span(
+            trunk + [node.token for node in nodes],
+            start,
+            table.pages,
+            parents,
+            outputs,
+            state,
+            table.sliding_pages,
+        )
 
     def _move_root(self, tokens: Sequence[int], *, reuse: bool) -> None:
         path: list[Node] = []

@@ -15,8 +15,7 @@ from paceline_engine.backends.cpu.backend import CpuBackend
 from paceline_engine.backends.reference.backend import ReferenceBackend
 from paceline_engine.batch import Forward
 from paceline_engine.cache.pool import KVPool
-from paceline_engine.cache.sizing import size_pool
-from paceline_engine.cache.specs import page_bytes, state_bytes
+from paceline_engine.cache.sizing import size_cache
 from paceline_engine.devices import choose_device, make_current, memory_budget
 from paceline_engine.errors import BackendFailed, ModelError
 from paceline_engine.loading import weight_estimate
@@ -112,7 +111,7 @@ def _load_on(
         forward = backend.build(model, dtype)
         # Listed families are tested, and in 16 bits some would fail the check: their plain attention
         # overflows, or rounding changes their choice of experts.
-        # A model whose recurrent layers were replaced has no passes of its own to compare with.
+        # A model whose mixers were replaced has no passes of its own to compare with.
         modules, family = backend.modules, family_of(model)
         checkable = parallel.ranks == 1 and not family.mixers
         if modules and checkable and (modules.activations == torch.float32 or not family.model_types):
@@ -123,15 +122,14 @@ def _load_on(
         group.all_reduce_min(0)  # a barrier, so that the host's other ranks have done so too
         memory = memory_budget(device, settings, parallel.local_ranks, working_bytes)
         specs = forward.cache_specs
-        sizes = size_pool(context, page_bytes(specs, kv_dtype), memory, settings, state_bytes(specs))
-        pages, states, context = group.all_reduce_min(*sizes)
-        states = states if family.mixers else 0
+        pages, side, context = size_cache(specs, kv_dtype, context, memory, settings, group.all_reduce_min)
 
     ranks = f", -tp {parallel.tp_size} -pp {parallel.pp_size}" if parallel.ranks > 1 else ""
     backend.description = backend.start() + ranks
-    cache = f"{pages} KV pages" + (f" and {states} recurrent states" if states else "")
+    counts = {"KV pages": pages, "sliding-window pages": side.sliding_pages, "recurrent states": side.states}
+    cache = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
     log.info("loaded %s: %s; context %d; %s", checkpoint.name, backend.description, context, cache)
-    return _Share(forward, backend.new_pool(specs, pages, kv_dtype, states), context, backend)
+    return _Share(forward, backend.new_pool(specs, pages, kv_dtype, side), context, backend)
 
 
 def _plan(

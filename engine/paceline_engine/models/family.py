@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from torch import nn
+
 from paceline_engine.models.blocks import Decoder
-from paceline_engine.models.mixers import Mixer
 
 Split = Literal["heads", "kv_heads", "mlp"]  # what a size counts, which decides how ranks divide it
 
@@ -24,8 +25,8 @@ class Family:
     model_types: Sequence[str]  # as in config.json; empty for an unlisted architecture, which gets one rank
     wrapper_types: Sequence[str] = ()  # multimodal models that contain it; only the language model is read
     decoder: Callable[[Any], Decoder | None] = lambda model: None  # the model's blocks, if they can be fused
-    # Its recurrent layers: by the name of transformers' class, the kind that replaces it.
-    mixers: Mapping[str, Callable[[Any, int, int], Mixer]] = field(default_factory=dict)
+    # Its recurrent and latent layers: by the name of transformers' class, the kind that replaces it.
+    mixers: Mapping[str, Callable[[Any, int, int], nn.Module]] = field(default_factory=dict)
     # Pipeline parallelism: the list of layers, and the modules between it and the head.
     layers: str = "model.layers"
     after_layers: Sequence[str] = ("model.norm",)

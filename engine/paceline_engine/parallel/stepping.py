@@ -99,15 +99,18 @@ def _cut(span: Span, count: int) -> tuple[Span, Span]:
     later, middle, use = len(span.tokens) - count, span.start + count, span.state
     before = [save for save in use.saves if save[0] <= middle]
     resumed = StateUse(use.target, use.target, (), use.saves[len(before) :])
-    rest = Span(span.tokens[count:], middle, span.pages, span.parents, min(span.outputs, later), resumed)
+    rest = replace(
+        span, tokens=span.tokens[count:], start=middle, outputs=min(span.outputs, later), state=resumed
+    )
     outputs, first_use = max(0, span.outputs - later), use._replace(saves=tuple(before))
-    return Span(span.tokens[:count], span.start, span.pages, (), outputs, first_use) if later else span, rest
+    first = replace(span, tokens=span.tokens[:count], parents=(), outputs=outputs, state=first_use)
+    return first if later else span, rest
 
 
 def _as_json(span: Span) -> list[object]:
-    pages = span.pages[: pages_for(span.end)]
-    return [list(span.tokens), span.start, list(pages), list(span.parents), span.outputs, span.state]
+    pages, sliding = (list(each[: pages_for(span.end)]) for each in (span.pages, span.sliding_pages))
+    return [list(span.tokens), span.start, pages, list(span.parents), span.outputs, span.state, sliding]
 
 
 def _from_json(*fields: Any) -> Span:
-    return replace(Span(*fields), state=StateUse(*fields[-1]))
+    return replace(Span(*fields), state=StateUse(*fields[-2]))

@@ -19,7 +19,7 @@ def pool(monkeypatch):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_bytes, 2 * free_bytes))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
         settings = EngineSettings(**options)
-        return size_pool(320, 100, memory_budget(torch.device(device), settings, 1), settings)[::2]
+        return size_pool(320, 100, memory_budget(torch.device(device), settings, 1), settings)
 
     return pool
 

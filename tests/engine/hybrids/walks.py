@@ -1,12 +1,14 @@
 """Takes sequences through random steps with real page tables, as a verifier and a proposer do."""
 
 import numpy as np
+import torch
 
 from paceline_engine.batch import Span
-from paceline_engine.cache.pages import PageAllocator
-from paceline_engine.cache.states import new_table
+from paceline_engine.cache.allocator import CacheAllocator
 from paceline_engine.tree import ROOT, Tree
-from tests.engine.running import run
+from tests.engine.running import assert_close, random_tokens, run
+
+TEXTS = [random_tokens(64) + random_tokens(600, seed) for seed in (1, 2)]
 
 
 class Walker:
@@ -14,7 +16,7 @@ class Walker:
 
     def __init__(self, allocator, text, prompt_length, dice):
         self.text, self.tokens, self.dice = text, text[:prompt_length], dice
-        self.table = new_table(allocator, "", prompt_length)
+        self.table = allocator.table("", prompt_length)
         self.tree = Tree()  # the nodes that have been run
         self.steps = self.hits = 0
 
@@ -34,7 +36,9 @@ class Walker:
         state = table.plan_step(start, trunk, len(self.tree))
         contexts = [self.tokens[: end + 1] for end in range(first, trunk)]
         contexts += [[*self.tokens, *path] for path in self.tree.paths()[1 + old :]]
-        return Span(tokens, start, table.pages, self.tree.parents, len(tokens), state), contexts
+        return Span(
+            tokens, start, table.pages, self.tree.parents, len(tokens), state, table.sliding_pages
+        ), contexts
 
     def after(self, span):
         """Keeps the tree, loses its cache, or commits tokens: once or twice, within the tree or past it."""
@@ -72,7 +76,7 @@ class Walker:
 
 def walk(runner, texts, prompt_length, seed, steps):
     """Returns (tokens, logits) for each row that it ran, and the number of prefix hits."""
-    dice, allocator = np.random.default_rng(seed), PageAllocator(runner.pool.pages, states=runner.pool.states)
+    dice, allocator = np.random.default_rng(seed), CacheAllocator(runner.pool)
     walkers, rows = [Walker(allocator, text, prompt_length, dice) for text in texts], []
     for _ in range(steps):
         chosen = [walkers[at] for at in dice.permutation(len(walkers))[: dice.integers(1, len(walkers) + 1)]]
@@ -84,5 +88,26 @@ def walk(runner, texts, prompt_length, seed, steps):
             walker.after(span)
     for walker in walkers:
         walker.table.release()
-    assert allocator.used == allocator.states.used == 0
+    assert allocator.usage == 0
     return rows, sum(each.hits for each in walkers)
+
+
+def assert_walks_as_transformers_does(runner, reference, prompt_length=80, steps=20):
+    rows, hits = walk(runner, TEXTS, prompt_length, seed=3, steps=steps)
+    assert hits
+    # One pass gives the logits of all the contexts that a leaf starts with. It is slow, so leaves are sampled.
+    contexts = {tuple(tokens) for tokens, _ in rows}
+    leaves = sorted(contexts - {each[:-1] for each in contexts}, key=lambda each: (-len(each), each))
+    leaves = leaves[:: 1 + sum(map(len, leaves)) // 4000]
+    padded = torch.tensor([[*each, *[0] * (len(leaves[0]) - len(each))] for each in leaves])
+    with torch.inference_mode():
+        logits = reference(padded, use_cache=False).logits.numpy()
+    expected = {
+        leaf[:end]: row
+        for leaf, own in zip(leaves, logits, strict=True)
+        for end, row in enumerate(own, 1)
+        if end <= len(leaf)
+    }
+    pairs = [(row, expected[tuple(tokens)]) for tokens, row in rows if tuple(tokens) in expected]
+    assert len(pairs) > 0.6 * len(rows)
+    assert_close(*(np.stack(each) for each in zip(*pairs, strict=True)))

@@ -32,12 +32,12 @@ from tests.engine.running import (
 )
 from tests.engine.steps import expected_of_steps, run_steps
 from tests.families import FAMILIES
-from tests.hybrids import HYBRIDS
+from tests.hybrids import RECENT
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
 
 def test_every_family_that_may_be_cut_is_tested():
-    assert {options.get("family", "llama") for options in (FAMILIES | HYBRIDS).values()} == set(families())
+    assert {options.get("family", "llama") for options in (FAMILIES | RECENT).values()} == set(families())
 
 
 @pytest.mark.parametrize("family", FAMILIES)

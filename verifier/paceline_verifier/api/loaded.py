@@ -9,7 +9,6 @@ import grpc
 
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
-from paceline_engine.cache.states import new_table
 from paceline_engine.grammar.masks import Grammars
 from paceline_services.errors import RequestError, internal
 from paceline_verifier.api.places import Places
@@ -80,7 +79,8 @@ class Loaded:
     def status(self) -> pb.VerifierStatus:
         """The fields that only a loaded verifier has."""
         runner, scheduler, pages = self.loop.runner, self.loop.scheduler, self.loop.allocator
-        states = pages.states.used + pages.states.idle if pages.states else 0
+        pool = runner.pool
+        sizes = {pages: pool.page_bytes, pages.sliding: pool.sliding_bytes, pages.states: pool.state_bytes}
         return pb.VerifierStatus(
             max_model_len=runner.max_model_len,
             has_chat_template=self.prompter.has_chat_template,
@@ -91,8 +91,7 @@ class Loaded:
             kv_pages_used=pages.used,
             kv_pages_cached=pages.idle,
             kv_pages_total=pages.total,
-            kv_bytes_used=(pages.used + pages.idle) * runner.pool.page_bytes
-            + states * runner.pool.state_bytes,
+            kv_bytes_used=sum((each.used + each.idle) * size for each, size in sizes.items()),
             weight_bytes=runner.weight_bytes,
             proposers=self.proposers.statuses(),
         )
@@ -102,7 +101,7 @@ class Loaded:
         sequences: list[Sequence] = []
         for request in choices:
             decode = self.prompter.decode_chat if request.chat else self.prompter.decode
-            table = new_table(self.loop.allocator, request.cache_salt, len(request.prompt))
+            table = self.loop.allocator.table(request.cache_salt, len(request.prompt))
             output = OutputProcessor(request, decode)
             sequences.append(Sequence(request, table, output, sequences[0] if sequences else None))
         return sequences

@@ -11,7 +11,7 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from paceline_engine.batch import MOST_SCORED_ROWS, Span
-from paceline_engine.cache.pages import PageAllocator
+from paceline_engine.cache.allocator import CacheAllocator
 from paceline_engine.cost import StepCost
 from paceline_engine.runner import Runner
 from paceline_engine.sampling.samples import SampleRequest, Samples
@@ -67,16 +67,14 @@ class EngineLoop:
         self._metrics = metrics
         self._has_work = asyncio.Event()
         self._committer = Committer(speculator, metrics, self._has_work.set)
-        engine, pool = settings.engine, runner.pool
-        self.allocator = PageAllocator(
-            pool.pages, share_prefixes=engine.enable_prefix_caching, states=pool.states
-        )
+        engine, states = settings.engine, runner.pool.side.states
+        self.allocator = CacheAllocator(runner.pool, share_prefixes=engine.enable_prefix_caching)
         # Each running sequence holds a state, and one more is needed to resume from a saved one.
-        most_running = min(engine.max_num_seqs, pool.states - 1) if pool.states else engine.max_num_seqs
+        most_running = min(engine.max_num_seqs, states - 1) if states else engine.max_num_seqs
         self.scheduler = Scheduler(most_running, engine.max_num_batched_tokens)
         metrics.running.set_function(lambda: len(self.scheduler.running))
         metrics.waiting.set_function(lambda: len(self.scheduler.waiting))
-        metrics.kv_usage.set_function(lambda: self.allocator.used / self.allocator.total)
+        metrics.kv_usage.set_function(lambda: self.allocator.usage)
 
     @contextmanager
     def generating(self, sequences: list[Sequence], factories: SourceFactories) -> Iterator[None]:
@@ -144,7 +142,7 @@ class EngineLoop:
             await self._commit(step, outputs)
         elif len(step) == 1:
             step[0].sequence.fail(Cause.INTERNAL, "the model's forward pass failed")
-        elif self.allocator.states:
+        elif self.allocator.states.total:
             # Some layers have advanced their states, so the spans cannot be run again as they are.
             for work in reversed(step):
                 work.sequence.suspected_until = work.span.trunk
@@ -227,7 +225,9 @@ def _work(sequence: Sequence, count: int, draft: Draft) -> _Work:
     tokens = [*sequence.tokens[start : start + count], *tree.tokens]
     state = sequence.table.plan_step(start, start + count, len(tree))
     outputs = count if sequence.scoring else len(paths)
-    span = Span(tokens, start, sequence.table.pages, tree.parents, outputs, state)
+    span = Span(
+        tokens, start, sequence.table.pages, tree.parents, outputs, state, sequence.table.sliding_pages
+    )
     request = SampleRequest(
         sequence.request.sampling,
         sequence.processors,

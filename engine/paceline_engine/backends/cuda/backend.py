@@ -23,6 +23,7 @@ from paceline_engine.backends.cuda.uploads import Uploads
 from paceline_engine.backends.reference.attention import TorchAttention
 from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import MOST_SCORED_ROWS, Forward
+from paceline_engine.cache.pool import NO_SIDE_POOLS, SidePools
 from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.devices import PeakMemory, context_error
 from paceline_engine.errors import BackendFailed, ModelError
@@ -148,9 +149,9 @@ class CudaBackend(Backend):
         return self._sampler.prepare(requests, rows)
 
     def new_pool(
-        self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype, states: int = 0
+        self, specs: Sequence[CacheSpec], pages: int, dtype: torch.dtype, side: SidePools = NO_SIDE_POOLS
     ) -> DevicePool:
-        return DevicePool(specs, pages, dtype, self.device, self._uploads, states)
+        return DevicePool(specs, pages, dtype, self.device, self._uploads, side)
 
     def _stack(self, projections: Sequence[Projection]) -> None:
         """Packs them as the rows of one matrix. Raises Unstackable."""

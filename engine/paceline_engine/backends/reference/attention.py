@@ -20,29 +20,25 @@ from paceline_engine.tree import ROOT
 
 
 class TorchAttention:
-    """One step. Spans of about one size form a bucket, so that padding at most doubles rows and slots."""
+    """One step."""
 
     def __init__(self, pool: KVPool, batch: Batch) -> None:
         self._pool, self._batch = pool, batch
-        alike: dict[tuple[int, int], list[tuple[Span, int]]] = defaultdict(list)
-        row = 0
-        for span in batch.spans:
-            size = (len(span.tokens) - 1).bit_length(), (pages_for(span.end) - 1).bit_length()
-            alike[size].append((span, row))
-            row += len(span.tokens)
-        self._new = _pages_and_slots(batch.slots, pool.device)
-        self._buckets = [_Bucket(members, row, pool.device) for members in alike.values()]
+        self._indices = {False: _Indices(batch, None, pool.device)}  # by whether the layer's pages slide
+        if pool.side.sliding_pages:
+            self._indices[True] = _Indices(batch.sliding, pool.side.window, pool.device)
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
         spec, stored = self._pool.specs[layer.index], self._pool.layers[layer.index]
         assert isinstance(spec, AttentionSpec)
+        indices = self._indices[self._pool.slides(spec)]
         caches = stored["keys"], stored["values"]
         limit = torch.finfo(stored["keys"].dtype).max
         for cache, new in zip(caches, (layer.key, layer.value), strict=True):
-            indexable(cache)[self._new] = indexable(new.float().clamp(-limit, limit).to(cache.dtype))
+            indexable(cache)[indices.new] = indexable(new.float().clamp(-limit, limit).to(cache.dtype))
         rows, heads, _ = layer.query.shape
         out = layer.query.new_empty(rows + 1, heads, spec.value_size)  # padding writes to the last row
-        for bucket in self._buckets:
+        for bucket in indices.buckets:
             key, value = (indexable(cache)[bucket.seen].view(cache.dtype).to(out.dtype) for cache in caches)
             out[bucket.results] = _attend(
                 layer, layer.query[bucket.queries], key, value, bucket.visible(spec.window)
@@ -53,10 +49,26 @@ class TorchAttention:
         return recur(layer, self._pool.layers[index], self._batch, inputs)
 
 
+class _Indices:
+    """Spans of about one size form a bucket, so that padding at most doubles rows and slots."""
+
+    def __init__(self, batch: Batch, window: int | None, device: torch.device) -> None:
+        alike: dict[tuple[int, int], list[tuple[Span, int]]] = defaultdict(list)
+        row = 0
+        for span in batch.spans:
+            size = (len(span.tokens) - 1).bit_length(), (pages_for(span.end) - 1).bit_length()
+            alike[size].append((span, row))
+            row += len(span.tokens)
+        self.new = _pages_and_slots(batch.slots, device)
+        self.buckets = [_Bucket(members, row, window, device) for members in alike.values()]
+
+
 class _Bucket:
     """Padding repeats a span's last row and slot, so nothing is read that the span has not written."""
 
-    def __init__(self, members: list[tuple[Span, int]], spare_row: int, device: torch.device) -> None:
+    def __init__(
+        self, members: list[tuple[Span, int]], spare_row: int, window: int | None, device: torch.device
+    ) -> None:
         height = max(len(span.tokens) for span, _ in members)
         width = PAGE_SIZE * max(pages_for(span.end) for span, _ in members)
         queries, results = np.empty((2, len(members), height), np.int64)
@@ -70,7 +82,10 @@ class _Bucket:
             results[index] = np.where(np.arange(height) < count, first + rows, spare_row)
             own = np.arange(span.end)
             own[span.trunk :] = span.positions(span.trunk)
-            places[index], positions[index] = span.slots()[slots], own[slots]
+            oldest = (
+                min(span.start, span.trunk) + 1 - window if window else 0
+            )  # earlier pages are others' now
+            places[index], positions[index] = span.slots()[slots.clip(min=oldest)], own[slots]
             row_positions[index] = positions[index, span.start + rows]
             allowed[index, :, : span.end] = _allowed(span)[rows]
         self.seen = _pages_and_slots(places, device)

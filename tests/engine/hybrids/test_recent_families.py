@@ -1,10 +1,8 @@
-"""Models with recurrent layers, against transformers."""
+"""Models with recurrent or latent layers, and other recent ones, against transformers."""
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
-import torch
 
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import StateUse
@@ -13,13 +11,11 @@ from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.skeleton import skeleton_of
 from paceline_engine.parallel.config import ParallelConfig
 from paceline_engine.parallel.sharding import cut
-from tests.engine.hybrids.walks import walk
+from tests.engine.hybrids.walks import TEXTS, assert_walks_as_transformers_does
 from tests.engine.ranks import parallel
-from tests.engine.running import assert_close, load, random_tokens, reference_logits, run, small_settings
-from tests.hybrids import HYBRIDS
+from tests.engine.running import assert_close, load, reference_logits, run, small_settings
+from tests.hybrids import HYBRIDS, RECENT
 from tests.tiny import reference_model, save_tiny
-
-TEXTS = [random_tokens(64) + random_tokens(300, seed) for seed in (1, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -28,34 +24,15 @@ def saved(tmp_path_factory):
 
     def get(family):
         if family not in models:
-            name = save_tiny(tmp_path_factory.mktemp(family), **HYBRIDS[family])
+            name = save_tiny(tmp_path_factory.mktemp(family), **RECENT[family])
             models[family] = name, reference_model(name)
         return models[family]
 
     return get
 
 
-def assert_walks_as_transformers_does(runner, reference, steps=20):
-    rows, hits = walk(runner, TEXTS, 80, seed=3, steps=steps)
-    assert hits
-    # A row's logits do not depend on later tokens, so one padded batch serves for all of them.
-    contexts = sorted({tuple(tokens) for tokens, _ in rows}, key=len)
-    leaves = [each for each in contexts if not any(other[:-1] == each for other in contexts)]
-    padded = torch.tensor([[*each, *[0] * (len(leaves[-1]) - len(each))] for each in leaves])
-    with torch.inference_mode():
-        logits = reference(padded, use_cache=False).logits.numpy()
-    expected = {
-        leaf[:end]: own[end - 1]
-        for leaf, own in zip(leaves, logits, strict=True)
-        for end in range(1, len(leaf) + 1)
-    }
-    assert_close(
-        np.stack([each for _, each in rows]), np.stack([expected[tuple(tokens)] for tokens, _ in rows])
-    )
-
-
 @pytest.mark.parametrize("backend", [None, "reference"])
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", RECENT)
 def test_every_row_has_the_logits_of_transformers_through_trees_commits_and_prefix_hits(
     saved, family, backend
 ):
@@ -65,7 +42,7 @@ def test_every_row_has_the_logits_of_transformers_through_trees_commits_and_pref
 
 @pytest.mark.parametrize(
     ("family", "tp_size", "pp_size"),
-    [*((family, 2, 2) for family in HYBRIDS), ("qwen3.5", 4, 1), ("nemotron-h", 4, 1), ("nemotron-h", 1, 5)],
+    [*((family, 2, 2) for family in RECENT), ("qwen3.5", 4, 1), ("nemotron-h", 4, 1), ("nemotron-h", 1, 5)],
 )
 def test_ranks_share_heads_and_layers_even_if_a_stage_has_only_one_kind(saved, family, tp_size, pp_size):
     name, reference = saved(family)
