@@ -3,7 +3,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from paceline_engine.cache.sizing import size_pool
+from paceline_engine.cache.pool import KVPool
+from paceline_engine.cache.sizing import size_cache, size_pool
+from paceline_engine.cache.specs import AttentionSpec, RecurrentSpec
 from paceline_engine.devices import memory_budget
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.context import context_length
@@ -77,3 +79,35 @@ def test_a_context_that_was_asked_for_does_not_shrink(pool):
 def test_a_pool_that_is_too_small_names_the_flag_that_limits_it(pool, device, budget, flag):
     with pytest.raises(ModelError, match=f"or raise {flag}$"):
         pool(50, device, kv_cache_memory_bytes=budget)
+
+
+_FULL, _SLIDING = AttentionSpec(1, 16, 16, None), AttentionSpec(1, 16, 16, 64)  # 4,096 bytes a page each
+_RECURRENT = RecurrentSpec(channels=1024, taps=9)  # 163,840 bytes a state
+
+
+@pytest.mark.parametrize(
+    ("specs", "megabytes", "options", "pages", "states", "sliding"),
+    [
+        ([_FULL, _RECURRENT], 100, {}, 4 * 129, 12, 0),
+        ([_FULL, _RECURRENT], 2, {}, 248, 6, 0),
+        ([_FULL, _RECURRENT], 0.9, {"max_model_len": 4096}, 139, 2, 0),
+        ([_RECURRENT], 0.5, {}, 4 * 129, 3, 0),
+        ([_FULL, _SLIDING], 100, {}, 4 * 129, 0, 12 * 3 + 17),
+        ([_FULL, *[_SLIDING] * 5], 1.1, {}, 138, 0, 26),  # without sliding pages, a third of the context fits
+        ([_FULL, AttentionSpec(1, 16, 16, 4000)], 100, {}, 4 * 129, 0, 0),
+    ],
+)
+def test_states_and_sliding_pages_share_the_budget(specs, megabytes, options, pages, states, sliding):
+    settings = EngineSettings(kv_cache_memory_bytes=int(megabytes * 1e6), max_num_seqs=4, **options)
+    memory = memory_budget(torch.device("cpu"), settings, 1)
+    found, side, context = size_cache(specs, torch.float32, 4096, memory, settings, lambda *own: list(own))
+    assert (found, side.states, side.sliding_pages, context) == (pages, states, sliding, 4096)
+    pool = KVPool(specs, found, torch.float32, torch.device("cpu"), {}, side)
+    assert sum(each.nbytes for layer in pool.layers for each in layer.values()) <= megabytes * 1e6
+
+
+def test_a_budget_without_room_for_two_states_is_refused():
+    settings = EngineSettings(kv_cache_memory_bytes=300_000)
+    memory = memory_budget(torch.device("cpu"), settings, 1)
+    with pytest.raises(ModelError, match=r"needs 851,968 bytes.*raise --kv-cache-memory-bytes"):
+        size_cache([_FULL, _RECURRENT], torch.float32, 4096, memory, settings, lambda *own: list(own))

@@ -95,7 +95,7 @@ def walk(runner, texts, prompt_length, seed, steps):
 def assert_walks_as_transformers_does(runner, reference, prompt_length=80, steps=20):
     rows, hits = walk(runner, TEXTS, prompt_length, seed=3, steps=steps)
     assert hits
-    # One pass gives the logits of all the contexts that a leaf starts with. It is slow, so leaves are sampled.
+    # One pass gives the logits of all the contexts that a leaf starts with. Leaves are sampled, for speed.
     contexts = {tuple(tokens) for tokens, _ in rows}
     leaves = sorted(contexts - {each[:-1] for each in contexts}, key=lambda each: (-len(each), each))
     leaves = leaves[:: 1 + sum(map(len, leaves)) // 4000]
