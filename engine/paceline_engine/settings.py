@@ -1,7 +1,8 @@
 """How a service loads and runs its models. Imports nothing heavy, so the command line can use it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,3 +32,8 @@ class EngineSettings:
     download_dir: str | None = None
     load_format: Literal["auto", "safetensors", "pt"] = "auto"
     trust_remote_code: bool = False
+    revision: str | None = None
+    # A folder, a Hub id or id@revision, in place of the model's own tokenizer and chat template.
+    tokenizer: str | None = None
+    # Changes to the fields of config.json.
+    hf_overrides: Mapping[str, Any] | None = None

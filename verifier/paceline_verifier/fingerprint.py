@@ -9,6 +9,7 @@ from pathlib import Path
 from paceline_engine import kernels
 from paceline_engine.backends.base import Backend
 from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.context import frequency_length
 from paceline_engine.sampling.noise import gumbel, noise_key
 from paceline_engine.settings import EngineSettings
 
@@ -21,16 +22,20 @@ def fingerprint(checkpoint: Checkpoint, settings: EngineSettings, backend: Backe
     files = checkpoint.weight_files()
     with checkpoint.reading("files"), ThreadPoolExecutor(_READERS) as readers:
         weights = list(readers.map(_sha256, files))
-        config = json.loads((checkpoint.folder / "config.json").read_bytes())
     parts = {
         "weights": weights,
-        "config": {name: value for name, value in config.items() if name not in _BOOKKEEPING},
+        "config": {
+            name: value for name, value in checkpoint.config_fields.items() if name not in _BOOKKEEPING
+        },
         "tokenizer": [checkpoint.vocabulary.digest.hex(), sorted(checkpoint.vocabulary.added)],
         "precision": [settings.dtype, settings.quantization, settings.kv_cache_dtype],
         "backend": _arithmetic(backend),
         # A sample of the noise, so that a change to its generator changes the fingerprint by itself.
         "noise": gumbel(noise_key(1, 2, [3]), 4, 16).round(4).tolist(),
     }
+    # Left out otherwise, so that the hash is that of released verifiers.
+    if length := frequency_length(checkpoint.config.get_text_config(), settings.max_model_len):
+        parts["rope"] = length
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -52,9 +57,11 @@ def _arithmetic(backend: Backend) -> str:
 
 
 def _sha256(path: Path) -> str:
-    blob = path.resolve()
-    # The Hugging Face cache names each large file by its SHA-256, which saves reading it.
-    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
-        return blob.name
+    # The Hugging Face cache names each large file by its SHA-256, which saves reading it. That name may
+    # itself be a link, into a store that names files by another hash, so links are followed one at a time.
+    while path.is_symlink():
+        path = path.parent / path.readlink()
+        if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
+            return path.name
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

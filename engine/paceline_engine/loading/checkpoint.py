@@ -1,25 +1,28 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub. Weights are fetched only when asked for."""
+"""A model's config, tokenizer and weight files, as the flags choose them."""
 
 import codecs
 import json
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from sentencepiece import SentencePieceProcessor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from paceline_engine.errors import BackendFailed, ModelError
+from paceline_engine.loading.overrides import overridden
+from paceline_engine.loading.repository import TEMPLATES, Repository
+from paceline_engine.loading.weight_files import fetch_weights, refuse_adapter
 from paceline_engine.settings import EngineSettings
 from paceline_engine.vocabulary import Vocabulary
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
+_SMALL_FILES = ["*.json", TEMPLATES, "*.model", "*.tiktoken", "*.txt"]
 # transformers cannot parse these after a byte-order mark, or would copy the mark into every prompt.
-_PARSED_FILES = [
-    "config.json",
+_MODEL_FILES = ["config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json"]
+_TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -27,28 +30,34 @@ _PARSED_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
-    "model.safetensors.index.json",
-    "pytorch_model.bin.index.json",
+    "additional_chat_templates/*.jinja",
 ]
 
 
 class Checkpoint:
-    """`name` is a folder, a Hub id, or id@revision."""
+    """`name` is a folder, a Hub id, or id@revision. Weights are fetched only when asked for."""
 
     def __init__(self, name: str, settings: EngineSettings) -> None:
         self.name = name
         self._settings = settings
-        self._local = Path(name).expanduser().is_dir()
-        self._repository, _, self._revision = name.partition("@")
-        code = ["*.py"] if settings.trust_remote_code else []
-        self.folder = self._fetch(_SMALL_FILES + code)
+        patterns = _SMALL_FILES + (["*.py"] if settings.trust_remote_code else [])
+        self._repository = Repository(name, patterns, settings.download_dir, settings.revision)
+        self.folder = self.tokenizer_folder = self._repository.folder
         if not (self.folder / "config.json").is_file():
+            refuse_adapter(self._repository)
             raise ModelError(f"{name} has no config.json, so it is not a transformers checkpoint")
+        if settings.tokenizer and settings.tokenizer != name:
+            try:
+                self.tokenizer_folder = Repository(settings.tokenizer, patterns, settings.download_dir).folder
+            except ModelError as error:
+                raise ModelError(f"--tokenizer: {error}") from error
         with self.reading("files"):
             for path in self._parsed_files():
                 with path.open("rb") as file:
                     if file.read(3) == codecs.BOM_UTF8:
-                        raise ModelError(f"{path.name} starts with a byte-order mark; save it as plain UTF-8")
+                        raise ModelError(
+                            f"{self._shown(path)} starts with a byte-order mark; save it as plain UTF-8"
+                        )
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -61,28 +70,51 @@ class Checkpoint:
             raise ModelError(f"cannot serve {self.name}: {error}") from error
         except Exception as error:
             if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):  # neither names its file
-                what = next((f"file {path.name}" for path in self._parsed_files() if _damaged(path)), what)
+                damaged = filter(_damaged, self._parsed_files())
+                what = next((f"file {self._shown(path)}" for path in damaged), what)
             hint = " (pass --trust-remote-code to allow it)" if "trust_remote_code" in str(error) else ""
             raise ModelError(f"cannot read the {what} of {self.name}: {error}{hint}") from error
 
     @cached_property
-    def config(self) -> PreTrainedConfig:
+    def config_fields(self) -> dict[str, Any]:
+        """config.json, with --hf-overrides applied."""
         with self.reading("config"):
-            config: PreTrainedConfig = AutoConfig.from_pretrained(
-                self.folder, trust_remote_code=self._settings.trust_remote_code
-            )
+            fields = json.loads((self.folder / "config.json").read_bytes())
+            return overridden(fields, self._settings.hf_overrides or {})
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        if not self._settings.hf_overrides:
+            return self._read_config(self.folder, "config")
+        # Overrides that transformers applies itself skip its checks, and the fields that it derives.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(self.config_fields))
+            for code in self.folder.glob("*.py"):
+                Path(folder, code.name).symlink_to(code.absolute())
+            config = self._read_config(Path(folder), "config, with --hf-overrides,")
+        config.name_or_path = str(self.folder)
         return config
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        config = self.config
-        with self.reading("tokenizer"):
-            tokenizer: Any = AutoTokenizer.from_pretrained(
-                self.folder, config=config, trust_remote_code=self._settings.trust_remote_code
-            )
+        config, folder, given = self.config, self.tokenizer_folder, self._settings.tokenizer
+        with self.reading(f"--tokenizer {given}" if given else "tokenizer"):
+            # A config can decide the tokenizer's class, so another model's tokenizer goes by that model's.
+            has_own = folder != self.folder and (folder / "config.json").is_file()
+            try:
+                tokenizer: Any = AutoTokenizer.from_pretrained(
+                    folder,
+                    config=None if has_own else config,
+                    trust_remote_code=self._settings.trust_remote_code,
+                )
+            except Exception:
+                _check_sentencepiece(folder)
+                raise
         # Given no tokenizer files, transformers makes one up from the special tokens alone.
         if len(tokenizer.get_vocab()) <= len(tokenizer.added_tokens_decoder):
-            raise ModelError(f"{self.name} has no tokenizer files, such as tokenizer.json")
+            owner = f"--tokenizer {given}" if given else self.name
+            hint = "" if given else "; name a folder or model that has them with --tokenizer"
+            raise ModelError(f"{owner} has no tokenizer files, such as tokenizer.json{hint}")
         return tokenizer  # type: ignore[no-any-return]
 
     @cached_property
@@ -90,55 +122,40 @@ class Checkpoint:
         return Vocabulary.of(self.tokenizer.get_vocab(), self.tokenizer.added_tokens_decoder)
 
     def weight_files(self) -> list[Path]:
-        pickled = self._settings.load_format == "pt"
-        single = "pytorch_model.bin" if pickled else "model.safetensors"
-        index = self.folder / f"{single}.index.json"
-        with self.reading("weight index"):
-            names = (
-                sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-                if index.exists()
-                else [single]
+        return self._weight_files
+
+    @cached_property
+    def _weight_files(self) -> list[Path]:
+        named = self.config_fields.get("transformers_weights")
+        pickles = self._settings.load_format == "pt"
+        return fetch_weights(self._repository, named and str(named), pickles=pickles)
+
+    def _read_config(self, folder: Path, what: str) -> PreTrainedConfig:
+        with self.reading(what):
+            config: PreTrainedConfig = AutoConfig.from_pretrained(
+                folder, trust_remote_code=self._settings.trust_remote_code
             )
-        self._fetch(names)
-        if missing := [name for name in names if not (self.folder / name).is_file()]:
-            hint = "; pickle weights can run code, so they load only with --load-format pt"
-            raise ModelError(f"{self.name} has no {missing[0]}{'' if pickled or index.exists() else hint}")
-        return [self.folder / name for name in names]
+        return config
 
     def _parsed_files(self) -> list[Path]:
-        return [self.folder / name for name in _PARSED_FILES if (self.folder / name).is_file()]
+        places = (self.folder, _MODEL_FILES), (self.tokenizer_folder, _TOKENIZER_FILES)
+        found = (path for folder, patterns in places for each in patterns for path in folder.glob(each))
+        return [path for path in found if path.is_file()]
 
-    def _fetch(self, patterns: list[str]) -> Path:
-        if self._local:
-            return Path(self.name).expanduser()
-        if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
-            raise ModelError(f"{self.name} is not a folder")
-        repository, revision = self._repository, self._revision
+    def _shown(self, path: Path) -> Path:
+        return path.relative_to(self.folder) if path.is_relative_to(self.folder) else path
+
+
+def _check_sentencepiece(folder: Path) -> None:
+    """transformers takes a tokenizer.model that it cannot parse for tiktoken's, and asks for that package."""
+    path = folder / "tokenizer.model"
+    if path.is_file() and not (folder / "tokenizer.json").is_file():
         try:
-            snapshot = Path(
-                huggingface_hub.snapshot_download(
-                    repository,
-                    revision=revision or None,
-                    cache_dir=self._settings.download_dir,
-                    allow_patterns=patterns,
-                    ignore_patterns=["*/*"],
-                )
-            )
-        except GatedRepoError as error:
+            SentencePieceProcessor(model_file=str(path))
+        except (OSError, RuntimeError) as error:
             raise ModelError(
-                f"{repository} is gated: accept its terms on the Hub and set HF_TOKEN"
+                "there is no tokenizer.json, and tokenizer.model is damaged or not in SentencePiece's format"
             ) from error
-        except RevisionNotFoundError as error:
-            raise ModelError(f"{repository} has no revision {revision!r}") from error
-        except RepositoryNotFoundError as error:
-            raise ModelError(
-                f"{repository} is neither a folder nor a model on the Hub; for a private one, set HF_TOKEN"
-            ) from error
-        except Exception as error:  # the HTTP client's errors share no base class with the Hub's
-            raise ModelError(f"{self.name} is not a folder, and downloading it failed: {error}") from error
-        # A branch can move between two fetches, so later ones ask for this commit, which names the folder.
-        self._revision = snapshot.name
-        return snapshot
 
 
 def _damaged(path: Path) -> bool:

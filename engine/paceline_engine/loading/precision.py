@@ -39,7 +39,8 @@ class Precision:
                 f"--quantization {wanted} was given, but it is not quantised; "
                 f"to round it on load, use one of {', '.join(GROUP_SIZES)}"
             )
-        dtype = checkpoint.config.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        stated = checkpoint.config.get_text_config().dtype or checkpoint.config.dtype
+        dtype = stated if settings.dtype == "auto" else getattr(torch, settings.dtype)
         bits = 8 * dtype.itemsize if isinstance(dtype, torch.dtype) else 16
         return cls(scheme, online_format, bits, settings.kv_cache_dtype)
 

@@ -1,6 +1,7 @@
 """A model's shapes without its weights, and whether its architecture can be served."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreT
 from paceline_engine.cache.specs import LAYER_TYPES
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
-from paceline_engine.models.families import has_mixers, is_wrapper
+from paceline_engine.loading.wrappers import is_wrapper, language_config, without_towers
+from paceline_engine.models.families import has_mixers
 from paceline_engine.models.projections import insert_placeholders
 from paceline_engine.settings import EngineSettings
 
@@ -19,28 +21,27 @@ def skeleton_of(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedM
     config = plain_config(checkpoint)
     with checkpoint.reading("config"):
         _check_config(config)
-        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        build: Any = partial(AutoModelForCausalLM.from_config, trust_remote_code=settings.trust_remote_code)
+        if is_wrapper(config):
+            _check_class(without_towers(config), config.model_type)
+            build = without_towers(config)._from_config
+        elif type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
             _check_class(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config.model_type)
         elif not settings.trust_remote_code:
             raise ModelError(f"{config.model_type} is not a causal language model")
         with torch.device("meta"):
-            model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                config, attn_implementation="eager", trust_remote_code=settings.trust_remote_code
-            )
+            model: PreTrainedModel = build(config, attn_implementation="eager")
     insert_placeholders(model)
     return model
 
 
 def plain_config(checkpoint: Checkpoint) -> Any:
-    """A copy that describes only the language model, unquantised."""
+    """An unquantised copy. For a multimodal model, it is that of the class which runs its text."""
     config = copy.deepcopy(checkpoint.config)
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
-    if not is_wrapper(config.model_type):
-        return config
-    text = config.get_text_config()
-    text.tie_word_embeddings = config.tie_word_embeddings is not False
-    return text
+    with checkpoint.reading("config"):
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        return language_config(config) if is_wrapper(config) else config
 
 
 def _check_config(config: PreTrainedConfig) -> None:

@@ -30,9 +30,8 @@ def weight_bytes(
     # A CPU keeps the remaining parameters in fp32. They include all embeddings of an unlisted family.
     other_bits = 32 if on_cpu else stored_bits
     total += sum(parameter.numel() for parameter in skeleton.parameters()) * other_bits / 8
-    if online_format or not (
-        skeleton.config.get_text_config().tie_word_embeddings and isinstance(head, Projection)
-    ):
+    tied = getattr(skeleton.config.get_text_config(), "tie_word_embeddings", False)
+    if online_format or not (tied and isinstance(head, Projection)):
         tables = modules_of(skeleton, VocabParallelEmbedding)
         total += sum(table.rows.numel() for _, table in tables) * stored_bits / 8
     return int(total)

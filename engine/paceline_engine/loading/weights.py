@@ -13,23 +13,19 @@ from transformers import PreTrainedModel
 
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.context import pin_frequencies
 from paceline_engine.loading.skeleton import plain_config, skeleton_of
-from paceline_engine.models.families import family_of, is_wrapper
+from paceline_engine.loading.stored_types import Tensors, UsedTensors, is_unquantized
+from paceline_engine.loading.wrappers import is_wrapper, unwrapped
+from paceline_engine.models.families import family_of
 from paceline_engine.models.family import Family
 from paceline_engine.models.projections import Experts, Projection, insert_placeholders, modules_of
 from paceline_engine.quant.scheme import Scheme, Stored
 from paceline_engine.quant.weight import Weight
 from paceline_engine.settings import EngineSettings
 
-Tensors = dict[str, torch.Tensor]
-
-# Old checkpoints store these buffers, in a type of their own; the model computes them anew.
-_NOT_WEIGHTS = ("inv_freq", "masked_bias", ".attn.bias", ".attention.bias")
-# Scales for quantised activations and KV caches. The engine does not use them.
-_UNUSED = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".input_scale")
 # Prefixes that a checkpoint of any family may have in place of transformers' own.
 _STORED_PREFIXES = ((r"^model\.language_model\.", "language_model.model."), (r"^model\.", ""))
-_LANGUAGE_PART = re.compile(r"(model\.)?language_model\.(model\.)?(?P<name>.+)|lm_head\..+")
 
 
 def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme | None) -> PreTrainedModel:
@@ -38,29 +34,25 @@ def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme 
     for path in checkpoint.weight_files():
         with checkpoint.reading(f"file {path.name}"):
             tensors |= _map(path)
-    if is_wrapper(checkpoint.config.model_type):
-        tensors = _language_model(tensors)
     with checkpoint.reading("weights"):
-        dtype = _exact_dtype(tensors) if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        if is_wrapper(checkpoint.config):
+            tensors = unwrapped(checkpoint.config, skeleton, tensors)
+        used = UsedTensors(skeleton, tensors)
+        dtype = used.exact_dtype() if settings.dtype == "auto" else getattr(torch, settings.dtype)
         sources, dummies, taken = _lazy_sources(skeleton, tensors, scheme, dtype)
-        rest = {name: tensors[name] for name in tensors if name not in taken and not name.endswith(_UNUSED)}
+        rest = {name: tensors[name] for name in tensors if name in used.names and name not in taken}
+        if scheme:
+            rest |= _dequantized_others(skeleton, tensors, scheme, used.exact_dtype())
         rest |= {name: torch.zeros((), dtype=dtype).expand(shape) for name, shape in dummies.items()}
         model = _assemble(type(skeleton), plain_config(checkpoint), rest, dtype)
+        if settings.dtype == "auto":
+            used.restore_small(model)
+        pin_frequencies(model, settings.max_model_len)
     insert_placeholders(model)
     for name, projection in modules_of(model, Projection):
         if name in sources:
             projection.source = partial(_in_dtype, sources[name], dtype)
     return model
-
-
-def _language_model(tensors: Tensors) -> Tensors:
-    """Its tensors, named as they would be if it stood alone."""
-    own = Tensors()
-    for stored, tensor in tensors.items():
-        if match := _LANGUAGE_PART.fullmatch(stored):
-            name = match["name"] or stored
-            own[name if name.startswith("lm_head.") else f"model.{name}"] = tensor
-    return own
 
 
 def _map(path: Path) -> Tensors:
@@ -83,7 +75,7 @@ def _lazy_sources(
             if scheme and scheme.holds(tensors, prefix):
                 sources[name] = partial(scheme.read, Stored(tensors, prefix, *shape))
                 quantized.add(prefix)
-            elif dense_too and _is_unquantized(tensors.get(f"{prefix}.weight")):
+            elif dense_too and is_unquantized(tensors.get(f"{prefix}.weight")):
                 sources[name] = partial(_of_shape, tensors, f"{prefix}.weight", shape)
             else:
                 continue
@@ -112,32 +104,26 @@ def _lazy_sources(
             dummies[f"{name}.weight"] = shape[::-1] if projection.transposed else shape
     if scheme and not quantized:
         raise ModelError(f"its config says {scheme.name}, but no weight is stored in that format")
-    if scheme:
-        _dequantize_others(skeleton, family, tensors, scheme)
     taken = {name for name in tensors if name.rpartition(".")[0] in prefixes and not name.endswith(".bias")}
     return sources, dummies, taken
 
 
-def _dequantize_others(skeleton: PreTrainedModel, family: Family, tensors: Tensors, scheme: Scheme) -> None:
+def _dequantized_others(skeleton: Any, tensors: Tensors, scheme: Scheme, dtype: torch.dtype) -> Tensors:
     """Some tools also quantise routers or embeddings, which have no quantised form here."""
+    dense, family = Tensors(), family_of(skeleton)
     for name, parameter in skeleton.named_parameters():
         module, _, leaf = name.rpartition(".")
         if leaf == "weight" and parameter.ndim == 2:
             for prefix in (each for each in _stored_names(module, family) if scheme.holds(tensors, each)):
-                weight = scheme.read(Stored(tensors, prefix, *parameter.shape)).dense(_exact_dtype(tensors))
-                for stored in [each for each in tensors if each.rpartition(".")[0] == prefix]:
-                    del tensors[stored]
-                tensors[f"{prefix}.weight"] = weight
+                stored = Stored(tensors, prefix, *parameter.shape)
+                dense[f"{prefix}.weight"] = scheme.read(stored).dense(dtype)
+    return dense
 
 
 def _stored_names(name: str, family: Family) -> list[str]:
     """The names that a module may have in the files, its own first."""
     renames = (*family.stored_names, *_STORED_PREFIXES)
     return list(dict.fromkeys([name, *(re.sub(pattern, stored, name) for pattern, stored in renames)]))
-
-
-def _is_unquantized(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and tensor.is_floating_point() and tensor.itemsize > 1
 
 
 def _is_code(name: str, tensor: torch.Tensor) -> bool:
@@ -153,18 +139,6 @@ def _of_shape(tensors: Tensors, name: str, shape: tuple[int, int]) -> torch.Tens
 def _in_dtype(source: Callable[[], Weight], dtype: torch.dtype) -> Weight:
     weight = source()
     return weight.to(dtype) if isinstance(weight, torch.Tensor) else weight
-
-
-def _exact_dtype(tensors: Tensors) -> torch.dtype:
-    """The type that holds every unquantised weight exactly. A config's `dtype` can be wrong."""
-    stored = {
-        torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
-        for name, tensor in tensors.items()
-        if _is_unquantized(tensor)
-        and not name.endswith(_NOT_WEIGHTS)
-        and not re.search(r"[._]scales?(_inv)?$", name)
-    }
-    return stored.pop() if len(stored) == 1 else torch.float32
 
 
 def _assemble(model_class: Any, config: Any, tensors: Tensors, dtype: torch.dtype) -> PreTrainedModel:

@@ -9,25 +9,19 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from paceline_engine.batch import Span
-from paceline_engine.errors import ModelError
 from paceline_engine.loading import loader
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.models.projections import insert_placeholders
 from paceline_engine.settings import EngineSettings
-from tests.engine.running import assert_close, assert_same_bits, load, random_tokens, reference_logits, run
+from tests.engine.loading.editing import edit_config, logits_of, refusal
+from tests.engine.running import assert_close, assert_same_bits, load, random_tokens, reference_logits
 from tests.engine.steps import expected_of_steps, run_steps
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
 
 
 @pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("original"))
-
-
-@pytest.fixture
-def folder(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "model")
+def original(tiny):
+    return tiny()
 
 
 @pytest.fixture
@@ -35,21 +29,6 @@ def sharded(original, folder):
     (folder / "model.safetensors").unlink()
     reference_model(original).save_pretrained(folder, max_shard_size="100KB")
     return folder
-
-
-def logits_of(runner):
-    return run(runner, [Span(random_tokens(40), 0, [0, 1], outputs=40)])[0]
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
-
-
-def refusal(name, backend=None, **options):
-    with pytest.raises(ModelError) as caught:
-        load(name, backend, **options)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize(
