@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.errors import invalid_argument
+from paceline_services.errors import RequestError, invalid_argument
 from paceline_verifier.outputs.dialects.hermes import CALL, END_CALL, END_RESULT, RESULT
 
 Message = dict[str, Any]
@@ -23,6 +23,7 @@ _HOW_TO_CALL = (
 )
 # Matches the variable `tools`, not a message's key. Some templates render past calls but never list tools.
 _USES_TOOLS = re.compile(r"""(?<![\w.'"])tools\b""")
+_PROBE = "is this text shown"
 
 # docs/api.md lists these limits.
 _MAX_CALLS = 32768
@@ -64,7 +65,22 @@ def read(chat: pb.Chat) -> Conversation:
     )
 
 
-def render(tokenizer: Any, template: str | None, conversation: Conversation) -> str:
+def needs_parts(tokenizer: Any, template: str | None) -> bool:
+    """Whether a message's text must be a list of parts. Some multimodal templates drop a plain string."""
+    probe = Conversation([{"role": "user", "content": _PROBE}], [], {})
+
+    def shows_text(as_parts: bool) -> bool:
+        try:
+            return _PROBE in render(tokenizer, template, probe, as_parts=as_parts)
+        except RequestError:
+            return False
+
+    return not shows_text(False) and shows_text(True)
+
+
+def render(
+    tokenizer: Any, template: str | None, conversation: Conversation, *, as_parts: bool = False
+) -> str:
     """`template` replaces the tokenizer's own. Raises RequestError."""
     messages, tools, variables = conversation.messages, conversation.tools or None, conversation.variables
     # These names include `chat_template`, which a client must never set.
@@ -74,6 +90,8 @@ def render(tokenizer: Any, template: str | None, conversation: Conversation) -> 
         template = tokenizer.get_chat_template(template, tools)
         if "tool" not in str(template) or (tools and not _USES_TOOLS.search(str(template))):
             messages, tools = _with_tools_as_text(messages, tools), None
+        if as_parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         with _time_limit() if len(messages) > _UNTIMED_MESSAGES else nullcontext():
             text = tokenizer.apply_chat_template(
                 messages,

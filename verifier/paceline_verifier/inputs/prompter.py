@@ -12,7 +12,7 @@ from paceline_verifier.inputs.control_tokens import ControlTokens
 from paceline_verifier.inputs.defaults import read_defaults
 from paceline_verifier.inputs.long_texts import SHORT_BYTES, TextLimit, run_by_size
 from paceline_verifier.inputs.masking import Rendered, mask_typed_tokens
-from paceline_verifier.inputs.template import Literals, read_chat_template
+from paceline_verifier.inputs.template import Literals, read_chat_template, read_processor_template
 from paceline_verifier.outputs.markup import MARKERS
 from paceline_verifier.settings import VerifierSettings
 
@@ -32,6 +32,9 @@ class Prompter:
     def __init__(self, checkpoint: Checkpoint, settings: VerifierSettings) -> None:
         self._tokenizer: Any = checkpoint.tokenizer
         self._template = read_chat_template(settings.chat_template) if settings.chat_template else None
+        if not self._template and not self._tokenizer.chat_template:
+            self._template = read_processor_template(checkpoint.tokenizer_folder)
+        self._as_parts = chat.needs_parts(self._tokenizer, self._template)
         templates = self._template or self._tokenizer.chat_template or {}  # one, or several by name
         self.has_chat_template = bool(templates)
         literals = Literals.of([templates] if isinstance(templates, str) else templates.values())
@@ -96,7 +99,8 @@ class Prompter:
 
     def _render(self, message: pb.Chat, limit: TextLimit) -> Rendered:
         def render(conversation: chat.Conversation) -> str:
-            limit.check_characters(text := chat.render(self._tokenizer, self._template, conversation))
+            text = chat.render(self._tokenizer, self._template, conversation, as_parts=self._as_parts)
+            limit.check_characters(text)
             return text
 
         conversation = chat.read(message)

@@ -1,4 +1,4 @@
-"""Reads chat templates: checks --chat-template at start-up, and lists the strings in a template."""
+"""Reads chat templates: those that the tokenizer does not hold, and the strings in a template."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from paceline_engine.errors import ModelError
-from paceline_verifier.inputs.files import read_text
+from paceline_verifier.inputs.files import read_json, read_text
 
 
 def read_chat_template(given: str) -> str:
@@ -24,6 +24,17 @@ def read_chat_template(given: str) -> str:
         raise ModelError(f"--chat-template, line {error.lineno}: {error.message}") from error
     if "{{" not in template:
         raise ModelError(f"--chat-template {given} is not a Jinja template: it prints nothing with {{{{ }}}}")
+    return template
+
+
+def read_processor_template(folder: Path) -> str | None:
+    """Some multimodal models have their template only in the file of their processor."""
+    path = folder / "chat_template.json"
+    if not path.is_file():
+        return None
+    template = read_json(path).get("chat_template")
+    if not isinstance(template, str):
+        raise ModelError(f"{path} must hold a template under the key chat_template")
     return template
 
 
