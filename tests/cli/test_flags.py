@@ -31,8 +31,8 @@ def started(monkeypatch):
     """Records what the commands would run, in place of running it."""
     calls = []
 
-    def check_pair(target, draft, settings):
-        calls.append((target, draft, settings))
+    def check_pair(target, draft, settings, draft_settings):
+        calls.append((target, draft, settings, draft_settings))
         if draft == "alien":
             raise ModelError("the tokenizers differ")
         return ["a special token is renamed"]
@@ -154,6 +154,8 @@ def test_the_port_variables_that_kubernetes_injects_are_ignored(started, monkeyp
         (["verifier", "m", "--dtype", "int3"], "not one of auto"),
         (["verifier", "m", "--max-model-len", "0"], "at least 1"),
         (["verifier", "m", "--drain-timeout", "nan"], "finite"),
+        (["verifier", "m", "--hf-overrides", "{a: 1}"], "not JSON"),
+        (["verifier", "m", "--hf-overrides", "[1]"], "neither a JSON object nor a readable file"),
         (["proposer"], "MODEL"),
         (["up", "a", "--model", "b"], "one target model"),
         (["up", "m", "-q", "none", "--draft-threads", "1"], "--draft-threads is for the proposer"),
@@ -237,7 +239,30 @@ def test_up_hands_each_service_its_own_flags(started):
 def test_the_check_under_up_runs_no_code_of_an_untrusted_draft(started):
     paceline("up", "m", "--draft", "d", "--trust-remote-code", "--no-draft-trust-remote-code")
     paceline("check", *started.pop().check)
-    assert started == [("m", "d", EngineSettings())]
+    assert started == [("m", "d", EngineSettings(trust_remote_code=True), EngineSettings())]
+
+
+def test_up_allows_pickles_for_both_models(started):
+    services = settings_under_up(started, "up", "m", "--draft", "d", "--load-format", "pt")
+    assert [each.engine.load_format for each in services] == ["pt", "pt"]
+
+
+def test_a_revision_a_tokenizer_and_overrides_describe_one_model_in_its_service_and_in_the_check(started):
+    line = ["up", "m", "--draft", "d", "--revision", "refs/pr/1", "--hf-overrides", '{"a": {"b": null}}']
+    line += ["--draft-tokenizer", "t", "--draft-hf-overrides", '{"c": true}']
+    target = {"revision": "refs/pr/1", "hf_overrides": {"a": {"b": None}}}
+    draft = {"tokenizer": "t", "hf_overrides": {"c": True}}
+    verifier, proposer = settings_under_up(started, *line)
+    assert verifier.engine == EngineSettings(**target, **TARGET_SHARES)
+    assert proposer.engine == EngineSettings(**draft, **DRAFT_SHARES)
+    paceline(*line)
+    paceline("check", *started.pop().check)
+    assert started == [("m", "d", EngineSettings(**target), EngineSettings(**draft))]
+
+
+def test_check_shares_the_download_folder_and_trust_but_not_a_revision(started):
+    paceline("check", "m", "d", "--download-dir", "f", "--trust-remote-code", "--revision", "r")
+    assert started[0][3] == EngineSettings(download_dir="f", trust_remote_code=True)
 
 
 def test_a_vllm_command_line_works_with_one_warning(started):

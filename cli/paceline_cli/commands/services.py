@@ -13,6 +13,7 @@ from paceline_cli.flags.services import (
     DEFAULT_PORTS,
     ENGINE,
     ENGINE_FILES,
+    ENGINE_SHARED,
     GATEWAY,
     GATEWAY_PEERS,
     PROPOSER,
@@ -136,16 +137,20 @@ def proposer(models: tuple[str, ...], **parameters: Any) -> None:
 @click.argument("target")
 @click.argument("drafts", metavar="DRAFT...", nargs=-1, required=True)
 @ENGINE_FILES.options()
+@ENGINE_FILES.options(prefix="draft_", note="The drafts' {}.")
 @startup_errors()
 def check(target: str, drafts: tuple[str, ...], **parameters: Any) -> None:
-    """Say whether DRAFT can draft for TARGET, without loading weights.
+    """Say whether both models can be served and DRAFT can draft for TARGET, without loading weights.
 
-    Exits with 0 if it can, and with 1 and the reason if it cannot.
+    Exits with 0 if so, and otherwise with 1 and the reason. --download-dir and --trust-remote-code apply to
+    all the models. The other flags are the target's, and their --draft- forms the drafts'.
     """
     configure_logging("check")
     from paceline_engine.loading.pairing import check_pair
 
+    settings = EngineSettings(**ENGINE_FILES.given(parameters))
+    for_drafts = EngineSettings(**ENGINE_SHARED.given(parameters) | ENGINE_FILES.given(parameters, "draft_"))
     for draft in drafts:
-        for warning in check_pair(target, draft, EngineSettings(**ENGINE_FILES.given(parameters))):
+        for warning in check_pair(target, draft, settings, for_drafts):
             click.echo(printable(f"Warning: {warning}"), err=True)
         click.echo(printable(f"{draft} is compatible with {target}."))

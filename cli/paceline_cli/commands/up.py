@@ -12,7 +12,15 @@ from paceline_cli.failures import startup_errors
 from paceline_cli.flags import vllm
 from paceline_cli.flags.keys import gateway_settings, listed_keys_option
 from paceline_cli.flags.options import option
-from paceline_cli.flags.services import DEFAULT_PORTS, ENGINE, ENGINE_FILES, GATEWAY, SERVER, VERIFIER
+from paceline_cli.flags.services import (
+    DEFAULT_PORTS,
+    ENGINE,
+    ENGINE_FILES,
+    ENGINE_SHARED,
+    GATEWAY,
+    SERVER,
+    VERIFIER,
+)
 from paceline_cli.launch.local_stack import StackPlan, run_stack
 from paceline_cli.launch.supervisor import supervise
 from paceline_engine.settings import EngineSettings
@@ -59,8 +67,8 @@ def up(**parameters: Any) -> None:
     for SmolLM2-1.7B-Instruct. With a MODEL and no --draft, there is no proposer.
 
     --host and the ports are the gateway's; the other two services get free loopback ports. Model flags are
-    the verifier's, and their --draft- forms the proposer's. --download-dir, --trust-remote-code and
-    --enforce-eager apply to both.
+    the verifier's, and their --draft- forms the proposer's. --download-dir, --load-format,
+    --trust-remote-code and --enforce-eager apply to both.
     """
     vllm.warn_of_ignored(parameters)
     plan = _plan(parameters)
@@ -84,14 +92,13 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
     proposer, check = [], []
     if drafts:
         engine.setdefault("kv_cache_share", _VERIFIER_KV_SHARE)
-        shared = ENGINE_FILES.given(parameters) | ENGINE.only("enforce_eager").given(parameters)
+        shared = ENGINE_SHARED.given(parameters)
         draft_engine = {"kv_cache_share": _PROPOSER_KV_SHARE} | shared | draft_engine
         ranks = verifier.get("tensor_parallel_size", 1) * verifier.get("pipeline_parallel_size", 1)
         _divide_gpu(engine, draft_engine, ranks)
         proposer = [*ENGINE.arguments(draft_engine), "--", *drafts]
-        # The check reads both models with one setting, so it runs their code only if both are trusted.
-        trusted = engine.get("trust_remote_code") and draft_engine.get("trust_remote_code")
-        check = [*ENGINE_FILES.arguments(engine | {"trust_remote_code": trusted}), "--", target, *drafts]
+        files = [*ENGINE_FILES.arguments(engine), *ENGINE_FILES.arguments(draft_engine, "draft_")]
+        check = [*files, "--", target, *drafts]
     elif unused := [flag.spelling("draft_") for flag in ENGINE.flags if flag.field in draft_engine]:
         raise click.UsageError(f"{unused[0]} is for the proposer, and there is none without --draft MODEL")
     return StackPlan(

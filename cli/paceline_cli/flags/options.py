@@ -1,13 +1,16 @@
 """How every flag is parsed: its PACELINE_* variable, and the value types."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from paceline_services.files import decode_text
 from paceline_services.network.addresses import split_address
 
 VARIABLE_PREFIX = "PACELINE_"
@@ -71,6 +74,22 @@ def duration(text: str) -> float:
 def share(text: str) -> float:
     if not 0 < (value := float(text)) <= 1:
         raise ValueError(f"{text!r} is not above 0 and at most 1")
+    return value
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """JSON, or the name of a file that holds it."""
+    inline = text.lstrip().startswith("{")
+    try:
+        value = json.loads(text if inline else decode_text(Path(text).read_bytes()))
+    except OSError as error:
+        raise ValueError(
+            f"{text!r} is neither a JSON object nor a readable file: {error.strerror}"
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{'this' if inline else repr(text)} is not JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{text!r} must hold a JSON object")
     return value
 
 

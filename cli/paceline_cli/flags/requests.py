@@ -1,29 +1,10 @@
 """The flags that `generate` and `chat` share, and the client's options that they become."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, cast
 
 from paceline import Options
-from paceline_cli.flags.options import F, option
-from paceline_services.files import decode_text
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    """JSON, or the name of a file that holds it."""
-    inline = text.lstrip().startswith("{")
-    try:
-        value = json.loads(text if inline else decode_text(Path(text).read_bytes()))
-    except OSError as error:
-        raise ValueError(
-            f"{text!r} is neither a JSON object nor a readable file: {error.strerror}"
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{'this' if inline else repr(text)} is not JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{text!r} must hold a JSON object")
-    return value
+from paceline_cli.flags.options import F, json_object, option
 
 
 def _bias(text: str) -> tuple[int, float]:
@@ -51,12 +32,10 @@ _FLAGS = (
     option("--stop-token-id", "stop_token_ids", type=int, multiple=True, help="End at this. Repeatable."),
     option("--ignore-eos", is_flag=True, help="Go on past the model's end-of-text token."),
     option("--json-object", is_flag=True, help="Answer with a JSON object."),
-    option("--json-schema", type=_json_object, metavar="JSON|FILE", help="Answer with JSON that fits this."),
+    option("--json-schema", type=json_object, metavar="JSON|FILE", help="Answer with JSON that fits this."),
     option("--regex", help="Answer with text that this matches."),
     option("--choice", multiple=True, help="Answer with one of these texts. Repeatable."),
-    option(
-        "--chat-template-kwargs", type=_json_object, metavar="JSON|FILE", help="The template's variables."
-    ),
+    option("--chat-template-kwargs", type=json_object, metavar="JSON|FILE", help="The template's variables."),
     option(
         "--speculation/--no-speculation", default=True, help="Use drafts. The text is the same either way."
     ),

@@ -1,13 +1,14 @@
 """The services' flags. To offer a new setting, add its field to the dataclass and one line here."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args, get_type_hints
 
 import click
 
-from paceline_cli.flags.options import F, address, duration, one_of, option, seconds, share, size
+from paceline_cli.flags.options import F, address, duration, json_object, one_of, option, seconds, share, size
 from paceline_cli.flags.vllm import DTYPE_ALIASES, QUANTIZATION_ALIASES
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.access.keys import secret
@@ -82,16 +83,18 @@ class FlagGroup:
         values = {flag.field: parameters.get(prefix + flag.field) for flag in self.flags}
         return {field: value for field, value in values.items() if value is not None and value != ()}
 
-    def arguments(self, values: Mapping[str, Any]) -> list[str]:
+    def arguments(self, values: Mapping[str, Any], prefix: str = "") -> list[str]:
         """The command line that `given` would read back as `values`."""
         arguments = []
         for flag in self.flags:
             if (value := values.get(flag.field)) is None:
                 continue
             if flag.type is bool:
-                arguments.append(flag.spelling("" if value else "no_"))
+                arguments.append(flag.spelling(prefix if value else f"no_{prefix}"))
+            elif flag.type is json_object:
+                arguments.append(f"{flag.spelling(prefix)}={json.dumps(value)}")
             else:
-                arguments += [f"{flag.spelling()}={item}" for item in (value if flag.each else [value])]
+                arguments += [f"{flag.spelling(prefix)}={item}" for item in (value if flag.each else [value])]
         return arguments
 
 
@@ -168,12 +171,17 @@ ENGINE = FlagGroup(
     Flag("max_num_batched_tokens", size, "N", "The most tokens in one step."),
     Flag("enable_prefix_caching", bool, None, "Reuse the KV pages of repeated prefixes; on by default."),
     Flag("download_dir", str, "FOLDER", "Where models are downloaded; else the Hugging Face cache."),
-    _choice_flag("load_format", "pt allows pickle weights."),
+    _choice_flag("load_format", "pt also allows pickle weights."),
     Flag("trust_remote_code", bool, None, "Run Python code that comes with a model."),
+    Flag("revision", str, "REVISION", "The model's branch, tag or commit on the Hub, as in MODEL@REVISION."),
+    Flag("tokenizer", str, "NAME", "A model or folder whose tokenizer and chat template to use instead."),
+    Flag("hf_overrides", json_object, "JSON|FILE", "Changes to the fields of the model's config.json."),
 )
 
 # The flags that matter where only a model's configuration and tokenizer are read.
-ENGINE_FILES = ENGINE.only("download_dir", "trust_remote_code")
+ENGINE_FILES = ENGINE.only("download_dir", "trust_remote_code", "revision", "tokenizer", "hf_overrides")
+# The flags that a command with a target and drafts applies to the drafts too. The rest describe one model.
+ENGINE_SHARED = ENGINE.only("download_dir", "trust_remote_code", "load_format", "enforce_eager")
 
 VERIFIER = FlagGroup(
     VerifierSettings,
