@@ -73,7 +73,8 @@ class Checkpoint:
                 damaged = filter(_damaged, self._parsed_files())
                 what = next((f"file {self._shown(path)}" for path in damaged), what)
             hint = " (pass --trust-remote-code to allow it)" if "trust_remote_code" in str(error) else ""
-            raise ModelError(f"cannot read the {what} of {self.name}: {error}{hint}") from error
+            cause = f"unknown or missing name {error}" if isinstance(error, KeyError) else error
+            raise ModelError(f"cannot read the {what} of {self.name}: {cause}{hint}") from error
 
     @cached_property
     def config_fields(self) -> dict[str, Any]:

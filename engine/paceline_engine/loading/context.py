@@ -5,6 +5,7 @@ cannot: a batch mixes lengths, and cached keys would go stale. So it keeps the s
 """
 
 import logging
+import math
 from typing import Any
 
 from torch import nn
@@ -71,6 +72,8 @@ def _ropes(config: Any) -> dict[str | None, dict[str, Any]]:
 def _limits(config: Any, rope: dict[str, Any]) -> tuple[int, int]:
     """The default context, and the longest."""
     stated, kind, factor = config.max_position_embeddings, rope.get("rope_type"), rope.get("factor") or 1
+    if not isinstance(factor, int | float) or not 0 < factor < math.inf:
+        raise ModelError(f"its RoPE factor must be a number above 0, not {factor!r}")
     if kind == "longrope":
         original = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
         return original, max(stated, int(original * factor))

@@ -64,3 +64,14 @@ def test_an_override_that_cannot_take_effect_is_refused(folder):
     assert "with --hf-overrides" in refusal(folder, hf_overrides={"hidden_size": "wide"})
     edit_config(folder, model_type="mistral3", text_config={"sliding_window": 9})
     assert "keeps in its text_config" in refusal(folder, hf_overrides={"sliding_window": 3})
+
+
+@pytest.mark.parametrize(
+    ("rope", "message"),
+    [
+        ({"rope_type": "Linear"}, "unknown or missing name 'Linear'"),
+        ({"factor": float("nan")}, "RoPE factor must be a number above 0, not nan"),
+    ],
+)
+def test_a_mistyped_rope_setting_is_named(tiny, rope, message):
+    assert message in refusal(tiny(), hf_overrides={"rope_scaling": LINEAR | rope})
