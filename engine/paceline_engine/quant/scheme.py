@@ -1,7 +1,7 @@
 """What a checkpoint format implements, and the readers and bit layouts that formats share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar
@@ -91,6 +91,19 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class Width:
+    """What decides how much memory a quantised matrix takes once it is loaded."""
+
+    kind: QuantFormat
+    group_size: int = 128  # the inputs that share a scale
+    scale_bits: int = 32  # of the narrowest float that is sure to hold its scales exactly
+
+    def bits(self, *, float32_scales: bool) -> float:
+        """For each weight. The CPU's kernels keep every scale in 32 bits; other backends narrow them."""
+        return BITS[self.kind] + (32 if float32_scales else self.scale_bits) / self.group_size
+
+
+@dataclass(frozen=True)
 class Scheme(ABC):
     """How a checkpoint stores its quantised matrices. `prefix` is a module's name in the files."""
 
@@ -101,6 +114,10 @@ class Scheme(ABC):
     def bits(self) -> int:
         return BITS[self.kind]
 
+    def width(self, module: str) -> Width | None:
+        """Going by the config alone, to estimate memory. None if the module is not quantised."""
+        return Width(self.kind)
+
     @abstractmethod
     def holds(self, tensors: Mapping[str, torch.Tensor], prefix: str) -> bool:
         """Whether this module is quantised, going by its tensors and not by the config's lists."""
@@ -110,13 +127,29 @@ class Scheme(ABC):
         """The result may share the files' memory. Raises ModelError, naming the tensor at fault."""
 
 
+def read_first(readers: Iterable[Callable[[Stored], QuantizedWeight]], stored: Stored) -> QuantizedWeight:
+    """With the first reader that the tensors fit. If they fit none, raises the first one's error."""
+    errors = []
+    for read in readers:
+        try:
+            return read(stored)
+        except ModelError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def unwrapped(name: str) -> str:
+    """A name from a multimodal model's config, as it would be if the language model stood alone."""
+    return name.replace("language_model.", "")
+
+
 def words(count: int, bits: int) -> int:
     """How many int32 hold this many codes."""
     return ceil(count * bits / 32)
 
 
 def unpacked(packed: torch.Tensor, bits: int, count: int) -> torch.Tensor:
-    """uint8 [rows, count], from rows of int32 that hold their first code in their lowest bits."""
+    """uint8 [rows, count], from rows of int32 or of bytes that hold their first code in their lowest bits."""
     codes = packed.flatten().contiguous().view(torch.uint8).view(len(packed), -1)
     if bits == 4:
         codes = torch.stack((codes & 15, codes >> 4), dim=2).flatten(1)

@@ -1,0 +1,60 @@
+"""NVFP4 and the MX formats: tiny floats, with a one-byte scale for every few consecutive inputs.
+
+The tools name these tensors differently, but agree on their layout.
+"""
+
+from math import ceil
+
+import torch
+
+from paceline_engine.quant.scheme import Stored, Width, unpacked
+from paceline_engine.quant.weight import QuantizedWeight
+
+NVFP4 = Width("fp4", 16)  # an E4M3 scale times the matrix's global scale needs a float32
+MXFP4 = Width("fp4", 32, scale_bits=16)  # bfloat16 holds every E8M0 scale
+MXFP8 = Width("fp8", 32, scale_bits=16)
+
+_E8M0_NAN = 0xFF
+_E8M0_VALUES = torch.tensor([2.0 ** (exponent - 127) for exponent in range(_E8M0_NAN)], dtype=torch.float32)
+
+
+def read_nvfp4(
+    stored: Stored, codes: str, global_scale: str, group_size: int, *, divides: bool
+) -> QuantizedWeight:
+    """`codes` and `global_scale` name tensors. The global scale multiplies or divides each group's."""
+    values, block = _fp4_codes(stored, codes), (1, group_size)
+    stored.take("weight_scale", dtype=torch.float8_e4m3fn)
+    scales, _ = stored.scales("weight_scale", [block])
+    factor, _ = stored.scales(global_scale, [(stored.outputs, stored.inputs)])
+    scales = scales / factor if divides else scales * factor
+    if not scales.isfinite().all():
+        raise stored.fault(global_scale, f"is {float(factor[0]):g}, which gives scales that are not finite")
+    return QuantizedWeight("fp4", values, scales, stored.groups(block))
+
+
+def read_mxfp4(stored: Stored, codes: str) -> QuantizedWeight:
+    values = _fp4_codes(stored, codes)
+    return QuantizedWeight("fp4", values, _mx_scales(stored), stored.groups((1, MXFP4.group_size)))
+
+
+def read_mxfp8(stored: Stored) -> QuantizedWeight:
+    values = stored.fp8_codes()
+    return QuantizedWeight("fp8", values, _mx_scales(stored), stored.groups((1, MXFP8.group_size)))
+
+
+def e8m0_values(stored: Stored, leaf: str, exponents: torch.Tensor) -> torch.Tensor:
+    """The float32 powers of two for these bytes, which come from the tensor named `leaf`."""
+    if exponents.max() == _E8M0_NAN:
+        raise stored.fault(leaf, "holds values that are not finite")
+    return _E8M0_VALUES[exponents.int()]
+
+
+def _fp4_codes(stored: Stored, leaf: str) -> torch.Tensor:
+    """A byte holds two neighbouring inputs, the first in its low half."""
+    packed = stored.take(leaf, (stored.outputs, ceil(stored.inputs / 2)), dtype=torch.uint8)
+    return unpacked(packed, 4, stored.inputs)
+
+
+def _mx_scales(stored: Stored) -> torch.Tensor:
+    exponents = stored.take("weight_scale", stored.grid((1, MXFP4.group_size)), dtype=torch.uint8)
+    return e8m0_values(stored, "weight_scale", exponents)
