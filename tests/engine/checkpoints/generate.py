@@ -2,7 +2,7 @@
 
 The tools are no dependency of the project. In an environment of their own, from the repository's root:
 
-    pip install gptqmodel==7.7.0 auto-round==0.16.1 compressed-tensors==0.21.0
+    pip install gptqmodel==7.7.0 auto-round==0.16.1 compressed-tensors==0.21.0 nvidia-modelopt==0.49.0
     python -m tests.engine.checkpoints.generate [NAME ...]
 
 compressed-tensors has since dropped act-order, so llama-compressed-act-order is made only when it is named,
@@ -11,6 +11,7 @@ and needs compressed-tensors==0.14.0.1.
 
 import argparse
 import contextlib
+import copy
 import json
 import os
 import shutil
@@ -163,7 +164,8 @@ def compressed_tensors(original, folder, groups, ignore=()):
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
     model = module_tree(tensors_in(original))
-    groups = {f"group_{index}": group for index, group in enumerate(groups)}
+    if not isinstance(groups, dict):  # a dict has the targets of the tool's own presets
+        groups = {f"group_{index}": group for index, group in enumerate(groups)}
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignore]))
     linears = {name: each for name, each in model.named_modules() if hasattr(each, "weight_scale")}
     for linear in linears.values():
@@ -175,10 +177,71 @@ def compressed_tensors(original, folder, groups, ignore=()):
     )
     shutil.copy(original / "config.json", folder)
     compressor.update_config(str(folder))
+    nvfp4 = {
+        name: unrounded_nvfp4(each) for name, each in linears.items() if hasattr(each, "weight_global_scale")
+    }
     for linear in linears.values():
         linear.weight_scale.data = linear.weight_scale.data.float()
     compressor.decompress_model(model)
-    return {name: linear.weight.data for name, linear in linears.items()}
+    for name, weight in nvfp4.items():
+        assert torch.equal(weight.bfloat16(), linears[name].weight.data)
+    return {name: linear.weight.data.float() for name, linear in linears.items()} | nvfp4
+
+
+def unrounded_nvfp4(linear):
+    """The tool's own steps, in float32: its decompressor always rounds 4-bit floats to bfloat16."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    values = unpack_fp4_from_uint8(
+        linear.weight_packed, linear.out_features, linear.in_features, torch.float32
+    )
+    args, scales = linear.quantization_scheme.weights, linear.weight_scale.float()
+    return dequantize(values, scales, args=args, global_scale=linear.weight_global_scale)
+
+
+def nvidia_modelopt(original, folder, preset, modules=()):
+    """`modules` has pairs of a wildcard and what its weights get instead: a quantiser, or None for none."""
+    from modelopt.torch import quantization
+    from modelopt.torch.export import export_hf_checkpoint
+    from transformers import AutoModelForCausalLM
+
+    config = copy.deepcopy(getattr(quantization, preset))
+    config["quant_cfg"] += quantization.FP8_KV_CFG["quant_cfg"]
+    for wildcard, quantiser in modules:
+        setting = {"cfg": quantiser} if quantiser else {"enable": False}
+        config["quant_cfg"] += [
+            {"quantizer_name": f"{wildcard}.weight_quantizer"} | setting,
+            {"quantizer_name": f"{wildcard}.input_quantizer", "enable": False},
+        ]
+    model = AutoModelForCausalLM.from_pretrained(original)
+    samples = torch.randint(256, (4, 128), generator=torch.Generator().manual_seed(0))
+    quantization.quantize(model, config, lambda calibrated: calibrated(samples))
+    export_hf_checkpoint(model, export_dir=folder)
+    modules = modules_with("weight_scale", tensors_in(folder))
+    return {prefix: modelopt_weight(parts) for prefix, parts in modules.items()}
+
+
+def modelopt_weight(parts):
+    from modelopt.torch.quantization import qtensor
+
+    codes, scales = parts["weight"], parts["weight_scale"]
+    packed = codes.dtype == torch.uint8
+    shape = torch.Size([len(codes), codes.shape[1] * (2 if packed else 1)])
+    if "weight_scale_2" in parts:
+        kind = qtensor.NVFP4QTensor
+        options = {"double_scale": parts["weight_scale_2"], "block_sizes": {-1: shape[1] // scales.shape[1]}}
+    elif scales.dtype == torch.uint8:
+        kind, options = qtensor.MXFP4QTensor if packed else qtensor.MXFP8QTensor, {"block_sizes": {-1: 32}}
+    elif scales.ndim == 4:
+        scales = scales.squeeze(1, 3)
+        kind, options = (
+            qtensor.FP8QTensor,
+            {"block_sizes": dict.fromkeys((-1, -2), len(codes) // len(scales))},
+        )
+    else:
+        kind, scales, options = qtensor.FP8QTensor, scales.view(-1, 1), {}
+    return kind(shape, torch.float32, codes).dequantize(scale=scales, **options)
 
 
 def module_tree(tensors):
@@ -200,7 +263,7 @@ def module_tree(tensors):
 
 def observe(linear):
     """Sets scales from the least and greatest weights, which llm-compressor does for compressed-tensors."""
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     args, weight, shape = linear.quantization_scheme.weights, linear.weight.data, linear.weight_scale.shape
     if hasattr(linear, "weight_g_idx"):
@@ -212,7 +275,14 @@ def observe(linear):
     least, greatest = (
         torch.stack([end(block) for block in blocks]).view(shape) for end in (torch.min, torch.max)
     )
-    linear.weight_scale.data, linear.weight_zero_point.data = calculate_qparams(least, greatest, args)
+    global_scale = None
+    if hasattr(linear, "weight_global_scale"):
+        global_scale = linear.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
+    if hasattr(linear, "input_global_scale"):
+        linear.input_global_scale.data.fill_(100)
+    linear.weight_scale.data, linear.weight_zero_point.data = calculate_qparams(
+        least, greatest, args, global_scale
+    )
 
 
 def group(target, bits, strategy, *, activations=False, **weights):
@@ -238,6 +308,23 @@ MIXED_COMPRESSED = [
     group("model.layers.1.self_attn.o_proj", 4, "channel", activations=True),
     fp8_group("model.layers.0.mlp.down_proj", strategy="block", block_structure=[48, 64]),
 ]
+E2M1, E4M3, E8M0 = (2, 1), (4, 3), (8, 0)
+
+
+def microscaled(codes, size, scales):
+    return {"num_bits": codes, "block_sizes": {-1: size, "type": "dynamic", "scale_bits": scales}}
+
+
+MIXED_MODELOPT = [
+    ("*0.self_attn.[qkv]_proj", {"num_bits": E4M3, "axis": None}),
+    ("*0.self_attn.o_proj", {"num_bits": E4M3, "axis": 0}),
+    ("*0.mlp.down_proj", {"num_bits": E4M3, "block_sizes": {-1: 32, -2: 32}}),
+    ("*1.self_attn.[qkv]_proj", microscaled(E2M1, 32, E8M0)),
+    ("*1.self_attn.o_proj", None),
+    ("*1.mlp.down_proj", microscaled(E4M3, 32, E8M0)),
+    ("lm_head", microscaled(E2M1, 16, E4M3)),
+]
+SMALL_MOE = QWEN3_MOE | {"moe_intermediate_size": 32}
 OLD_TOOL = "llama-compressed-act-order"
 # name: the original, the tool, and the tool's settings
 RECIPES = {
@@ -288,6 +375,22 @@ RECIPES = {
         compressed_tensors,
         {"groups": [fp8_group("Linear", strategy="channel")], "ignore": ["re:.*mlp.gate$"]},
     ),
+    "qwen3-moe-compressed-nvfp4": (
+        SMALL_MOE | BF16,
+        compressed_tensors,
+        {"groups": {"NVFP4": ["Linear"]}, "ignore": ["re:.*mlp.gate$"]},
+    ),
+    "llama-compressed-mxfp4": (NARROW | BF16, compressed_tensors, {"groups": {"MXFP4A16": ["Linear"]}}),
+    "qwen3-moe-modelopt-nvfp4": (
+        SMALL_MOE | BF16,
+        nvidia_modelopt,
+        {"preset": "NVFP4_DEFAULT_CFG", "modules": [("*1.self_attn.o_proj", None)]},
+    ),
+    "llama-modelopt-mixed": (
+        NARROW | BF16,
+        nvidia_modelopt,
+        {"preset": "NVFP4_DEFAULT_CFG", "modules": MIXED_MODELOPT},
+    ),
 }
 
 
@@ -304,10 +407,12 @@ def generate(name, scratch):
             error = (weights[prefix] - before[f"{prefix}.weight"]).norm() / weights[prefix].norm()
             assert error < 0.2, f"{prefix} of {name} is far from the weight that was quantised"
     for module, weight in embeddings().items():
-        assert torch.equal(tensors.pop(f"{module}.weight").half(), weight)
+        if module not in weights:
+            assert torch.equal(tensors.pop(f"{module}.weight").half(), weight)
     kept.mkdir(exist_ok=True)
     save_file(tensors, kept / "model.safetensors", {"format": "pt"})
-    shutil.copy(written / "config.json", kept)
+    for path in (written / "config.json", *written.glob("hf_quant_config.json")):
+        shutil.copy(path, kept)
     package = tool.__name__.removesuffix("_fp8").replace("_", "-")
     modules = {
         prefix: f"{len(each)} {each.shape[1]} {digest(each.detach())}"

@@ -32,13 +32,17 @@ FORMS = {
     "llama-compressed-act-order": ("compressed-tensors", 4),
     "llama-compressed-fp8": ("compressed-tensors", 8),
     "llama-compressed-mixed": ("compressed-tensors", 4),
+    "llama-compressed-mxfp4": ("compressed-tensors", 4),
     "llama-fp8": ("fp8", 8),
     "llama-gptq": ("gptq", 4),
     "llama-gptq-mixed": ("gptq", 4),
     "llama-gptq-v2-int8": ("gptq", 8),
+    "llama-modelopt-mixed": ("modelopt", 4),
     "mixtral-awq": ("awq", 4),
     "mixtral-gptq": ("gptq", 4),
     "qwen3-moe-compressed-fp8": ("compressed-tensors", 8),
+    "qwen3-moe-compressed-nvfp4": ("compressed-tensors", 4),
+    "qwen3-moe-modelopt-nvfp4": ("modelopt", 4),
 }
 
 
@@ -223,6 +227,8 @@ def test_plain_weights_have_no_scheme(settings):
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+MXFP4 = "mxfp4-pack-quantized"
 ONLINE = {"config_groups": {"u": {"type": "hadamard", "apply": [{"location": "input"}]}}}
 BAD_TARGET = {"only": {"targets": ["re:("], "weights": {}}}
 
@@ -254,7 +260,23 @@ BAD_TARGET = {"only": {"targets": ["re:("], "weights": {}}}
         (compressed(transform_config=ONLINE), "location = 'input'"),
         (compressed(config_groups=BAD_TARGET), "'(', which is not a pattern"),
         (compressed({"num_bits": 2}), "num_bits = 2"),
-        (compressed({"type": "float"}), "4-bit or asymmetric float"),
+        (compressed({"type": "float"}), "format = 'pack-quantized' and 4-bit float weights"),
+        (compressed({"type": "float", "num_bits": 8, "symmetric": False}), "asymmetric float"),
+        (
+            compressed({"type": "float", "group_size": 64}, format=MXFP4),
+            "64, which is neither NVFP4 nor MXFP4",
+        ),
+        (compressed({"type": "float", "actorder": "group"}, format=MXFP4), "float weights in act-order"),
+        (compressed({"type": "float", "num_bits": 8}, format="mxfp8-quantized"), "'mxfp8-quantized'"),
+        (compressed(ignore=["re:("]), "its ignore has the target '('"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "quant_algo = 'NVFP4_AWQ', which is not supported"),
+        (
+            MODELOPT | {"quantized_layers": {Q: {"quant_algo": "W4A8_AWQ"}}},
+            f"{Q} has quant_algo = 'W4A8_AWQ'",
+        ),
+        (MODELOPT | {"quant_algo": 4}, "quant_algo = 4"),
+        (MODELOPT | {"group_size": -16}, "group_size = -16"),
+        (MODELOPT | {"ignore": "lm_head"}, "ignore = 'lm_head'"),
         (compressed({"strategy": "tensor_group"}), "strategy = 'tensor_group'"),
         (compressed({"strategy": "block"}), "'block', but no size"),
     ],

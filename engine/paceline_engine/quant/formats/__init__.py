@@ -14,8 +14,8 @@ from paceline_engine.discovery import modules_in
 from paceline_engine.errors import ModelError
 from paceline_engine.quant.scheme import Scheme
 
-# Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
-_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Where AutoGPTQ, AutoAWQ and ModelOpt kept their settings before config.json had a place for them.
+_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 # Such weights are right only for inputs that are rotated as the model runs.
 _ROTATIONS = ("rotation", "rotation_config", "hadamard_config", "spinquant_config")
 
@@ -28,6 +28,8 @@ def scheme_of(config: PreTrainedConfig, folder: Path) -> Scheme | None:
     source, settings, method = found
     if not isinstance(settings, dict):
         raise ModelError(f"its {source} is not a JSON object")
+    if "quant_algo" in settings:  # only ModelOpt has this key, and its older versions name no method
+        method = "modelopt"
     method = settings.get("quant_method", method)
     if method is None:
         raise ModelError(f"its {source} has no quant_method")
