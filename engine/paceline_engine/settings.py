@@ -15,9 +15,9 @@ class EngineSettings:
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     threads: int | None = None
     # "auto" leaves a target as it is, and makes a draft int8 where the CPU's kernels run.
-    # The last three convert nothing: the checkpoint must already be in that format.
+    # The last five convert nothing: the checkpoint must already be in that format.
     quantization: Literal[
-        "auto", "none", "int8", "int4", "fp8", "fp4", "gptq", "awq", "compressed-tensors"
+        "auto", "none", "int8", "int4", "fp8", "fp4", "gptq", "awq", "compressed-tensors", "modelopt", "mxfp4"
     ] = "auto"
     kv_cache_dtype: Literal["auto", "float32", "float16", "fp8"] = "auto"
     kv_cache_memory_bytes: int | None = None

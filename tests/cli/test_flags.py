@@ -120,6 +120,7 @@ def test_flags_take_underscores_variables_and_vllms_spellings(started):
         ("kv_cache_dtype", "fp8_e4m3", "fp8"),
         ("quantization", "gptq_marlin", "gptq"),
         ("quantization", "awq_marlin", "awq"),
+        ("quantization", "modelopt_fp4", "modelopt"),
     ],
 )
 def test_a_value_may_have_vllms_name_for_it(started, field, alias, name):

@@ -28,7 +28,14 @@ DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "fp8_e4m3": "fp8",
 }
-QUANTIZATION_ALIASES = {"gptq_marlin": "gptq", "awq_marlin": "awq", "fp8_e4m3": "fp8"}
+QUANTIZATION_ALIASES = {
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+    "fp8_e4m3": "fp8",
+    "modelopt_fp4": "modelopt",
+    "modelopt_fp8": "modelopt",
+    "modelopt_mixed": "modelopt",
+}
 
 
 def model_option(command: F) -> F:

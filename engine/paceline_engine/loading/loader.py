@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import json
 import logging
 from dataclasses import dataclass
 from importlib import import_module
@@ -20,7 +21,7 @@ from paceline_engine.devices import choose_device, make_current, memory_budget
 from paceline_engine.errors import BackendFailed, ModelError
 from paceline_engine.loading import weight_estimate
 from paceline_engine.loading.checkpoint import Checkpoint
-from paceline_engine.loading.context import context_length
+from paceline_engine.loading.context import context_length, frequency_length
 from paceline_engine.loading.precision import Precision
 from paceline_engine.loading.skeleton import skeleton_of
 from paceline_engine.loading.weights import read_model
@@ -178,11 +179,14 @@ def _check_agreement(checkpoint: Checkpoint, settings: EngineSettings, backend: 
     # On GPUs, the ranks capture and check the same steps together.
     steps = (settings.enforce_eager, settings.max_num_batched_tokens) if backend.name == "cuda" else ()
     flags = *precision, *steps, group.parallel.tp_size, backend.device.type, backend.name
-    digest = hashlib.sha256((checkpoint.folder / "config.json").read_bytes() + repr(flags).encode()).digest()
+    rope = frequency_length(checkpoint.config.get_text_config(), settings.max_model_len)
+    digest = hashlib.sha256(
+        json.dumps([checkpoint.config_fields, rope, flags], sort_keys=True).encode()
+    ).digest()
     mine = int.from_bytes(digest[:7])
     if group.all_reduce_min(mine, -mine) != [mine, -mine]:
         raise ModelError(
             "the ranks differ in their model, --device, --dtype, --quantization, "
-            "--kv-cache-dtype, -tp, --backend or kernels, or on GPUs in --enforce-eager or "
-            "--max-num-batched-tokens"
+            "--kv-cache-dtype, --hf-overrides, -tp, --backend or kernels, with scaled RoPE in "
+            "--max-model-len, or on GPUs in --enforce-eager or --max-num-batched-tokens"
         )

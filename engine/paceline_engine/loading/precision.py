@@ -12,7 +12,6 @@ from paceline_engine.quant.weight import GROUP_SIZES, QuantFormat
 from paceline_engine.settings import EngineSettings
 
 _KV_DTYPES = {"float32": torch.float32, "float16": torch.float16, "fp8": torch.float8_e4m3fn}
-_SCALE_BITS = 0.25  # for each weight, in groups of 128
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,10 @@ class Precision:
         bits = 8 * dtype.itemsize if isinstance(dtype, torch.dtype) else 16
         return cls(scheme, online_format, bits, settings.kv_cache_dtype)
 
-    @property
-    def quantized_bits(self) -> float | None:
-        return self.scheme.bits + _SCALE_BITS if self.scheme else None
+    def quantized_bits(self, projection: str, *, float32_scales: bool) -> float | None:
+        """For each weight, with its share of the scales. None unless the checkpoint has it quantised."""
+        width = self.scheme.width(projection.replace(".mlps.", ".")) if self.scheme else None
+        return width.bits(float32_scales=float32_scales) if width else None
 
     def kv_dtype(self, weights: torch.dtype, device: torch.device) -> torch.dtype:
         # On the CPU, fp16 is as fast as bf16, with a tenth of the error in logprobs.

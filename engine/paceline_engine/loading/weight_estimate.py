@@ -1,5 +1,6 @@
 """How much memory a model's weights will take, known before any is fetched."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,13 +18,13 @@ def weight_bytes(
     stored_bits: float,
     online_format: QuantFormat | None,
     *,
-    quantized_bits: float | None,
+    quantized_bits: Callable[[str], float | None],
     on_cpu: bool,
 ) -> int:
     """Of one rank's share. An embedding that shares the head's weights is counted once."""
     head, total = skeleton.get_output_embeddings(), 0.0
     for name, projection in modules_of(skeleton, Projection):
-        bits = stored_bits if projection is head else quantized_bits or stored_bits
+        bits = stored_bits if projection is head else quantized_bits(name) or stored_bits
         total += projection.estimated_bytes(
             online_format and online_format_of(name, projection is head, online_format), bits
         )
@@ -41,7 +42,8 @@ def check_fit(skeleton: Any, precision: Precision, memory: MemoryBudget, backend
     on_cpu = backend.device.type == "cpu"
     widened = on_cpu and not backend.has_kernels  # torch keeps dense weights in fp32, whatever their type
     stored_bits = 32 if widened else precision.stored_bits
-    quantized_bits, online_format, free = precision.quantized_bits, precision.online_format, memory.free_bytes
+    online_format, free = precision.online_format, memory.free_bytes
+    quantized_bits = partial(precision.quantized_bits, float32_scales=on_cpu and backend.has_kernels)
     estimate = partial(weight_bytes, skeleton, quantized_bits=quantized_bits, on_cpu=on_cpu)
     needed = estimate(stored_bits, online_format)
     if needed <= free:
@@ -51,7 +53,7 @@ def check_fit(skeleton: Any, precision: Precision, memory: MemoryBudget, backend
     narrowable = stored_bits == 32 and not widened
     if narrowable and (halved := estimate(16, online_format)) <= free:
         remedies.append(f"--dtype bfloat16 ({_gigabytes(halved)})")
-    for kind in () if quantized_bits else ("int8", "int4"):
+    for kind in () if precision.scheme else ("int8", "int4"):
         if (smaller := estimate(stored_bits, kind)) < free:
             remedies.append(f"--quantization {kind} ({_gigabytes(smaller)})")
     if memory.flag:

@@ -63,7 +63,6 @@ class CudaBackend(Backend):
             for projections in stacks_of(decoder) if decoder else ():
                 with suppress(Unstackable):
                     self._stack(projections)
-            _pin_rotary_frequencies(model)
             self.modules = modules = TransformersForward(model, self, dtype)
             modules.weight_bytes += self._matrix_bytes
             self._fused = decoder is not None
@@ -195,13 +194,3 @@ def _summary(error: Exception) -> str:
         return "a layer's experts are quantised in different ways"
     text = str(error).strip().rpartition("\n")[2]
     return text if isinstance(error, self_check.Mismatch) else f"{type(error).__name__}: {text}"
-
-
-def _pin_rotary_frequencies(model: nn.Module) -> None:
-    """Dynamic RoPE and LongRoPE read the positions back in each step, to see whether to switch frequencies.
-
-    No graph can do that, and `context_length` ends the context before any switch.
-    """
-    for module in model.modules():
-        if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
-            module.rope_type = "default"  # type: ignore[assignment]
