@@ -15,6 +15,8 @@ from paceline_engine.models.families import has_mixers
 from paceline_engine.models.projections import insert_placeholders
 from paceline_engine.settings import EngineSettings
 
+_UNLISTED = "is not among the families whose drafts can be verified with that"
+
 
 def skeleton_of(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedModel:
     """Built on the meta device, from the config alone. Raises ModelError."""
@@ -49,15 +51,12 @@ def _check_config(config: PreTrainedConfig) -> None:
         raise ModelError("it is an encoder-decoder model; only decoder-only language models can be served")
     kinds = getattr(config.get_text_config(), "layer_types", None) or ()
     if (others := set(kinds) - LAYER_TYPES) and not has_mixers(config.model_type):
-        raise ModelError(
-            f"it has {', '.join(sorted(others))} layers, whose state cannot be rolled back "
-            "after a rejected draft"
-        )
+        raise ModelError(f"it has {', '.join(sorted(others))} layers, and {config.model_type} {_UNLISTED}")
 
 
 def _check_class(model_class: Any, model_type: str) -> None:
     if getattr(model_class, "_is_stateful", False) and not has_mixers(model_type):
-        raise ModelError("it keeps recurrent state, which cannot be rolled back after a rejected draft")
+        raise ModelError(f"it keeps recurrent state, and {model_type} {_UNLISTED}")
     # Many models that work do not declare themselves compatible, so refuse only if both checks fail.
     replaceable = getattr(model_class, "_can_set_attn_implementation", lambda: True)
     if not model_class.is_backend_compatible() and not replaceable():

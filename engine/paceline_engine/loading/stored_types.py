@@ -22,11 +22,13 @@ class UsedTensors:
     def __init__(self, skeleton: Any, tensors: Tensors) -> None:
         matrices = {f"{name}.weight" for name, _ in modules_of(skeleton, Projection)}
         matrices |= {f"{name}.weight" for name, _ in modules_of(skeleton, nn.Embedding)}
-        for name, _ in modules_of(skeleton, Experts):
-            matrices |= {f"{name}.gate_up_proj", f"{name}.down_proj"}
+        of_experts: list[str] = []
+        for name, experts in modules_of(skeleton, Experts):
+            matrices |= {f"{name}.{experts.first_name}", f"{name}.down_proj"}
+            of_experts += (f"{name}.{each}" for each in experts.shapes)
         biased = (name for name, each in modules_of(skeleton, Projection) if each.bias is not None)
         wanted = dict.fromkeys(
-            [*skeleton.state_dict(), *matrices, *(f"{name}.bias" for name in biased)], True
+            [*skeleton.state_dict(), *matrices, *of_experts, *(f"{name}.bias" for name in biased)], True
         )
         rules = get_model_conversion_mapping(skeleton)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]

@@ -90,9 +90,7 @@ def _lazy_sources(
             for part, projection in parts
         ]
         if all(claimed):
-            count, (size, width) = len(experts.mlps), (parts[0][1].outputs, parts[0][1].inputs)
-            dummies[f"{name}.gate_up_proj"] = count, 2 * size, width
-            dummies[f"{name}.down_proj"] = count, width, size
+            dummies |= {f"{name}.{each}": experts.shapes[each] for each in (experts.first_name, "down_proj")}
         elif any(claimed):
             raise ModelError(f"its files lack the expert weight {name}.{parts[claimed.index(False)][0]}")
     head = skeleton.get_output_embeddings()  # may be tied, so transformers must load it

@@ -27,6 +27,7 @@ Embedding = Callable[[torch.Tensor], torch.Tensor]  # from token ids to their ro
 # Routers are never quantised: they are small, and sensitive.
 _ROUTERS = (".gate", ".router", ".router.proj", ".shared_expert_gate")
 _PLAIN_EXPERTS = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
+_UNUSUAL_EXPERTS = ("GptOssExperts", "NemotronHExperts")
 
 
 class Projection(nn.Module):
@@ -59,6 +60,10 @@ class Projection(nn.Module):
             weight = quantise(weight, self.online_format)
         return columns(weight, self._columns) if self._columns else weight
 
+    def full_bias(self) -> torch.Tensor:
+        """In fp32. It is zeros on the ranks that leave the bias to another."""
+        return torch.zeros(self.outputs) if self.bias is None else self.bias.float()
+
     def estimated_bytes(self, kind: QuantFormat | None, stored_bits: float) -> float:
         bits = BITS[kind] + 32 / GROUP_SIZES[kind] if kind else stored_bits
         return self.outputs * self.inputs * bits / 8
@@ -69,17 +74,49 @@ class Projection(nn.Module):
 
 
 class Experts(nn.Module):
-    """A layer's experts, each a gated MLP. `shell` is transformers' module for them, without its weights."""
+    """A layer's experts, each an MLP. `shell` is transformers' module for them, without its weights.
+
+    An MLP has a `down_proj`, an `up_proj` and, unless the shell's `has_gate` is false, a `gate_proj`.
+    """
 
     def __init__(self, original: Any) -> None:
         super().__init__()
         self.shell = copy.copy(original)
-        self.shell._parameters = {}
-        halves = (pair.chunk(2) for pair in original.gate_up_proj)
-        self.mlps = nn.ModuleList(
-            nn.ModuleDict({"gate_proj": _of(gate), "up_proj": _of(up), "down_proj": _of(down)})
-            for (gate, up), down in zip(halves, original.down_proj, strict=True)
-        )
+        self.shell._parameters, self.shell._buffers = {}, dict(original._buffers)
+        self.shapes = {name: tuple(each.shape) for name, each in original.named_parameters(recurse=False)}
+        self.first_name = "gate_up_proj" if original.has_gate else "up_proj"  # of the shell's first matrix
+        self.first_parts = ("gate_proj", "up_proj") if original.has_gate else ("up_proj",)
+        self.mlps = nn.ModuleList(self._mlp(original, index) for index in range(len(original.down_proj)))
+
+    def _mlp(self, original: Any, index: int) -> nn.ModuleDict:
+        mlp = nn.ModuleDict()
+        for name, parts in ((self.first_name, self.first_parts), ("down_proj", ("down_proj",))):
+            weight = getattr(original, name)[index]
+            weight = weight.T if original.is_transposed else weight
+            bias = getattr(original, f"{name}_bias")[index] if original.has_bias else None
+            size = len(weight) // len(parts)
+            for at, part in enumerate(parts):
+                rows = (
+                    slice(at * size, (at + 1) * size)
+                    if original.is_concatenated
+                    else slice(at, None, len(parts))
+                )
+                mlp[part] = _of(weight[rows], None if bias is None else bias[rows])
+        return mlp
+
+
+def activate(shell: Any, first: torch.Tensor) -> torch.Tensor:
+    """What a shell computes between its products, from the outputs of its `first_parts` side by side."""
+    if not shell.is_concatenated:
+        first = torch.stack(first.chunk(2, dim=-1), dim=-1).flatten(-2)
+    activated: torch.Tensor = shell._apply_gate(first) if shell.has_gate else shell.act_fn(first)
+    return activated
+
+
+def is_swiglu(shell: Any) -> bool:
+    return (
+        bool(shell.has_gate) and type(shell)._apply_gate is moe._default_apply_gate and is_silu(shell.act_fn)
+    )
 
 
 class MissingLayer(nn.Module):
@@ -92,18 +129,20 @@ class MissingLayer(nn.Module):
 
 
 def insert_placeholders(model: nn.Module) -> None:
-    """Replaces every linear, and every set of plain gated experts, with a placeholder."""
+    """Replaces every linear, and every set of experts of a known form, with a placeholder."""
     for name in [name for name, _ in model.named_modules()][::-1]:
         module: Any = model.get_submodule(name)
         if type(module) in (nn.Linear, Conv1D):
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
             model.set_submodule(name, projection := _of(weight, module.bias))
             projection.transposed = isinstance(module, Conv1D)
-        elif has_plain_experts(module):
+        elif _has_known_experts(module):
             model.set_submodule(name, Experts(module))
 
 
-def has_plain_experts(module: Any) -> bool:
+def _has_known_experts(module: Any) -> bool:
+    if type(module).__name__ in _UNUSUAL_EXPERTS:
+        return True
     return (
         isinstance(getattr(module, "gate_up_proj", None), nn.Parameter)
         and all(getattr(module, flag, None) == usual for flag, usual in _PLAIN_EXPERTS.items())

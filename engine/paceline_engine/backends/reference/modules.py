@@ -41,25 +41,35 @@ class TorchExperts(nn.Module):
 
     def __init__(self, experts: Experts, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.shell = experts.shell
+        self.shell, self._count = experts.shell, len(experts.mlps)
         mlps: list[Any] = list(experts.mlps)
-        ups = [mlp[part].read() for mlp in mlps for part in ("gate_proj", "up_proj")]
-        self._ups = _store(ups, device, dtype)
-        self._downs = _store([mlp.down_proj.read() for mlp in mlps], device, dtype)
-        self._count = len(mlps)
+        self._matrices: Any = nn.ModuleDict()
+        for name, parts in ((experts.first_name, experts.first_parts), ("down_proj", ["down_proj"])):
+            projections = [mlp[part] for mlp in mlps for part in parts]
+            self._matrices[name] = _store([each.read() for each in projections], device, dtype)
+            if self.shell.has_bias:
+                biases = [each.full_bias() for each in projections]
+                self.shell.register_buffer(f"{name}_bias", self._arranged(name, biases).to(device, dtype))
         if any(size * dtype.itemsize % 16 for size in (mlps[0].down_proj.inputs, mlps[0].down_proj.outputs)):
             self.shell.config._experts_implementation = "eager"  # the grouped product needs aligned rows
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        for name, parts in (("gate_up_proj", self._ups), ("down_proj", self._downs)):
-            dense = [part.dense() for part in parts]
-            joined = torch.cat(dense) if dense[1:] else dense[0]
-            setattr(self.shell, name, joined.unflatten(0, (self._count, -1)))
+        for name, parts in self._matrices.items():
+            matrices = self._arranged(name, [part.dense() for part in parts])
+            setattr(self.shell, name, matrices.mT if self.shell.is_transposed else matrices)
         try:
             result: torch.Tensor = self.shell(hidden, chosen, weights)
             return result
         finally:
-            del self.shell.gate_up_proj, self.shell.down_proj
+            for name in self._matrices:
+                delattr(self.shell, name)
+
+    def _arranged(self, name: str, parts: list[torch.Tensor]) -> torch.Tensor:
+        """[experts, outputs, ...], with gate and up rows in the shell's order."""
+        rows = (torch.cat(parts) if parts[1:] else parts[0]).unflatten(0, (self._count, -1))
+        if name == "down_proj" or self.shell.is_concatenated:
+            return rows
+        return torch.stack(rows.chunk(2, dim=1), dim=2).flatten(1, 2)
 
 
 def _store(weights: list[Weight], device: torch.device, dtype: torch.dtype) -> Any:
