@@ -1,6 +1,6 @@
 """The C kernels. native/paceline.h gives the layouts. A wrong shape, type or index raises ValueError."""
 
-from typing import Any, NewType
+from typing import Any, Literal, NewType
 
 from numpy.typing import NDArray
 
@@ -41,7 +41,14 @@ def attention(
     query_norm: NDArray[Any] | None = None,
     key_norm: NDArray[Any] | None = None,
     epsilon: float = 0.0,
-) -> Attention: ...
+    value_norm: NDArray[Any] | None = None,
+    softcap: float = 0.0,
+    sinks: NDArray[Any] | None = None,
+    kv_source: Literal["own", "keys", "shared"] = "own",
+    gated: bool = False,
+) -> Attention:
+    """With n frequencies, the first 2n dimensions of a head rotate. A window or softcap of 0 means none."""
+
 def block(
     norm: NDArray[Any] | None,
     epsilon: float,

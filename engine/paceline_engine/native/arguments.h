@@ -1,6 +1,7 @@
 /* Turns Python objects into checked C data. On a mismatch these set a Python error and return NULL or false. */
 #include <Python.h>
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,6 +27,15 @@ static bool require(bool condition, const char *message) {
     if (!condition) PyErr_SetString(PyExc_ValueError, message);
     return condition;
 }
+
+/* Finds `given` in `names`, which ends with NULL. */
+static bool one_of(const char *const *names, const char *given, const char *what, int *index) {
+    for (*index = 0; names[*index]; ++*index)
+        if (!strcmp(names[*index], given)) return true;
+    return PyErr_Format(PyExc_ValueError, "unknown %s '%s'", what, given), false;
+}
+
+static bool valid_softcap(float cap) { return require(cap >= 0 && isfinite(cap), "softcap must be finite and not negative"); }
 
 /* A C-contiguous, aligned array of one of the struct `types`. Fills in each dimension given as ANY. */
 static void *array(borrowed *b, PyObject *object, const char *name, const char *types, int flags, int rank,

@@ -1,4 +1,4 @@
-/* Paged tree attention with grouped heads and windows.
+/* Paged tree attention with grouped heads, windows, softcaps, sinks and output gates.
  *
  * Keys are stored transposed, so a score is one lane's sum over the head's dimensions, wherever its slot is.
  * Values are summed in slot order, and slots that a token cannot see weigh exactly 0; parents come before
@@ -57,12 +57,12 @@ static bool lay_out(const batch *batch, layout *l) {
 
 /* cos_sin[row] = the cosines and then the sines of the row's rotary angles. */
 static void compute_cos_sin(const attention *a, const layout *l, float *cos_sin) {
-    size_t half = a->head_size / 2;
+    size_t half = a->rotary_pairs;
     for (const band *b = l->bands; b < l->bands + l->band_count; b++)
         for (size_t r = 0; r < b->rows; r++)
             for (size_t i = 0; i < half; i++) {
                 double angle = (float)position_of(b, b->slot + r) * a->frequencies[i];
-                float *entry = cos_sin + (b->row + r) * a->head_size + i;
+                float *entry = cos_sin + (b->row + r) * 2 * half + i;
                 entry[0] = (float)cos(angle) * a->rotary_scale;
                 entry[half] = (float)sin(angle) * a->rotary_scale;
             }
@@ -83,9 +83,8 @@ static size_t attention_floats(const attention *a, const layout *l) {
     return smaller(BAND_ROWS, l->band_rows * (a->heads / a->kv_heads)) * (2 * a->head_size + score_stride(l));
 }
 
-INLINE float *head_of(const attending *job, size_t row, size_t head) {
-    const attention *a = job->layer;
-    return job->qkv + (row * (a->heads + 2 * a->kv_heads) + head) * a->head_size;
+INLINE float *input_vector(const attending *job, size_t row, size_t index) {
+    return job->qkv + (row * input_vectors(job->layer) + index) * job->layer->head_size;
 }
 
 INLINE size_t page_offset(const attention *a, const band *b, size_t kv_head, size_t slot) {
@@ -93,20 +92,19 @@ INLINE size_t page_offset(const attention *a, const band *b, size_t kv_head, siz
 }
 
 static void normalise_and_rotate(const attending *job, size_t row, norm norm, float *restrict x) {
-    size_t size = job->layer->head_size, half = size / 2;
+    size_t size = job->layer->head_size, half = job->layer->rotary_pairs;
     if (norm.weight) {
         float factor = inverse_rms(x, size, norm.epsilon);
         for (size_t i = 0; i < size; i++) x[i] = x[i] * factor * norm.weight[i];
     }
-    if (!job->layer->frequencies) return;
-    const float *cos_sin = job->cos_sin + row * size;
+    const float *cos_sin = job->cos_sin + row * 2 * half;
     size_t i = 0;
     for (; i + LANES <= half; i += LANES) {
         vec a = load(x + i), b = load(x + half + i), cosine = load(cos_sin + i), sine = load(cos_sin + half + i);
         store(x + i, a * cosine - b * sine);
         store(x + half + i, b * cosine + a * sine);
     }
-    for (; i < half; i++) { /* half a head may end in the middle of a vector */
+    for (; i < half; i++) { /* the pairs may end in the middle of a vector */
         float a = x[i], b = x[half + i], cosine = cos_sin[i], sine = cos_sin[half + i];
         x[i] = a * cosine - b * sine;
         x[half + i] = b * cosine + a * sine;
@@ -127,10 +125,13 @@ INLINE vec load_cached(format f, const uint8_t *p) {
 }
 
 /* Stored values are kept finite: a slot with weight 0 must add nothing. */
-INLINE void cache_head(const attention *a, const float *x, uint8_t *page, size_t first, const size_t stride) {
+INLINE void cache_head(const attention *a, const float *x, norm norm, uint8_t *page, size_t first, const size_t stride) {
     vec limit = splat(a->kv_format == FP8 ? 448 : a->kv_format == FP16 ? 65504 : FLT_MAX);
+    vec factor = splat(norm.weight ? inverse_rms(x, a->head_size, norm.epsilon) : 1);
     for (size_t d = 0; d < a->head_size; d += LANES) {
-        vec finite = lesser(greater(load(x + d), -limit), limit);
+        vec part = load(x + d);
+        if (norm.weight) part = part * factor * load(norm.weight + d);
+        vec finite = lesser(greater(part, -limit), limit);
         if (a->kv_format == FP8) {
             for (size_t i = 0; i < LANES; i++) page[first + (d + i) * stride] = to_fp8(finite[i]);
         } else if (a->kv_format == FP16) {
@@ -151,24 +152,25 @@ static void cache_band(const void *context, size_t index, size_t thread) {
     (void)thread;
     for (size_t r = 0; r < b->rows; r++) {
         size_t row = b->row + r, slot = b->slot + r, page = page_offset(a, b, kv_head, slot);
-        float *key = head_of(job, row, a->heads + kv_head);
+        float *key = input_vector(job, row, query_vectors(a) + kv_head);
+        const float *value = a->kv_source == KEYS_AS_VALUES ? key : key + a->kv_heads * a->head_size;
+        cache_head(a, value, a->value_norm, a->values + page, slot % PAGE * a->head_size, 1);
         normalise_and_rotate(job, row, a->key_norm, key);
-        cache_head(a, key, a->keys + page, slot % PAGE, PAGE);
-        cache_head(a, key + a->kv_heads * a->head_size, a->values + page, slot % PAGE * a->head_size, 1);
+        cache_head(a, key, (norm){0}, a->keys + page, slot % PAGE, PAGE);
     }
 }
 
-/* out[rows][width] += x[rows][steps] * page[steps][width], a step at a time. */
+/* out[rows][columns] += x[rows][steps] * the first `columns` of page[steps][width], a step at a time. */
 typedef struct {
     const float *x;
     const uint8_t *page, *next; /* `next` is prefetched */
     float *out;
-    size_t x_stride, out_stride, steps, width;
+    size_t x_stride, out_stride, steps, width, columns;
 } page_product;
 
 INLINE size_t page_tile(const format f, const size_t rows, const size_t vecs, const page_product *p, size_t column) {
     const size_t bytes = value_bytes(f);
-    for (; column + vecs * LANES <= p->width; column += vecs * LANES) {
+    for (; column + vecs * LANES <= p->columns; column += vecs * LANES) {
         vec sums[TILE_ROWS][4];
         UNROLLED for (size_t r = 0; r < rows; r++)
             UNROLLED for (size_t v = 0; v < vecs; v++) sums[r][v] = load(p->out + r * p->out_stride + column + v * LANES);
@@ -208,9 +210,10 @@ static size_t first_visible(const attention *a, size_t position) {
     return a->window && position >= a->window ? position + 1 - a->window : 0;
 }
 
-/* Turns the scores of slots [from, to), whole pages, into unnormalised weights for the token in `slot`.
- * Returns their sum. */
-static float weigh(const attention *a, const band *b, size_t slot, size_t from, size_t to, float *scores) {
+/* Turns the scores of slots [from, to), whole pages, into unnormalised weights for a head of the token in `slot`.
+ * Returns their sum, with the sink's. */
+static float weigh(const attention *a, const band *b, size_t slot, size_t head, size_t from, size_t to, float *scores) {
+    if (a->softcap) apply_softcap(scores + from, to - from, a->softcap);
     size_t oldest = first_visible(a, position_of(b, slot));
     for (size_t s = from; s < smaller(oldest, b->trunk); s++) scores[s] = -INFINITY;
     for (size_t s = slot + 1; s < to; s++) scores[s] = -INFINITY;
@@ -219,6 +222,7 @@ static float weigh(const attention *a, const band *b, size_t slot, size_t from, 
         if (s == ancestor) ancestor = b->trunk + (size_t)b->span->parents[s - b->trunk];
     }
     vec most = splat(greatest(scores + from, to - from));
+    if (a->sinks) most = greater(splat(a->sinks[head]), most);
     for (size_t s = from; s < to; s += LANES) store(scores + s, exponential(load(scores + s) - most));
 
     vec sums[STRIPE_VECS] = {0};
@@ -228,60 +232,154 @@ static float weigh(const attention *a, const band *b, size_t slot, size_t from, 
     float partial[STRIPE];
     memcpy(partial, sums, sizeof partial);
     for (; s <= slot; s++) partial[position_of(b, s) % STRIPE] += scores[s];
-    return stripe_total(partial);
+    return stripe_total(partial) + (a->sinks ? exponential(splat(a->sinks[head]) - most)[0] : 0);
 }
 
-/* Attends for `count` of the band's (row, head) pairs under one KV head, from pair `first`. */
-static void attend_pairs(const attending *job, const band *b, size_t kv_head, size_t first, size_t count, float *scratch) {
-    const attention *a = job->layer;
-    size_t group = a->heads / a->kv_heads, size = a->head_size, stride = score_stride(job->layout);
-    float *queries = scratch, *results = queries + count * size, *scores = results + count * size;
+/* Up to BAND_ROWS of a band's (row, head) pairs under one KV head, which attend together in four passes.
+ * Any part of a pass can go to another thread without changing a bit: a score is a sum within one slot,
+ * and a result within one dimension. */
+typedef struct {
+    const attending *job;
+    const band *band;
+    size_t kv_head, first, count;
+    size_t from, end, to; /* the slots that they may see are [from, end); `from` and `to` start pages */
+    float *queries, *results, *scores;
     float totals[BAND_ROWS];
-    size_t from = first_visible(a, smaller(b->slot + first / group, b->trunk)) / PAGE * PAGE;
-    size_t end = b->slot + (first + count - 1) / group + 1, to = ceil_div(end, PAGE) * PAGE;
+} pair_set;
 
-    for (size_t i = 0; i < count; i++) {
-        size_t row = b->row + (first + i) / group;
-        float *query = head_of(job, row, kv_head * group + (first + i) % group);
-        normalise_and_rotate(job, row, a->query_norm, query);
-        for (size_t d = 0; d < size; d += LANES) store(queries + i * size + d, load(query + d) * splat(a->scale));
-        memset(scores + i * stride + from, 0, (to - from) * sizeof(float));
-    }
-    for (size_t s = from; s < end; s += PAGE) {
-        const uint8_t *next = s + PAGE < end ? a->keys + page_offset(a, b, kv_head, s + PAGE)
-                                             : a->values + page_offset(a, b, kv_head, from);
-        multiply_page(a->kv_format, count,
-                      (page_product){queries, a->keys + page_offset(a, b, kv_head, s), next, scores + s,
-                                     .x_stride = size, .out_stride = stride, .steps = size, .width = PAGE});
-    }
-    for (size_t i = 0; i < count; i++) totals[i] = weigh(a, b, b->slot + (first + i) / group, from, to, scores + i * stride);
-    memset(results, 0, count * size * sizeof(float));
-    for (size_t s = from; s < end; s += PAGE) {
-        const uint8_t *next = s + PAGE < end ? a->values + page_offset(a, b, kv_head, s + PAGE)
-                                             : a->keys + page_offset(a, b, (kv_head + 1) % a->kv_heads, from);
-        multiply_page(a->kv_format, count,
-                      (page_product){scores + s, a->values + page_offset(a, b, kv_head, s), next, results,
-                                     .x_stride = stride, .out_stride = size, .steps = smaller(PAGE, end - s), .width = size});
-    }
-    for (size_t i = 0; i < count; i++) {
-        float *out = job->out + ((b->row + (first + i) / group) * a->heads + kv_head * group + (first + i) % group) * size;
-        for (size_t d = 0; d < size; d += LANES) store(out + d, load(results + i * size + d) / splat(totals[i]));
-    }
+INLINE size_t group_size(const attention *a) { return a->heads / a->kv_heads; }
+INLINE size_t pair_row(const pair_set *p, size_t i) { return (p->first + i) / group_size(p->job->layer); }
+INLINE size_t pair_head(const pair_set *p, size_t i) {
+    return p->kv_head * group_size(p->job->layer) + (p->first + i) % group_size(p->job->layer);
+}
+INLINE float *pair_query(const pair_set *p, size_t i) {
+    return input_vector(p->job, p->band->row + pair_row(p, i), pair_head(p, i) * (p->job->layer->gated ? 2 : 1));
 }
 
-static void attend_band(const void *context, size_t index, size_t thread) {
-    const attending *job = context;
+/* The pairs of a task from pair `first` on, in the scratch of thread `owner`. There may be none left. */
+static pair_set pairs_of(const attending *job, size_t index, size_t first, size_t owner) {
+    const attention *a = job->layer;
     const band *b = &job->layout->bands[index % job->layout->band_count];
-    size_t pairs = b->rows * (job->layer->heads / job->layer->kv_heads);
-    for (size_t first = 0; first < pairs; first += BAND_ROWS)
-        attend_pairs(job, b, index / job->layout->band_count, first, smaller(BAND_ROWS, pairs - first),
-                     job->scratch + thread * attention_floats(job->layer, job->layout));
+    pair_set p = {.job = job, .band = b, .kv_head = index / job->layout->band_count, .first = first};
+    if (first >= b->rows * group_size(a)) return p;
+    p.count = smaller(BAND_ROWS, b->rows * group_size(a) - first);
+    p.from = first_visible(a, smaller(b->slot + pair_row(&p, 0), b->trunk)) / PAGE * PAGE;
+    p.end = b->slot + pair_row(&p, p.count - 1) + 1;
+    p.to = ceil_div(p.end, PAGE) * PAGE;
+    p.queries = job->scratch + owner * attention_floats(a, job->layout);
+    p.results = p.queries + p.count * a->head_size;
+    p.scores = p.results + p.count * a->head_size;
+    return p;
 }
+
+static void prepare_query(const pair_set *p, size_t i) {
+    const attention *a = p->job->layer;
+    float *query = pair_query(p, i);
+    normalise_and_rotate(p->job, p->band->row + pair_row(p, i), a->query_norm, query);
+    for (size_t d = 0; d < a->head_size; d += LANES) store(p->queries + i * a->head_size + d, load(query + d) * splat(a->scale));
+}
+
+/* Scores the slots [from, to), whole pages. */
+static void score_slots(const pair_set *p, size_t from, size_t to) {
+    const attention *a = p->job->layer;
+    size_t size = a->head_size, stride = score_stride(p->job->layout);
+    for (size_t i = 0; i < p->count; i++) memset(p->scores + i * stride + from, 0, (to - from) * sizeof(float));
+    for (size_t s = from; s < to; s += PAGE) {
+        const uint8_t *next = s + PAGE < to ? a->keys + page_offset(a, p->band, p->kv_head, s + PAGE)
+                                            : a->values + page_offset(a, p->band, p->kv_head, p->from);
+        multiply_page(a->kv_format, p->count,
+                      (page_product){p->queries, a->keys + page_offset(a, p->band, p->kv_head, s), next, p->scores + s,
+                                     .x_stride = size, .out_stride = stride, .steps = size, .width = PAGE, .columns = PAGE});
+    }
+}
+
+static void weigh_pair(pair_set *p, size_t i) {
+    p->totals[i] = weigh(p->job->layer, p->band, p->band->slot + pair_row(p, i), pair_head(p, i), p->from, p->to,
+                         p->scores + i * score_stride(p->job->layout));
+}
+
+/* Writes the dimensions [from, to) of the results. Both are multiples of 16. */
+static void sum_values(const pair_set *p, size_t from, size_t to) {
+    const attention *a = p->job->layer;
+    size_t size = a->head_size, skipped = from * value_bytes(a->kv_format);
+    for (size_t i = 0; i < p->count; i++) memset(p->results + i * size + from, 0, (to - from) * sizeof(float));
+    for (size_t s = p->from; s < p->end; s += PAGE) {
+        const uint8_t *page = a->values + page_offset(a, p->band, p->kv_head, s);
+        const uint8_t *next = s + PAGE < p->end ? a->values + page_offset(a, p->band, p->kv_head, s + PAGE)
+                                                : a->keys + page_offset(a, p->band, (p->kv_head + 1) % a->kv_heads, p->from);
+        multiply_page(a->kv_format, p->count,
+                      (page_product){p->scores + s, page + skipped, next + skipped, p->results + from,
+                                     .x_stride = score_stride(p->job->layout), .out_stride = size,
+                                     .steps = smaller(PAGE, p->end - s), .width = size, .columns = to - from});
+    }
+    for (size_t i = 0; i < p->count; i++) {
+        float *out = p->job->out + ((p->band->row + pair_row(p, i)) * a->heads + pair_head(p, i)) * size;
+        const float *gate = a->gated ? pair_query(p, i) + size : NULL;
+        for (size_t d = from; d < to; d += LANES) {
+            vec mean = load(p->results + i * size + d) / splat(p->totals[i]);
+            if (gate) mean = times_sigmoid(mean, load(gate + d));
+            store(out + d, mean);
+        }
+    }
+}
+
+static void attend_band(const void *job, size_t index, size_t thread) {
+    pair_set p;
+    for (size_t first = 0; (p = pairs_of(job, index, first, thread)).count; first += BAND_ROWS) {
+        for (size_t i = 0; i < p.count; i++) prepare_query(&p, i);
+        score_slots(&p, p.from, p.to);
+        for (size_t i = 0; i < p.count; i++) weigh_pair(&p, i);
+        sum_values(&p, 0, p.job->layer->head_size);
+    }
+}
+
+/* With fewer tasks than threads, each pass is a job of its own, in which every set is cut into `parts`. */
+typedef enum { PREPARE, SCORE, WEIGH, SUM } attention_pass;
+typedef struct {
+    pair_set *sets;
+    size_t parts;
+    attention_pass pass;
+} split_attending;
+
+static void attend_part(const void *context, size_t index, size_t thread) {
+    const split_attending *job = context;
+    pair_set *p = &job->sets[index / job->parts];
+    size_t units = job->pass == SCORE ? (p->to - p->from) / PAGE : job->pass == SUM ? p->job->layer->head_size / 16 : p->count;
+    size_t part = index % job->parts, from = units * part / job->parts, to = units * (part + 1) / job->parts;
+    (void)thread;
+    if (!p->count || from == to) return;
+    switch (job->pass) {
+    case PREPARE: for (size_t i = from; i < to; i++) prepare_query(p, i); break;
+    case SCORE: score_slots(p, p->from + from * PAGE, p->from + to * PAGE); break;
+    case WEIGH: for (size_t i = from; i < to; i++) weigh_pair(p, i); break;
+    case SUM: sum_values(p, from * 16, to * 16); break;
+    }
+}
+
+static void attend_in_parts(const attending *job, size_t tasks) {
+    pair_set sets[MAX_THREADS];
+    size_t parts = 1;
+    while (tasks * parts % thread_count()) parts++; /* so that every thread gets as many */
+    for (size_t first = 0; first < job->layout->band_rows * group_size(job->layer); first += BAND_ROWS) {
+        for (size_t i = 0; i < tasks; i++) sets[i] = pairs_of(job, i, first, i);
+        for (attention_pass pass = PREPARE; pass <= SUM; pass++)
+            parallel_for(attend_part, &(split_attending){sets, parts, pass}, tasks * parts);
+    }
+}
+
+/* Cutting a set up makes the threads meet three more times, which pays only if its scores take some work. */
+enum { MIN_SPLIT_MULTIPLY_ADDS = 1 << 17 };
 
 static void attend_layer(const attending *job) {
-    size_t tasks = job->layout->band_count * job->layer->kv_heads;
-    parallel_for(cache_band, job, tasks);
-    parallel_for(attend_band, job, tasks);
+    const attention *a = job->layer;
+    const layout *l = job->layout;
+    size_t tasks = l->band_count * a->kv_heads, slots = a->window ? smaller(l->longest, a->window + PAGE) : l->longest;
+    size_t work = smaller(BAND_ROWS, l->band_rows * group_size(a)) * slots * a->head_size;
+    if (a->kv_source != SHARED_KV) parallel_for(cache_band, job, tasks);
+    if (tasks < thread_count() && work >= MIN_SPLIT_MULTIPLY_ADDS)
+        attend_in_parts(job, tasks);
+    else
+        parallel_for(attend_band, job, tasks);
 }
 
 static bool attend(const attention *layer, const batch *batch, float *qkv, float *out) {
@@ -291,7 +389,7 @@ static bool attend(const attention *layer, const batch *batch, float *qkv, float
     float *cos_sin = allocate_floats(batch->rows * layer->head_size);
     ready = ready && scratch && cos_sin;
     if (ready) {
-        if (layer->frequencies) compute_cos_sin(layer, &l, cos_sin);
+        compute_cos_sin(layer, &l, cos_sin);
         attend_layer(&(attending){layer, &l, cos_sin, qkv, out, scratch});
     }
     free(cos_sin);

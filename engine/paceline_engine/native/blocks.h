@@ -18,7 +18,8 @@ static void size_buffers(const block *b, const layout *l, size_t sizes[BUFFERS])
 }
 
 static bool same_rotary(const attention *a, const attention *b) {
-    return b && a->frequencies == b->frequencies && a->head_size == b->head_size && a->rotary_scale == b->rotary_scale;
+    return b && a->rotary_pairs == b->rotary_pairs && a->rotary_scale == b->rotary_scale &&
+           !memcmp(a->frequencies, b->frequencies, a->rotary_pairs * sizeof(float));
 }
 
 static bool run_blocks(const block *const *blocks, size_t count, const batch *batch, float *hidden) {
@@ -35,7 +36,7 @@ static bool run_blocks(const block *const *blocks, size_t count, const batch *ba
         const attention *a = b->attention;
         stage(hidden, rows, b->up.inputs, b->norm, buffers[STAGED_INPUT]);
         if (a) {
-            if (a->frequencies && !same_rotary(a, rotary_of)) compute_cos_sin(rotary_of = a, &l, buffers[COS_SIN]);
+            if (a->rotary_pairs && !same_rotary(a, rotary_of)) compute_cos_sin(rotary_of = a, &l, buffers[COS_SIN]);
             multiply(&b->up, buffers[STAGED_INPUT], rows, REPLACE, buffers[QKV]);
             attend_layer(&(attending){a, &l, buffers[COS_SIN], buffers[QKV], buffers[ATTENDED], buffers[SCORES]});
             stage(buffers[ATTENDED], rows, b->down.inputs, (norm){0}, buffers[STAGED_INNER]);

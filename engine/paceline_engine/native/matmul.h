@@ -157,7 +157,7 @@ typedef struct {
 static void finish_row(const product *p, size_t row, size_t panel, const float *sums) {
     if (p->epilogue == SWIGLU) {
         float *out = p->out + staged_at(p->rows, row, panel * HALF);
-        for (size_t c = 0; c < HALF; c += LANES) store(out + c, silu(load(sums + c)) * load(sums + HALF + c));
+        for (size_t c = 0; c < HALF; c += LANES) store(out + c, times_sigmoid(load(sums + c), load(sums + c)) * load(sums + HALF + c));
         return;
     }
     float *restrict out = p->out + row * p->weight->outputs + panel * PANEL;

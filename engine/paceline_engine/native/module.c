@@ -116,14 +116,27 @@ static PyObject *py_matrix(PyObject *self, PyObject *args) {
                     optional_floats(&h->borrowed, bias, "bias", panels * PANEL, &m->bias));
 }
 
+static bool read_frequencies(borrowed *b, PyObject *object, attention *a) {
+    Py_ssize_t count = ANY;
+    if (object == Py_None) return true;
+    if (!(a->frequencies = array(b, object, "frequencies", "f", 0, 1, &count))) return false;
+    a->rotary_pairs = (size_t)count;
+    return require(a->rotary_pairs <= a->head_size / 2, "the number of frequencies is more than half a head");
+}
+
 static PyObject *py_attention(PyObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"keys", "values", "heads", "scale", "window", "frequencies", "rotary_scale",
-                            "query_norm", "key_norm", "epsilon", NULL};
-    PyObject *keys, *values, *frequencies = Py_None, *query_norm = Py_None, *key_norm = Py_None;
-    int heads, window;
-    float scale, rotary_scale = 1, epsilon = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOifi|OfOOf", names, &keys, &values, &heads, &scale, &window,
-                                     &frequencies, &rotary_scale, &query_norm, &key_norm, &epsilon))
+    static char *names[] = {"keys", "values", "heads", "scale", "window", "frequencies", "rotary_scale", "query_norm",
+                            "key_norm", "epsilon", "value_norm", "softcap", "sinks", "kv_source", "gated", NULL};
+    static const char *const sources[] = {[OWN_KV] = "own", [KEYS_AS_VALUES] = "keys", [SHARED_KV] = "shared", NULL};
+    PyObject *keys, *values, *frequencies = Py_None, *sinks = Py_None;
+    PyObject *query_norm = Py_None, *key_norm = Py_None, *value_norm = Py_None;
+    int heads, window, gated = false, source;
+    float scale, rotary_scale = 1, epsilon = 0, softcap = 0;
+    const char *source_name = sources[OWN_KV];
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOifi|OfOOfOfOsp", names, &keys, &values, &heads, &scale, &window,
+                                     &frequencies, &rotary_scale, &query_norm, &key_norm, &epsilon, &value_norm,
+                                     &softcap, &sinks, &source_name, &gated) ||
+        !one_of(sources, source_name, "kv_source", &source) || !valid_softcap(softcap))
         return NULL;
     handle *h = calloc(1, sizeof *h);
     if (!h) return PyErr_NoMemory();
@@ -136,21 +149,23 @@ static PyObject *py_attention(PyObject *self, PyObject *args, PyObject *keywords
     *a = (attention){.heads = (size_t)heads, .kv_heads = (size_t)shape[0], .pages = (size_t)shape[1],
                      .head_size = (size_t)shape[2], .window = (size_t)window, .scale = scale,
                      .kv_format = kv_format, .keys = key_pages,
-                     .query_norm.epsilon = epsilon, .key_norm.epsilon = epsilon, .rotary_scale = rotary_scale};
+                     .query_norm.epsilon = epsilon, .key_norm.epsilon = epsilon, .value_norm.epsilon = epsilon,
+                     .rotary_scale = rotary_scale, .softcap = softcap, .gated = gated, .kv_source = (kv_source)source};
     return seal(h, "attention",
                 require(heads > 0 && a->kv_heads && a->heads % a->kv_heads == 0, "KV heads must divide the heads") &&
                     require(a->head_size && a->head_size % 16 == 0, "the head size must be a multiple of 16") &&
                     require(window >= 0, "the window cannot be negative") &&
                     (a->values = array(b, values, "values", b->views[0].format, PyBUF_WRITABLE, 4,
                                        (Py_ssize_t[]){shape[0], shape[1], PAGE, shape[2]})) &&
-                    optional_floats(b, frequencies, "frequencies", a->head_size / 2, &a->frequencies) &&
+                    read_frequencies(b, frequencies, a) && optional_floats(b, sinks, "sinks", a->heads, &a->sinks) &&
+                    optional_floats(b, value_norm, "value_norm", a->head_size, &a->value_norm.weight) &&
                     optional_floats(b, query_norm, "query_norm", a->head_size, &a->query_norm.weight) &&
                     optional_floats(b, key_norm, "key_norm", a->head_size, &a->key_norm.weight));
 }
 
 static bool fits_together(const block *k) {
     const attention *a = k->attention;
-    bool inner = a ? k->up.outputs == (a->heads + 2 * a->kv_heads) * a->head_size && k->down.inputs == a->heads * a->head_size
+    bool inner = a ? k->up.outputs == input_vectors(a) * a->head_size && k->down.inputs == a->heads * a->head_size
                    : k->up.outputs == ceil_div(k->down.inputs, PANEL / 2) * PANEL;
     return require(inner && k->up.inputs == k->down.outputs, "the block's matrices do not fit together");
 }
@@ -198,7 +213,7 @@ static PyObject *py_attend(PyObject *self, PyObject *args) {
         !(a = unseal(capsule, "attention", NULL)))
         return NULL;
     borrowed b = {0};
-    Py_ssize_t shape[] = {ANY, (Py_ssize_t)(a->heads + 2 * a->kv_heads), (Py_ssize_t)a->head_size};
+    Py_ssize_t shape[] = {ANY, (Py_ssize_t)input_vectors(a), (Py_ssize_t)a->head_size};
     float *qkv, *out = NULL;
     batch batch;
     bool done = false;

@@ -73,7 +73,14 @@ typedef struct {
     const span *spans;
 } batch;
 
-/* One layer's attention and its KV pages. */
+/* Where a layer's keys and values come from. */
+typedef enum {
+    OWN_KV,         /* its input has both */
+    KEYS_AS_VALUES, /* its input has only keys, which are also the values before either is normalised */
+    SHARED_KV,      /* its input has neither: it reads the pages that an earlier layer has written */
+} kv_source;
+
+/* One layer's attention and its KV pages. A row of its input is the queries, the keys and the values. */
 typedef struct {
     size_t heads, kv_heads, head_size; /* head_size is a multiple of 16 */
     size_t window;                     /* in positions; 0 for none */
@@ -82,10 +89,21 @@ typedef struct {
     size_t pages;
     uint8_t *keys;   /* [kv_heads][pages][head_size][PAGE] */
     uint8_t *values; /* [kv_heads][pages][PAGE][head_size] */
-    norm query_norm, key_norm;
-    const float *frequencies; /* rotary, [head_size / 2], or NULL */
+    norm query_norm, key_norm, value_norm;
+    size_t rotary_pairs;      /* dimension i below this rotates with dimension i + rotary_pairs; the rest stay */
+    const float *frequencies; /* [rotary_pairs] */
     float rotary_scale;
+    float softcap;      /* a score s becomes softcap * tanh(s / softcap); 0 for none */
+    const float *sinks; /* [heads]: a score that joins the softmax and has no value; or NULL */
+    bool gated;         /* each query is followed by a gate, whose sigmoid multiplies that head's result */
+    kv_source kv_source;
 } attention;
+
+/* The parts of a row of the input, in vectors of head_size. */
+static inline size_t query_vectors(const attention *a) { return a->heads * (a->gated ? 2 : 1); }
+static inline size_t input_vectors(const attention *a) {
+    return query_vectors(a) + a->kv_heads * (a->kv_source == OWN_KV ? 2 : a->kv_source == KEYS_AS_VALUES ? 1 : 0);
+}
 
 /* Half a decoder layer: hidden += down(f(up(norm(hidden)))).
  * With `attention`, `up` gives queries, keys and values, and f attends. Without, each panel of `up` holds
@@ -110,7 +128,7 @@ typedef struct {
     const char *name;
     /* out[rows][outputs] = norm(x[rows][inputs]) * weight + bias */
     bool (*linear)(const matrix *weight, norm norm, const float *x, size_t rows, float *out);
-    /* Caches the keys and values of qkv[rows][heads + 2 * kv_heads][head_size], which it overwrites,
+    /* Caches the keys and values of qkv[rows][input_vectors][head_size], which it overwrites,
      * and writes out[rows][heads][head_size]. */
     bool (*attend)(const attention *layer, const batch *batch, float *qkv, float *out);
     /* Applies the blocks in turn to hidden[batch->rows][width]. */

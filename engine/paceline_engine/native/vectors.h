@@ -68,7 +68,24 @@ INLINE vec logarithm(vec x) {
     return multiply_add(to_float(n), splat(0.69314718f), series * s);
 }
 
-INLINE vec silu(vec x) { return x / (splat(1) + exponential(lesser(-x, splat(80)))); }
+/* x * sigmoid(gate) */
+INLINE vec times_sigmoid(vec x, vec gate) { return x / (splat(1) + exponential(lesser(-gate, splat(80)))); }
+
+/* Near 0 the exponential form loses digits, so a series takes over there. NaN stays NaN. */
+INLINE vec hyperbolic_tangent(vec x) {
+    const float odd[] = {-17.f / 315, 2.f / 15, -1.f / 3, 1};
+    vec series = splat(62.f / 2835);
+    UNROLLED for (int i = 0; i < 4; i++) series = multiply_add(series, x * x, splat(odd[i]));
+    uvec sign = (uvec)x & 0x80000000u;
+    vec size = (vec)((uvec)x ^ sign), decay = exponential(size * splat(-2));
+    vec ratio = (splat(1) - decay) / (splat(1) + decay);
+    return pick((ivec)(size > splat(0.25f)), (vec)((uvec)ratio | sign), series * x);
+}
+
+/* In place. `count` is a multiple of LANES. */
+INLINE void apply_softcap(float *x, size_t count, float cap) {
+    for (size_t i = 0; i < count; i += LANES) store(x + i, hyperbolic_tangent(load(x + i) / splat(cap)) * splat(cap));
+}
 
 /* What RMS normalisation multiplies x by, before its weight. */
 static float inverse_rms(const float *x, size_t count, float epsilon) {

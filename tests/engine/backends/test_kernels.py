@@ -40,7 +40,8 @@ def valid_arguments(native):
     block = {"norm": floats(8), "epsilon": 1.0, "up": matrix(128, 8), "attention": layer}
     block |= {"down": matrix(8, 64), "residual": True}
     paged = {"keys": keys, "values": values, "heads": 4, "scale": 1.0, "window": 0, "frequencies": floats(8)}
-    paged |= {"rotary_scale": 1.0, "query_norm": floats(16), "key_norm": floats(16)}
+    paged |= {"rotary_scale": 1.0, "query_norm": floats(16), "key_norm": floats(16), "epsilon": 0.0}
+    paged |= {"value_norm": floats(16), "softcap": 1.0, "sinks": floats(4), "kv_source": "own"}
     how = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "key": 0, "position": 0, "count": 1}
     data = floats(1, 512, dtype=np.uint8)
     return {
@@ -97,7 +98,11 @@ BAD_VALUES = [
     ("attention", "heads", 3, "must divide"),
     ("attention", "heads", 0, "must divide"),
     ("attention", "window", -1, "negative"),
-    ("attention", "frequencies", floats(16), "of frequencies"),
+    ("attention", "frequencies", floats(9), "of frequencies"),
+    ("attention", "value_norm", floats(8), "of value_norm"),
+    ("attention", "sinks", floats(2), "of sinks"),
+    ("attention", "kv_source", "values", "unknown kv_source 'values'"),
+    *(("attention", "softcap", value, "softcap") for value in (-1.0, np.nan, np.inf)),
     ("attention", "query_norm", floats(8), "of query_norm"),
     ("attention", "key_norm", floats(8), "of key_norm"),
     ("block", "norm", floats(9), "of norm"),

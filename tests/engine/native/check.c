@@ -173,7 +173,7 @@ static attention random_attention(format f, size_t heads, size_t kv_heads, size_
     attention a = {heads, kv_heads, size, window, 0.25f, f, COUNT(PAGES), .rotary_scale = 1.125f};
     a.keys = take(values, value_bytes(f));
     a.values = take(values, value_bytes(f));
-    a.frequencies = random_floats(size / 2, 1);
+    a.frequencies = random_floats(a.rotary_pairs = size / 2, 1);
     if (window) a.query_norm = (norm){random_floats(size, 1), 1e-5f};
     if (window) a.key_norm = (norm){random_floats(size, 1), 1e-5f};
     return a;
@@ -188,46 +188,78 @@ static size_t ancestry(const span *s, size_t slot, size_t *slots) {
 }
 
 static void rotate(const attention *a, size_t position, double *x) {
-    for (size_t i = 0, half = a->head_size / 2; i < half; i++) {
+    for (size_t i = 0, half = a->rotary_pairs; i < half; i++) {
         double angle = (double)position * a->frequencies[i], low = x[i], high = x[half + i];
         x[i] = (low * cos(angle) - high * sin(angle)) * a->rotary_scale;
         x[half + i] = (high * cos(angle) + low * sin(angle)) * a->rotary_scale;
     }
 }
 
-static double *naive_attend(const attention *a, double *qkv) {
-    size_t size = a->head_size, width = (a->heads + 2 * a->kv_heads) * size, slots[128];
-    double *all = take(BATCH.rows * a->heads * size, sizeof *all), *out = all;
-    for (const span *s = SPANS; s < SPANS + COUNT(SPANS); qkv += s->rows * width, s++)
-        for (size_t r = 0; r < s->rows; r++) {
-            size_t count = ancestry(s, r, slots), seen = a->window ? smaller(count, a->window) : count;
-            for (size_t h = 0; h < a->heads + a->kv_heads; h++) {
-                normalise(h < a->heads ? a->query_norm : a->key_norm, qkv + r * width + h * size, size);
-                rotate(a, count - 1, qkv + r * width + h * size);
-            }
-            for (size_t h = 0; h < a->heads; h++, out += size) {
-                double total = 0;
-                for (size_t i = 0; i < seen; i++) {
-                    const double *key = qkv + slots[i] * width + (a->heads + h / (a->heads / a->kv_heads)) * size;
-                    double score = 0;
-                    for (size_t d = 0; d < size; d++) score += qkv[r * width + h * size + d] * key[d];
-                    total += score = exp(score * a->scale);
-                    for (size_t d = 0; d < size; d++) out[d] += score * key[a->kv_heads * size + d];
-                }
-                for (size_t d = 0; d < size; d++) out[d] /= total;
+/* Normalises and rotates each row's keys, and normalises its values. Returns [rows][2][kv_heads][head_size]. */
+static double *naive_cache(const attention *a, const double *qkv) {
+    size_t size = a->head_size, part = a->kv_heads * size, slots[128];
+    double *all = take(BATCH.rows * 2 * part, sizeof *all), *kv = all;
+    for (const span *s = SPANS; s < SPANS + COUNT(SPANS); s++)
+        for (size_t r = 0; r < s->rows; r++, qkv += input_vectors(a) * size, kv += 2 * part) {
+            const double *keys = qkv + query_vectors(a) * size;
+            memcpy(kv, keys, part * sizeof *kv);
+            memcpy(kv + part, a->kv_source == OWN_KV ? keys + part : keys, part * sizeof *kv);
+            for (size_t at = 0; at < part; at += size) {
+                normalise(a->key_norm, kv + at, size);
+                rotate(a, ancestry(s, r, slots) - 1, kv + at);
+                normalise(a->value_norm, kv + part + at, size);
             }
         }
     return all;
 }
 
-static void check_attend(format f, size_t heads, size_t kv_heads, size_t size, size_t window) {
-    attention a = random_attention(f, heads, kv_heads, size, window);
-    size_t inputs = BATCH.rows * (heads + 2 * kv_heads) * size, outputs = BATCH.rows * heads * size;
-    float *qkv = random_floats(inputs, 1), *out = take(outputs, sizeof *out);
-    double *expected = naive_attend(&a, widened(qkv, inputs));
-    expect(tested->attend(&a, &BATCH, qkv, out), "attend's status");
-    compare("attend", out, expected, outputs, f == FP8 ? 0.2 : f == FP16 ? 2e-3 : 2e-5);
+static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+static double capped(double x, double cap) { return cap ? cap * tanh(x / cap) : x; }
+
+static double *naive_attend(const attention *a, double *qkv, const double *kv) {
+    size_t size = a->head_size, part = a->kv_heads * size, slots[128];
+    double *all = take(BATCH.rows * a->heads * size, sizeof *all), *out = all;
+    for (const span *s = SPANS; s < SPANS + COUNT(SPANS); kv += s->rows * 2 * part, s++)
+        for (size_t r = 0; r < s->rows; r++, qkv += input_vectors(a) * size) {
+            size_t count = ancestry(s, r, slots), seen = a->window ? smaller(count, a->window) : count;
+            for (size_t h = 0; h < a->heads; h++, out += size) {
+                double *query = qkv + h * size * (a->gated ? 2 : 1), total = a->sinks ? exp(a->sinks[h]) : 0;
+                normalise(a->query_norm, query, size);
+                rotate(a, count - 1, query);
+                for (size_t i = 0; i < seen; i++) {
+                    const double *key = kv + slots[i] * 2 * part + h / (a->heads / a->kv_heads) * size;
+                    double score = 0;
+                    for (size_t d = 0; d < size; d++) score += query[d] * key[d];
+                    total += score = exp(capped(score * a->scale, a->softcap));
+                    for (size_t d = 0; d < size; d++) out[d] += score * key[part + d];
+                }
+                for (size_t d = 0; d < size; d++) out[d] *= (a->gated ? sigmoid(query[size + d]) : 1) / total;
+            }
+        }
+    return all;
+}
+
+/* Checks the layer, and then another that reads its cache. */
+static void check_attend(attention a) {
+    const double *kv = NULL;
+    for (int turn = 0; turn < 2; turn++, a.kv_source = SHARED_KV) {
+        size_t inputs = BATCH.rows * input_vectors(&a) * a.head_size, outputs = BATCH.rows * a.heads * a.head_size;
+        float *qkv = random_floats(inputs, 1), *out = take(outputs, sizeof *out);
+        if (!kv) kv = naive_cache(&a, widened(qkv, inputs));
+        double *expected = naive_attend(&a, widened(qkv, inputs), kv);
+        expect(tested->attend(&a, &BATCH, qkv, out), "attend's status");
+        compare("attend", out, expected, outputs, a.kv_format == FP8 ? 0.2 : a.kv_format == FP16 ? 2e-3 : 2e-5);
+    }
     free_all();
+}
+
+/* With every option. On more than 6 threads, the batch's 6 bands are cut into parts. */
+static attention unusual_attention(format f, size_t size, size_t window, kv_source source) {
+    attention a = random_attention(f, 3, 1, size, window);
+    a.rotary_pairs = size / 8 + 1, a.softcap = 1.5f, a.gated = true, a.kv_source = source;
+    a.sinks = random_floats(a.heads, 3);
+    a.value_norm = (norm){random_floats(size, 1), 1e-5f};
+    return a;
 }
 
 static void check_blocks(format f, bool residual) {
@@ -240,7 +272,8 @@ static void check_blocks(format f, bool residual) {
     float *hidden = random_floats(rows * WIDTH, 1);
 
     double *x = widened(hidden, rows * WIDTH), *inner = take(rows * INNER, sizeof *inner);
-    double *change = naive_linear(&out, (norm){0}, naive_attend(&a, naive_linear(&qkv, n, x, rows)), rows);
+    double *heads = naive_linear(&qkv, n, x, rows);
+    double *change = naive_linear(&out, (norm){0}, naive_attend(&a, heads, naive_cache(&a, heads)), rows);
     for (size_t i = 0; i < rows * WIDTH; i++) x[i] = residual * x[i] + change[i];
     double *gated = naive_linear(&up, n, x, rows);
     for (size_t i = 0; i < rows * INNER; i++) {
@@ -328,10 +361,14 @@ int main(int argc, char **argv) {
     }
     for (format f = FP32; f <= FP8; f = f == FP16 ? FP8 : f + 1) {
         set_threads(2 + f % 2);
-        check_attend(f, 7, 1, 16, 0);
-        check_attend(f, 4, 2, 48, 5);
-        check_attend(f, 2, 2, 80, 40);
-        check_attend(f, 2, 1, 128, 0);
+        check_attend(random_attention(f, 7, 1, 16, 0));
+        check_attend(random_attention(f, 4, 2, 48, 5));
+        check_attend(random_attention(f, 2, 2, 80, 40));
+        check_attend(random_attention(f, 2, 1, 128, 0));
+        check_attend(unusual_attention(f, 48, 5, OWN_KV));
+        set_threads(7 + f % 2);
+        check_attend(unusual_attention(f, 80, 40, OWN_KV));
+        check_attend(unusual_attention(f, 512, 0, KEYS_AS_VALUES));
     }
     for (size_t v = 0; v < COUNT(vocabularies); v++)
         for (size_t w = 0; w < COUNT(ways); w++) check_top_tokens(vocabularies[v], ways[w]);

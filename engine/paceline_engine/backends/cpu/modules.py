@@ -44,12 +44,15 @@ class NativeAttention:
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
         spec = self._pool.specs[layer.index]
-        if layer.softcap or layer.sinks is not None or not supports(spec):
+        if not supports(spec):
             return self._fallback.attend(layer)
         out = torch.empty(layer.query.shape)
         qkv = torch.cat([layer.query, layer.key, layer.value], dim=1).contiguous()
         arrays = native_arrays(self._pool.layers[layer.index])
-        paged = native.attention(*arrays, layer.query.shape[1], layer.scale, spec.window or 0)
+        heads, sinks = layer.query.shape[1], None if layer.sinks is None else layer.sinks.detach().numpy()
+        paged = native.attention(
+            *arrays, heads, layer.scale, spec.window or 0, softcap=layer.softcap or 0, sinks=sinks
+        )
         native.attend(paged, self._batch.native_layout, qkv.numpy(), out.numpy())
         return out
 
