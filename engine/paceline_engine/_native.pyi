@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 
 Matrix = NewType("Matrix", object)
 Attention = NewType("Attention", object)
+Activation = NewType("Activation", object)
+Mixture = NewType("Mixture", object)
 Block = NewType("Block", object)
 
 TILE_ROWS: int
@@ -49,26 +51,81 @@ def attention(
 ) -> Attention:
     """With n frequencies, the first 2n dimensions of a head rotate. A window or softcap of 0 means none."""
 
+def activation(
+    function: Literal["silu", "gelu_tanh", "relu_squared", "clamped_silu"],
+    multiplier: Literal["up", "none", "layer_input"] = "up",
+    input: int = 0,
+    alpha: float = 1.0,
+    limit: float = ...,
+) -> Activation:
+    """`input` is the number of a layer input. `alpha` and `limit` are those of "clamped_silu"."""
+
+def mixture(
+    router: Matrix,
+    experts: tuple[Block, ...],
+    top_k: int,
+    groups: int = 1,
+    top_groups: int = 1,
+    score_bias: NDArray[Any] | None = None,
+    scales: NDArray[Any] | None = None,
+    router_norm: NDArray[Any] | None = None,
+    epsilon: float = 0.0,
+    shared: bool = False,
+    sigmoid: bool = False,
+    normalize: bool = False,
+) -> Mixture:
+    """An expert is an MLP block with no norm or residual. With `shared`, the last one serves every row."""
+
 def block(
     norm: NDArray[Any] | None,
     epsilon: float,
     up: Matrix,
-    attention: Attention | None,
+    inner: Attention | Activation | None,
     down: Matrix,
     residual: bool,
+    post_norm: NDArray[Any] | None = None,
+    scale: float = 1.0,
+    /,
+) -> Block:
+    """`inner` comes between the two products. None means SwiGLU."""
+
+def moe_block(
+    norm: NDArray[Any] | None,
+    epsilon: float,
+    experts: Mixture,
+    residual: bool,
+    post_norm: NDArray[Any] | None = None,
+    scale: float = 1.0,
     /,
 ) -> Block: ...
+def branch_block(
+    first: Block, second: Block, epsilon: float, post_norm: NDArray[Any] | None = None, scale: float = 1.0, /
+) -> Block:
+    """Two blocks that read the same hidden state, and whose results are summed before `post_norm`."""
+
 def linear(
     weight: Matrix,
     x: NDArray[Any],
     out: NDArray[Any],
     norm: NDArray[Any] | None = None,
     epsilon: float = 0.0,
+    softcap: float = 0.0,
     /,
 ) -> None: ...
 def attend(layer: Attention, batch: NDArray[Any], qkv: NDArray[Any], out: NDArray[Any], /) -> None: ...
-def run_blocks(blocks: tuple[Block, ...], hidden: NDArray[Any], batch: NDArray[Any] | None = None, /) -> None:
-    """Updates `hidden` in place. Only attention blocks need the batch."""
+def run_blocks(
+    blocks: tuple[Block, ...],
+    hidden: NDArray[Any],
+    batch: NDArray[Any] | None = None,
+    layer_inputs: NDArray[Any] | None = None,
+    /,
+) -> None:
+    """Updates `hidden` in place. Only attention needs the batch. `layer_inputs` is [rows, count, size]."""
+
+def add_normalised(
+    hidden: NDArray[Any], term: NDArray[Any], norm: NDArray[Any] | None, epsilon: float, scale: float, /
+) -> None:
+    """hidden = (hidden + norm(term)) * scale, in place."""
 
 def top_tokens(
     logits: NDArray[Any], temperature: float, top_k: int, top_p: float, key: int, position: int, count: int, /

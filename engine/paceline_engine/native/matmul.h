@@ -142,9 +142,9 @@ typedef void (*tile_kernel)(const matrix *, const float *, const uint8_t *, size
 EACH_FORMAT(TILES)
 static const tile_kernel tiles[][TILE_ROWS][2] = {EACH_FORMAT(ENTRIES)};
 
-/* What becomes of a product: it replaces out[rows][outputs], is added to it, or has each panel's halves
- * combined as silu(gate) * up and staged for the next product. */
-typedef enum { REPLACE, ADD, SWIGLU } epilogue;
+/* What becomes of a product: it replaces out[rows][outputs], is added to it, or is activated and staged for
+ * the next product. */
+typedef enum { REPLACE, ADD, ACTIVATE } epilogue;
 
 typedef struct {
     const matrix *weight;
@@ -152,14 +152,46 @@ typedef struct {
     size_t rows;
     epilogue epilogue;
     float *out;
+    float softcap; /* 0 for none */
+    activation activation;
+    layer_inputs layer_inputs;
 } product;
 
-static void finish_row(const product *p, size_t row, size_t panel, const float *sums) {
-    if (p->epilogue == SWIGLU) {
-        float *out = p->out + staged_at(p->rows, row, panel * HALF);
-        for (size_t c = 0; c < HALF; c += LANES) store(out + c, times_sigmoid(load(sums + c), load(sums + c)) * load(sums + HALF + c));
+INLINE vec activate(const activation *a, vec x) {
+    switch (a->function) {
+    case GELU: return times_sigmoid(x, x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
+    case RELU_SQUARED: return pick((ivec)(x < splat(0)), splat(0), x * x);
+    case CLAMPED_SILU: x = lesser(splat(a->limit), x); return times_sigmoid(x, x * splat(a->alpha));
+    default: return times_sigmoid(x, x);
+    }
+}
+
+/* Staged rows are padded to whole chunks, so there is room for a last panel's spare columns. */
+static void activate_row(const product *p, size_t row, size_t panel, const float *sums) {
+    const activation *a = &p->activation;
+    size_t columns = a->multiplier == UP_COLUMNS ? HALF : PANEL;
+    float *out = p->out + staged_at(p->rows, row, panel * columns);
+    for (size_t c = 0; c < columns; c += LANES) {
+        vec value = activate(a, load(sums + c));
+        if (a->multiplier == UP_COLUMNS) {
+            vec up = load(sums + HALF + c);
+            if (a->function == CLAMPED_SILU) up = lesser(splat(a->limit), greater(splat(-a->limit), up)) + splat(1);
+            value *= up;
+        }
+        store(out + c, value);
+    }
+    if (a->multiplier != LAYER_INPUT) return;
+    const layer_inputs *given = &p->layer_inputs;
+    const float *input = given->values + (row * given->count + a->input) * given->size + panel * PANEL;
+    for (size_t c = 0; c < smaller(PANEL, given->size - panel * PANEL); c++) out[c] *= input[c];
+}
+
+static void finish_row(const product *p, size_t row, size_t panel, float *sums) {
+    if (p->epilogue == ACTIVATE) {
+        activate_row(p, row, panel, sums);
         return;
     }
+    if (p->softcap) apply_softcap(sums, PANEL, p->softcap);
     float *restrict out = p->out + row * p->weight->outputs + panel * PANEL;
     size_t columns = smaller(PANEL, p->weight->outputs - panel * PANEL);
     if (p->epilogue == ADD)
@@ -199,28 +231,21 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
     for (size_t r = 0; r < rows; r++) finish_row(p, first + r, panel, sums + r * PANEL);
 }
 
-/* The room that a product's staged input needs. A reordered copy lies behind the original. */
-static size_t input_floats(const matrix *weight, size_t rows) {
-    return staged_floats(rows, weight->inputs) + (weight->order ? staged_floats(rows, weight->stored_inputs) : 0);
+INLINE size_t product_tasks(const product *p) { return ceil_div(p->rows, BLOCK_ROWS) * ceil_div(p->weight->outputs, PANEL); }
+
+/* Computes `p` for the input `staged`, which it uses up. */
+static void multiply(product p, float *staged) {
+    if (p.weight->order || is_integer(p.weight->format))
+        parallel_for(prepare_rows, &(staging){.rows = p.rows, .staged = staged, .weight = p.weight}, ceil_div(p.rows, STAGED_ROWS));
+    p.staged = prepared(p.weight, staged, p.rows);
+    parallel_for(multiply_panel, &p, product_tasks(&p));
 }
 
-/* Uses `staged` up. */
-static void multiply(const matrix *weight, float *staged, size_t rows, epilogue epilogue, float *out) {
-    staging next = {.x = staged, .rows = rows, .width = weight->stored_inputs, .staged = staged, .weight = weight};
-    if (weight->order) {
-        next.staged += staged_floats(rows, weight->inputs);
-        parallel_for(reorder_rows, &next, ceil_div(rows, STAGED_ROWS));
-    }
-    if (is_integer(weight->format)) parallel_for(round_rows, &next, ceil_div(rows, STAGED_ROWS));
-    parallel_for(multiply_panel, &(product){weight, next.staged, rows, epilogue, out},
-                 ceil_div(rows, BLOCK_ROWS) * ceil_div(weight->outputs, PANEL));
-}
-
-static bool linear(const matrix *weight, norm norm, const float *x, size_t rows, float *out) {
+static bool linear(const matrix *weight, norm norm, const float *x, size_t rows, float softcap, float *out) {
     float *staged = allocate_floats(input_floats(weight, rows));
     if (!staged) return false;
     stage(x, rows, weight->inputs, norm, staged);
-    multiply(weight, staged, rows, REPLACE, out);
+    multiply((product){weight, .rows = rows, .epilogue = REPLACE, .out = out, .softcap = softcap}, staged);
     free(staged);
     return true;
 }

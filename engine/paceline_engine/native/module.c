@@ -1,8 +1,9 @@
-/* The Python module paceline_engine._native. _native.pyi documents it. Every shape and index is checked here,
- * so that the kernels need not check any. */
+/* The Python module paceline_engine._native. _native.pyi documents it. Every shape and index is checked here
+ * or in binding/, so that the kernels need not check any. */
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
-#include "arguments.h"
+#include "binding/arguments.h"
+#include "binding/handles.h"
 
 #include <pthread.h>
 
@@ -20,35 +21,6 @@ static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
         pthread_mutex_unlock(&pool_lock); \
         Py_END_ALLOW_THREADS;             \
     } while (0)
-
-/* What a capsule holds; its name says which. */
-typedef struct {
-    union {
-        matrix matrix;
-        attention attention;
-        block block;
-    };
-    borrowed borrowed;
-} handle;
-
-static void free_handle(handle *h) {
-    give_back(&h->borrowed);
-    free(h);
-}
-
-static void destroy(PyObject *capsule) { free_handle(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))); }
-
-static PyObject *seal(handle *h, const char *kind, bool valid) {
-    PyObject *capsule = valid ? PyCapsule_New(h, kind, destroy) : NULL;
-    if (!capsule) free_handle(h);
-    return capsule;
-}
-
-static void *unseal(PyObject *capsule, const char *kind, borrowed *keeper) {
-    if (!PyCapsule_IsValid(capsule, kind)) return PyErr_Format(PyExc_TypeError, "expected a native %s", kind);
-    if (keeper) keeper->owners[keeper->owner_count++] = Py_NewRef(capsule);
-    return PyCapsule_GetPointer(capsule, kind);
-}
 
 /* Ends a call whose arguments were `valid`, and whose kernel then had the memory to be `done`. */
 static PyObject *conclude(borrowed *b, bool valid, bool done) {
@@ -84,116 +56,13 @@ static PyObject *py_set_threads(PyObject *self, PyObject *args) {
     return PyLong_FromSize_t(started);
 }
 
-static bool read_order(borrowed *b, PyObject *object, matrix *m) {
-    Py_ssize_t length = ANY;
-    if (object == Py_None) return true;
-    if (!(m->order = array(b, object, "order", "i", 0, 1, &length))) return false;
-    m->stored_inputs = (size_t)length;
-    for (size_t i = 0; i < m->stored_inputs; i++)
-        if (!require(m->order[i] >= -1 && m->order[i] < (int64_t)m->inputs, "the order names no input")) return false;
-    return true;
-}
-
-static PyObject *py_matrix(PyObject *self, PyObject *args) {
-    PyObject *data, *bias, *order = Py_None;
-    int kind, outputs, inputs, group = CHUNK, zeros = false;
-    if (!PyArg_ParseTuple(args, "OiiiO|ipO", &data, &kind, &outputs, &inputs, &bias, &group, &zeros, &order) ||
-        !require(kind >= FP32 && kind <= FP4, "unknown weight format") ||
-        !require(outputs > 0 && inputs > 0, "a matrix cannot be empty") ||
-        !require(group == CHUNK || (is_scaled((format)kind) && group >= 8 && CHUNK % group == 0), "the group size is wrong") ||
-        !require(kind == INT8 || zeros == (kind >= INT4), "the format decides whether there are zeros"))
-        return NULL;
-    handle *h = calloc(1, sizeof *h);
-    if (!h) return PyErr_NoMemory();
-    matrix *m = &h->matrix;
-    *m = (matrix){.format = (format)kind, .outputs = (size_t)outputs, .inputs = (size_t)inputs,
-                  .group = (size_t)group, .zeros = zeros, .stored_inputs = (size_t)inputs};
-    if (!read_order(&h->borrowed, order, m)) return seal(h, "matrix", false);
-    size_t panels = ceil_div(m->outputs, PANEL);
-    Py_ssize_t shape[] = {(Py_ssize_t)panels, (Py_ssize_t)panel_bytes(m, m->stored_inputs)};
-    return seal(h, "matrix",
-                (m->data = array(&h->borrowed, data, "data", "B", 0, 2, shape)) &&
-                    optional_floats(&h->borrowed, bias, "bias", panels * PANEL, &m->bias));
-}
-
-static bool read_frequencies(borrowed *b, PyObject *object, attention *a) {
-    Py_ssize_t count = ANY;
-    if (object == Py_None) return true;
-    if (!(a->frequencies = array(b, object, "frequencies", "f", 0, 1, &count))) return false;
-    a->rotary_pairs = (size_t)count;
-    return require(a->rotary_pairs <= a->head_size / 2, "the number of frequencies is more than half a head");
-}
-
-static PyObject *py_attention(PyObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"keys", "values", "heads", "scale", "window", "frequencies", "rotary_scale", "query_norm",
-                            "key_norm", "epsilon", "value_norm", "softcap", "sinks", "kv_source", "gated", NULL};
-    static const char *const sources[] = {[OWN_KV] = "own", [KEYS_AS_VALUES] = "keys", [SHARED_KV] = "shared", NULL};
-    PyObject *keys, *values, *frequencies = Py_None, *sinks = Py_None;
-    PyObject *query_norm = Py_None, *key_norm = Py_None, *value_norm = Py_None;
-    int heads, window, gated = false, source;
-    float scale, rotary_scale = 1, epsilon = 0, softcap = 0;
-    const char *source_name = sources[OWN_KV];
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOifi|OfOOfOfOsp", names, &keys, &values, &heads, &scale, &window,
-                                     &frequencies, &rotary_scale, &query_norm, &key_norm, &epsilon, &value_norm,
-                                     &softcap, &sinks, &source_name, &gated) ||
-        !one_of(sources, source_name, "kv_source", &source) || !valid_softcap(softcap))
-        return NULL;
-    handle *h = calloc(1, sizeof *h);
-    if (!h) return PyErr_NoMemory();
-    borrowed *b = &h->borrowed;
-    Py_ssize_t shape[] = {ANY, ANY, ANY, PAGE};
-    uint8_t *key_pages = array(b, keys, "keys", "feB", PyBUF_WRITABLE, 4, shape);
-    if (!key_pages) return seal(h, "attention", false);
-    attention *a = &h->attention;
-    format kv_format = b->views[0].itemsize == 1 ? FP8 : b->views[0].itemsize == 2 ? FP16 : FP32;
-    *a = (attention){.heads = (size_t)heads, .kv_heads = (size_t)shape[0], .pages = (size_t)shape[1],
-                     .head_size = (size_t)shape[2], .window = (size_t)window, .scale = scale,
-                     .kv_format = kv_format, .keys = key_pages,
-                     .query_norm.epsilon = epsilon, .key_norm.epsilon = epsilon, .value_norm.epsilon = epsilon,
-                     .rotary_scale = rotary_scale, .softcap = softcap, .gated = gated, .kv_source = (kv_source)source};
-    return seal(h, "attention",
-                require(heads > 0 && a->kv_heads && a->heads % a->kv_heads == 0, "KV heads must divide the heads") &&
-                    require(a->head_size && a->head_size % 16 == 0, "the head size must be a multiple of 16") &&
-                    require(window >= 0, "the window cannot be negative") &&
-                    (a->values = array(b, values, "values", b->views[0].format, PyBUF_WRITABLE, 4,
-                                       (Py_ssize_t[]){shape[0], shape[1], PAGE, shape[2]})) &&
-                    read_frequencies(b, frequencies, a) && optional_floats(b, sinks, "sinks", a->heads, &a->sinks) &&
-                    optional_floats(b, value_norm, "value_norm", a->head_size, &a->value_norm.weight) &&
-                    optional_floats(b, query_norm, "query_norm", a->head_size, &a->query_norm.weight) &&
-                    optional_floats(b, key_norm, "key_norm", a->head_size, &a->key_norm.weight));
-}
-
-static bool fits_together(const block *k) {
-    const attention *a = k->attention;
-    bool inner = a ? k->up.outputs == input_vectors(a) * a->head_size && k->down.inputs == a->heads * a->head_size
-                   : k->up.outputs == ceil_div(k->down.inputs, PANEL / 2) * PANEL;
-    return require(inner && k->up.inputs == k->down.outputs, "the block's matrices do not fit together");
-}
-
-static PyObject *py_block(PyObject *self, PyObject *args) {
-    PyObject *weight, *up_object, *down_object, *attention_object;
-    float epsilon;
-    int residual;
-    if (!PyArg_ParseTuple(args, "OfOOOp", &weight, &epsilon, &up_object, &attention_object, &down_object, &residual))
-        return NULL;
-    handle *h = calloc(1, sizeof *h);
-    if (!h) return PyErr_NoMemory();
-    borrowed *b = &h->borrowed;
-    const matrix *up, *down;
-    if (!(up = unseal(up_object, "matrix", b)) || !(down = unseal(down_object, "matrix", b))) return seal(h, "block", false);
-    block *k = &h->block;
-    *k = (block){.norm.epsilon = epsilon, .up = *up, .down = *down, .residual = residual};
-    return seal(h, "block",
-                (attention_object == Py_None || (k->attention = unseal(attention_object, "attention", b))) &&
-                    fits_together(k) && optional_floats(b, weight, "norm", up->inputs, &k->norm.weight));
-}
-
 static PyObject *py_linear(PyObject *self, PyObject *args) {
     PyObject *capsule, *x_object, *out_object, *weight = Py_None;
     norm norm = {0};
+    float softcap = 0;
     const matrix *m;
-    if (!PyArg_ParseTuple(args, "OOO|Of", &capsule, &x_object, &out_object, &weight, &norm.epsilon) ||
-        !(m = unseal(capsule, "matrix", NULL)))
+    if (!PyArg_ParseTuple(args, "OOO|Off", &capsule, &x_object, &out_object, &weight, &norm.epsilon, &softcap) ||
+        !valid_softcap(softcap) || !(m = unseal(capsule, "matrix", NULL)))
         return NULL;
     borrowed b = {0};
     Py_ssize_t shape[] = {ANY, (Py_ssize_t)m->inputs};
@@ -202,7 +71,7 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
     bool valid = (x = array(&b, x_object, "x", "f", 0, 2, shape)) &&
                  (out = array(&b, out_object, "out", "f", PyBUF_WRITABLE, 2, (Py_ssize_t[]){shape[0], (Py_ssize_t)m->outputs})) &&
                  optional_floats(&b, weight, "norm", m->inputs, &norm.weight);
-    if (valid) WITH_POOL(done = active->linear(m, norm, x, (size_t)shape[0], out));
+    if (valid) WITH_POOL(done = active->linear(m, norm, x, (size_t)shape[0], softcap, out));
     return conclude(&b, valid, done);
 }
 
@@ -224,26 +93,62 @@ static PyObject *py_attend(PyObject *self, PyObject *args) {
     return conclude(&b, valid, done);
 }
 
+static bool read_layer_inputs(borrowed *b, PyObject *object, Py_ssize_t rows, layer_inputs *out) {
+    Py_ssize_t shape[] = {rows, ANY, ANY};
+    if (object == Py_None) return true;
+    if (!(out->values = array(b, object, "layer_inputs", "f", 0, 3, shape))) return false;
+    out->count = (size_t)shape[1], out->size = (size_t)shape[2];
+    return true;
+}
+
+/* Checks that the step has what the block reads, and lowers *pages to the size of its KV pool, if it has one. */
+static bool can_run(const block *k, const layer_inputs *given, size_t *pages) {
+    switch (k->kind) {
+    case BRANCHES: return can_run(k->branches[0], given, pages) && can_run(k->branches[1], given, pages);
+    case ATTENTION: *pages = smaller(*pages, k->attention->pages); return true;
+    case MLP:
+        return require(k->activation.multiplier != LAYER_INPUT || (k->activation.input < given->count && given->size == k->up.outputs),
+                       "a block's layer input is missing, or has another size");
+    case MOE: break;
+    }
+    return true;
+}
+
 static PyObject *py_run_blocks(PyObject *self, PyObject *args) {
-    PyObject *capsules, *hidden_object, *batch_object = Py_None;
-    if (!PyArg_ParseTuple(args, "O!O|O", &PyTuple_Type, &capsules, &hidden_object, &batch_object)) return NULL;
+    PyObject *capsules, *hidden_object, *batch_object = Py_None, *inputs_object = Py_None;
+    if (!PyArg_ParseTuple(args, "O!O|OO", &PyTuple_Type, &capsules, &hidden_object, &batch_object, &inputs_object)) return NULL;
     size_t count = (size_t)PyTuple_Size(capsules), pages = SIZE_MAX;
     const block **blocks = malloc((count + 1) * sizeof *blocks);
     if (!blocks) return PyErr_NoMemory();
     borrowed b = {0};
     Py_ssize_t shape[] = {ANY, ANY};
     float *hidden = array(&b, hidden_object, "hidden", "f", PyBUF_WRITABLE, 2, shape);
-    bool valid = hidden, done = false;
-    for (size_t i = 0; valid && i < count; i++) {
+    layer_inputs given = {0};
+    bool valid = hidden && read_layer_inputs(&b, inputs_object, shape[0], &given), done = false;
+    for (size_t i = 0; valid && i < count; i++)
         valid = (blocks[i] = unseal(PyTuple_GetItem(capsules, (Py_ssize_t)i), "block", NULL)) &&
-                require(blocks[i]->up.inputs == (size_t)shape[1], "hidden and a block differ in width");
-        if (valid && blocks[i]->attention) pages = smaller(pages, blocks[i]->attention->pages);
-    }
+                require(blocks[i]->width == (size_t)shape[1], "hidden and a block differ in width") &&
+                can_run(blocks[i], &given, &pages);
     batch batch = {.rows = (size_t)shape[0]};
     if (valid && pages != SIZE_MAX) valid = read_batch(&b, batch_object, batch.rows, pages, &batch);
+    batch.layer_inputs = given;
     if (valid) WITH_POOL(done = active->run_blocks(blocks, count, &batch, hidden));
     free(blocks);
     return conclude(&b, valid, done);
+}
+
+static PyObject *py_add_normalised(PyObject *self, PyObject *args) {
+    PyObject *hidden_object, *term_object, *weight;
+    norm norm;
+    float scale, *hidden, *term = NULL;
+    if (!PyArg_ParseTuple(args, "OOOff", &hidden_object, &term_object, &weight, &norm.epsilon, &scale)) return NULL;
+    borrowed b = {0};
+    Py_ssize_t shape[] = {ANY, ANY};
+    bool valid = (hidden = array(&b, hidden_object, "hidden", "f", PyBUF_WRITABLE, 2, shape)) &&
+                 (term = array(&b, term_object, "term", "f", 0, 2, shape)) &&
+                 optional_floats(&b, weight, "norm", (size_t)shape[1], &norm.weight);
+    if (valid) WITH_POOL(active->add_normalised(hidden, term, (size_t)shape[0], (size_t)shape[1], norm, scale));
+    return conclude(&b, valid, true);
 }
 
 static PyObject *py_top_tokens(PyObject *self, PyObject *args) {
@@ -279,10 +184,15 @@ static PyMethodDef functions[] = {
     {"set_threads", py_set_threads, METH_VARARGS, NULL},
     {"matrix", py_matrix, METH_VARARGS, NULL},
     {"attention", (PyCFunction)(void (*)(void))py_attention, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"activation", (PyCFunction)(void (*)(void))py_activation, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"mixture", (PyCFunction)(void (*)(void))py_mixture, METH_VARARGS | METH_KEYWORDS, NULL},
     {"block", py_block, METH_VARARGS, NULL},
+    {"moe_block", py_moe_block, METH_VARARGS, NULL},
+    {"branch_block", py_branch_block, METH_VARARGS, NULL},
     {"linear", py_linear, METH_VARARGS, NULL},
     {"attend", py_attend, METH_VARARGS, NULL},
     {"run_blocks", py_run_blocks, METH_VARARGS, NULL},
+    {"add_normalised", py_add_normalised, METH_VARARGS, NULL},
     {"top_tokens", py_top_tokens, METH_VARARGS, NULL},
     {0},
 };

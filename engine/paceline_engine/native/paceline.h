@@ -17,6 +17,7 @@ enum {
     PAGE = 32,     /* tokens in a KV page */
     TILE_ROWS = 6, /* the most rows that share one pass over a weight */
     MAX_THREADS = 256,
+    MAX_EXPERTS = 2048,
 };
 
 typedef enum { FP32, FP16, BF16, FP8, INT8, INT4, FP4 } format;
@@ -68,9 +69,16 @@ typedef struct {
     const int32_t *parents; /* [nodes]: an earlier node, or -1 for the trunk's last slot */
 } span;
 
+/* What a step's rows bring to particular blocks, beside the hidden state: Gemma 4's per-layer embeddings. */
+typedef struct {
+    const float *values; /* [rows][count][size] */
+    size_t count, size;
+} layer_inputs;
+
 typedef struct {
     size_t rows, count;
     const span *spans;
+    layer_inputs layer_inputs;
 } batch;
 
 /* Where a layer's keys and values come from. */
@@ -105,15 +113,67 @@ static inline size_t input_vectors(const attention *a) {
     return query_vectors(a) + a->kv_heads * (a->kv_source == OWN_KV ? 2 : a->kv_source == KEYS_AS_VALUES ? 1 : 0);
 }
 
-/* Half a decoder layer: hidden += down(f(up(norm(hidden)))).
- * With `attention`, `up` gives queries, keys and values, and f attends. Without, each panel of `up` holds
- * 32 gate columns and their 32 up columns, and f is SwiGLU.
- * Without `residual` the result replaces hidden, so that an all-reduce can sum the shards of a block. */
+/* GELU is the tanh approximation. CLAMPED_SILU is gpt-oss's: g * sigmoid(alpha * g) with g at most `limit`,
+ * and its multiplier is clamped to +-limit and then raised by 1. */
+typedef enum { SILU, GELU, RELU_SQUARED, CLAMPED_SILU } nonlinearity;
+
+/* What multiplies the nonlinearity's result. */
+typedef enum {
+    UP_COLUMNS,    /* each panel of the product holds 32 gate columns and their 32 up columns */
+    NO_MULTIPLIER, /* nothing */
+    LAYER_INPUT,   /* the row's layer input number `input` */
+} multiplier;
+
+/* What happens between an MLP's two products. All zeros mean SwiGLU. */
 typedef struct {
-    norm norm;
+    nonlinearity function;
+    multiplier multiplier;
+    size_t input;
+    float alpha, limit;
+} activation;
+
+typedef struct {
     matrix up, down;
-    const attention *attention;
+    activation activation; /* takes no layer input */
+} expert;
+
+/* Each row gets the weighted sum of the `top_k` experts with the greatest scores; the lowest index wins a tie.
+ * A score is the softmax or the sigmoid of the router's logits, and is also the expert's weight. */
+typedef struct {
+    size_t count, top_k;
+    const expert *experts;
+    bool shared;               /* experts[count] serves every row, weighted by 1 or by its gate's sigmoid */
+    matrix router;             /* `count` outputs, and one more if the shared expert has a gate */
+    norm router_norm;          /* with a weight, the router has this in place of the block's norm */
+    bool sigmoid, normalize;   /* normalize: a row's weights are scaled to sum to 1 */
+    const float *score_bias;   /* [count], added to the scores only to choose; or NULL */
+    size_t groups, top_groups; /* with several groups of consecutive experts, only the best are chosen from */
+    const float *scales;       /* [count], which multiply the weights last; or NULL */
+} mixture;
+
+typedef enum {
+    MLP,       /* f = down(activation(up(x))) */
+    ATTENTION, /* f = down(attention(up(x))) */
+    MOE,       /* f = mixture(x) */
+    BRANCHES,  /* f = the sum of post_norm(f(norm(hidden))) of two blocks of other kinds; it has no norm itself */
+} block_kind;
+
+/* Part of a decoder layer: hidden = (hidden + post_norm(f(norm(hidden)))) * scale.
+ * Without `residual`, f's result replaces hidden, so that an all-reduce can sum the shards of a block.
+ * The post-norm and the scale are then left to the caller, who has add_normalised for them. */
+typedef struct block {
+    block_kind kind;
+    size_t width;
+    norm norm, post_norm;
+    float scale;
     bool residual;
+    matrix up, down;
+    union {
+        activation activation;
+        const attention *attention;
+        const mixture *mixture;
+        const struct block *branches[2];
+    };
 } block;
 
 typedef struct {
@@ -126,13 +186,15 @@ typedef struct {
 /* One instruction set's kernels. Those that return bool return false when memory runs out. */
 typedef struct {
     const char *name;
-    /* out[rows][outputs] = norm(x[rows][inputs]) * weight + bias */
-    bool (*linear)(const matrix *weight, norm norm, const float *x, size_t rows, float *out);
+    /* out[rows][outputs] = norm(x[rows][inputs]) * weight + bias, under a softcap unless that is 0 */
+    bool (*linear)(const matrix *weight, norm norm, const float *x, size_t rows, float softcap, float *out);
     /* Caches the keys and values of qkv[rows][input_vectors][head_size], which it overwrites,
      * and writes out[rows][heads][head_size]. */
     bool (*attend)(const attention *layer, const batch *batch, float *qkv, float *out);
     /* Applies the blocks in turn to hidden[batch->rows][width]. */
     bool (*run_blocks)(const block *const *blocks, size_t count, const batch *batch, float *hidden);
+    /* hidden[rows][width] = (hidden + norm(term)) * scale */
+    void (*add_normalised)(float *hidden, const float *term, size_t rows, size_t width, norm norm, float scale);
     /* Finds up to *count tokens with the best noisy scores, best first, and the softmax of those scores.
      * Sets *count to the number found: none if the logits hold NaN or have no finite maximum. */
     bool (*top_tokens)(const float *logits, size_t size, sampling how, size_t *count, int32_t *tokens,

@@ -14,6 +14,10 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
+static inline void grow(size_t *size, size_t needed) {
+    if (needed > *size) *size = needed;
+}
+
 /* Room for `count` floats on a cache line boundary, or NULL. */
 static inline float *allocate_floats(size_t count) {
     void *memory;

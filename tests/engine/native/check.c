@@ -14,7 +14,7 @@
 
 static const kernels *tested;
 static uint64_t digest = 0xcbf29ce484222325u, state = 1;
-static void *owned[256];
+static void *owned[2048];
 static size_t owned_count;
 
 static void *take(size_t count, size_t size) {
@@ -154,12 +154,19 @@ static double *naive_linear(const weight *w, norm n, const double *x, size_t row
     return out;
 }
 
+static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+static double capped(double x, double cap) { return cap ? cap * tanh(x / cap) : x; }
+
 static void check_linear(format f, size_t rows, size_t outputs, size_t inputs) {
     weight w = random_weight(f, outputs, inputs);
     norm n = {rows % 2 ? random_floats(inputs, 2) : NULL, 1e-5f};
     float *x = random_floats(rows * inputs, 1), *out = take(rows * outputs, sizeof *out);
-    expect(tested->linear(&w.packed, n, x, rows, out), "linear's status");
-    compare("linear", out, naive_linear(&w, n, widened(x, rows * inputs), rows), rows * outputs, tolerance(f, 1e-5));
+    double *expected = naive_linear(&w, n, widened(x, rows * inputs), rows);
+    for (float softcap = 0; softcap <= 5; softcap += 5) {
+        for (size_t i = 0; i < rows * outputs; i++) expected[i] = capped(expected[i], softcap);
+        expect(tested->linear(&w.packed, n, x, rows, softcap, out), "linear's status");
+        compare("linear", out, expected, rows * outputs, tolerance(f, 1e-5));
+    }
     free_all();
 }
 
@@ -213,9 +220,6 @@ static double *naive_cache(const attention *a, const double *qkv) {
     return all;
 }
 
-static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
-static double capped(double x, double cap) { return cap ? cap * tanh(x / cap) : x; }
-
 static double *naive_attend(const attention *a, double *qkv, const double *kv) {
     size_t size = a->head_size, part = a->kv_heads * size, slots[128];
     double *all = take(BATCH.rows * a->heads * size, sizeof *all), *out = all;
@@ -262,30 +266,150 @@ static attention unusual_attention(format f, size_t size, size_t window, kv_sour
     return a;
 }
 
+enum { WIDTH = 70 };
+
+typedef struct {
+    weight up, down;
+    activation activation;
+} mlp;
+
+static mlp random_mlp(format f, size_t inner, activation a) {
+    weight up = random_weight(f, a.multiplier == UP_COLUMNS ? ceil_div(inner, 32) * PANEL : inner, WIDTH);
+    return (mlp){up, random_weight(f, WIDTH, inner), a};
+}
+
+static block mlp_block(const mlp *m, norm n, bool residual) {
+    return (block){MLP, WIDTH, n, {0}, 1, residual, m->up.packed, m->down.packed, .activation = m->activation};
+}
+
+static double naive_function(activation a, double x) {
+    switch (a.function) {
+    case GELU: return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+    case RELU_SQUARED: return x > 0 ? x * x : 0;
+    case CLAMPED_SILU: return fmin(x, a.limit) * sigmoid(a.alpha * fmin(x, a.limit));
+    default: return x * sigmoid(x);
+    }
+}
+
+static double *naive_mlp(const mlp *m, norm n, const double *x, size_t rows, const layer_inputs *given) {
+    const activation a = m->activation;
+    size_t size = m->down.packed.inputs;
+    double *up = naive_linear(&m->up, n, x, rows), *inner = take(rows * size, sizeof *inner);
+    for (size_t r = 0; r < rows; r++)
+        for (size_t i = 0; i < size; i++) {
+            const double *gate = up + r * m->up.packed.outputs + (a.multiplier == UP_COLUMNS ? i / 32 * PANEL + i % 32 : i);
+            double by = a.multiplier == LAYER_INPUT ? given->values[(r * given->count + a.input) * size + i] : 1;
+            if (a.multiplier == UP_COLUMNS) by = a.function == CLAMPED_SILU ? fmax(-a.limit, fmin(gate[32], a.limit)) + 1 : gate[32];
+            inner[r * size + i] = naive_function(a, *gate) * by;
+        }
+    return naive_linear(&m->down, (norm){0}, inner, rows);
+}
+
 static void check_blocks(format f, bool residual) {
-    enum { WIDTH = 70, INNER = 133, GATED = 5 * PANEL };
     size_t rows = BATCH.rows;
     attention a = random_attention(FP32, 2, 1, 48, residual ? 0 : 9);
     weight qkv = random_weight(f, 4 * 48, WIDTH), out = random_weight(f, WIDTH, 2 * 48);
-    weight up = random_weight(f, GATED, WIDTH), down = random_weight(f, WIDTH, INNER);
+    mlp swiglu = random_mlp(f, 133, (activation){SILU, UP_COLUMNS});
     norm n = {random_floats(WIDTH, 1), 1e-5f};
     float *hidden = random_floats(rows * WIDTH, 1);
 
-    double *x = widened(hidden, rows * WIDTH), *inner = take(rows * INNER, sizeof *inner);
-    double *heads = naive_linear(&qkv, n, x, rows);
+    double *x = widened(hidden, rows * WIDTH), *heads = naive_linear(&qkv, n, x, rows);
     double *change = naive_linear(&out, (norm){0}, naive_attend(&a, heads, naive_cache(&a, heads)), rows);
     for (size_t i = 0; i < rows * WIDTH; i++) x[i] = residual * x[i] + change[i];
-    double *gated = naive_linear(&up, n, x, rows);
-    for (size_t i = 0; i < rows * INNER; i++) {
-        const double *gate = gated + i / INNER * GATED + i % INNER / 32 * PANEL + i % INNER % 32;
-        inner[i] = gate[0] / (1 + exp(-gate[0])) * gate[32];
-    }
-    change = naive_linear(&down, (norm){0}, inner, rows);
+    change = naive_mlp(&swiglu, n, x, rows, NULL);
     for (size_t i = 0; i < rows * WIDTH; i++) x[i] = residual * x[i] + change[i];
 
-    block first = {n, qkv.packed, out.packed, &a, residual}, second = {n, up.packed, down.packed, NULL, residual};
+    block first = {ATTENTION, WIDTH, n, {0}, 1, residual, qkv.packed, out.packed, .attention = &a};
+    block second = mlp_block(&swiglu, n, residual);
     expect(tested->run_blocks((const block *[]){&first, &second}, 2, &BATCH, hidden), "run_blocks' status");
     compare("run_blocks", hidden, x, rows * WIDTH, tolerance(f, 2e-5));
+    free_all();
+}
+
+enum { EXPERTS = 6 };
+
+typedef struct {
+    mixture packed;
+    weight router;
+    mlp mlps[EXPERTS + 1];
+    expert experts[EXPERTS + 1];
+} moe;
+
+/* The format picks the options, so that each is tried with and without the others. */
+static moe *random_moe(format f) {
+    const activation kinds[] = {{SILU}, {GELU}, {RELU_SQUARED, NO_MULTIPLIER}, {CLAMPED_SILU, .alpha = 1.702f, .limit = 0.5f}};
+    moe *m = take(1, sizeof *m);
+    m->router = random_weight(FP32, EXPERTS + (f % 3 == 2), WIDTH);
+    m->packed = (mixture){EXPERTS, 1 + f % 3, m->experts, f % 3 > 0, m->router.packed, .sigmoid = f % 2,
+                          .normalize = f % 4 < 2, .groups = f < INT8 ? 1 : 3, .top_groups = f < INT8 ? 1 : 2};
+    if (f % 2) m->packed.score_bias = random_floats(EXPERTS, 0.2f);
+    if (f > FP16) m->packed.scales = random_floats(EXPERTS, 2);
+    if (f > BF16) m->packed.router_norm = (norm){random_floats(WIDTH, 1), 1e-5f};
+    for (size_t e = 0; e <= EXPERTS; e++) {
+        m->mlps[e] = random_mlp(f, e < EXPERTS ? 40 : 133, kinds[f % 4]);
+        m->experts[e] = (expert){m->mlps[e].up.packed, m->mlps[e].down.packed, m->mlps[e].activation};
+    }
+    return m;
+}
+
+static size_t count_above(const double *keys, size_t count, double key) {
+    size_t above = 0;
+    for (size_t i = 0; i < count; i++) above += keys[i] > key;
+    return above;
+}
+
+/* Every expert's weight for one row: 0 unless it is chosen. Groups have two experts. */
+static void naive_route(const mixture *m, const double *logits, double *weights) {
+    double keys[EXPERTS], groups[EXPERTS / 2] = {0}, total = 0, chosen = 0;
+    for (size_t e = 0; e < EXPERTS; e++) total += exp(logits[e]);
+    for (size_t e = 0; e < EXPERTS; e++) {
+        weights[e] = m->sigmoid ? sigmoid(logits[e]) : exp(logits[e]) / total;
+        groups[e / 2] += keys[e] = weights[e] + (m->score_bias ? m->score_bias[e] : 0);
+    }
+    for (size_t e = 0; m->groups > 1 && e < EXPERTS; e++)
+        if (count_above(groups, m->groups, groups[e / 2]) >= m->top_groups) keys[e] = -INFINITY;
+    for (size_t e = 0; e < EXPERTS; e++) chosen += weights[e] *= count_above(keys, EXPERTS, keys[e]) < m->top_k;
+    for (size_t e = 0; e < EXPERTS; e++) weights[e] *= (m->scales ? m->scales[e] : 1) / (m->normalize ? chosen : 1);
+    weights[EXPERTS] = m->router.outputs > EXPERTS ? sigmoid(logits[EXPERTS]) : m->shared;
+}
+
+static double *naive_moe(const moe *m, norm n, const double *x, size_t rows) {
+    double *logits = naive_linear(&m->router, m->packed.router_norm.weight ? m->packed.router_norm : n, x, rows);
+    double *out = take(rows * WIDTH, sizeof *out), weights[EXPERTS + 1];
+    for (size_t e = 0; e <= EXPERTS; e++) {
+        const double *result = naive_mlp(&m->mlps[e], n, x, rows, NULL);
+        for (size_t r = 0; r < rows; r++) {
+            naive_route(&m->packed, logits + r * m->router.packed.outputs, weights);
+            for (size_t i = r * WIDTH; i < (r + 1) * WIDTH; i++) out[i] += weights[e] * result[i];
+        }
+    }
+    return out;
+}
+
+static void naive_add(double *x, double *term, size_t rows, norm n, double scale) {
+    for (size_t r = 0; r < rows; r++) normalise(n, term + r * WIDTH, WIDTH);
+    for (size_t i = 0; i < rows * WIDTH; i++) x[i] = (x[i] + term[i]) * scale;
+}
+
+/* Experts alone, and then as a branch beside an MLP that takes a layer input. */
+static void check_experts(format f, size_t rows) {
+    const moe *m = random_moe(f);
+    mlp beside = random_mlp(f, 67, (activation){GELU, LAYER_INPUT, 1});
+    norm n = {random_floats(WIDTH, 1), 1e-5f}, after = {random_floats(WIDTH, 1), 1e-5f};
+    batch step = {rows, .layer_inputs = {random_floats(rows * 2 * 67, 1), 2, 67}};
+    float *hidden = random_floats(rows * WIDTH, 1);
+    block routed = {MOE, WIDTH, n, {0}, 1, false, .mixture = &m->packed}, dense = mlp_block(&beside, n, true);
+
+    double *expected = naive_moe(m, n, widened(hidden, rows * WIDTH), rows);
+    expect(tested->run_blocks((const block *[]){&routed}, 1, &step, hidden), "the experts' status");
+    compare("a mixture of experts", hidden, expected, rows * WIDTH, tolerance(f, 2e-5));
+
+    double *x = widened(hidden, rows * WIDTH), *sum = naive_moe(m, n, x, rows);
+    naive_add(sum, naive_mlp(&beside, n, x, rows, &step.layer_inputs), rows, dense.post_norm = after, 1);
+    naive_add(x, sum, rows, n, 0.75);
+    block both = {BRANCHES, WIDTH, {0}, n, 0.75f, true, .branches = {&routed, &dense}};
+    expect(tested->run_blocks((const block *[]){&both}, 1, &step, hidden), "the branches' status");
+    compare("a block of branches", hidden, x, rows * WIDTH, tolerance(f, 2e-5));
     free_all();
 }
 
@@ -358,6 +482,8 @@ int main(int argc, char **argv) {
         expect(set_threads(4 - f % 4) == 4 - f % 4, "the number of threads");
         for (size_t i = 0; i < COUNT(shapes); i++) check_linear(f, shapes[i][0], shapes[i][1], shapes[i][2]);
         check_blocks(f, f % 2 == 0);
+        check_experts(f, 1);
+        check_experts(f, 101);
     }
     for (format f = FP32; f <= FP8; f = f == FP16 ? FP8 : f + 1) {
         set_threads(2 + f % 2);

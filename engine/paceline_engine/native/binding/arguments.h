@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "paceline.h"
+#include "../paceline.h"
 
 enum { MAX_ARRAYS = 8, MAX_OWNERS = 3, ANY = -1 };
 
@@ -15,12 +15,14 @@ typedef struct {
     PyObject *owners[MAX_OWNERS];
     size_t view_count, owner_count;
     span *spans;
+    expert *experts;
 } borrowed;
 
 static void give_back(borrowed *b) {
     while (b->view_count) PyBuffer_Release(&b->views[--b->view_count]);
     while (b->owner_count) Py_DecRef(b->owners[--b->owner_count]);
     free(b->spans);
+    free(b->experts);
 }
 
 static bool require(bool condition, const char *message) {
