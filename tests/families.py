@@ -1,6 +1,27 @@
 """The options of `save_tiny` for each family that the manual lists."""
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_experts": 4}
+_GEMMA_4 = {
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 5.0,
+}
+# Each option that some size of Gemma 4 has. Its layers 2 and 3 read the keys and values of layers 0 and 1.
+GEMMA_4_WITH_EVERYTHING = _GEMMA_4 | {
+    "family": "gemma4_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": 400,
+    "hidden_size_per_layer_input": 24,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 
 FAMILIES = {
     "llama2": {"num_key_value_heads": 4},
@@ -30,6 +51,16 @@ FAMILIES = {
         "sliding_window": 8,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    "gemma4": {
+        "family": "gemma4_text",
+        **_GEMMA_4,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
+    "gemma4-unified": {"family": "gemma4_unified_text", **_GEMMA_4},
     "phi3": {"family": "phi3", "sliding_window": 8},
     "gpt2": {"family": "gpt2"},
     "gpt-neox": {"family": "gpt_neox"},

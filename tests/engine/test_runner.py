@@ -48,6 +48,11 @@ FUSABLE = {
     "qwen2-mixed-windows": {"family": "qwen2", **MIXED_WINDOWS},
     "qwen3": {"family": "qwen3"},
     "smollm3": {"family": "smollm3", "no_rope_layers": [1, 0]},
+    "qwen2-moe": {"family": "qwen2_moe", "shared_expert_intermediate_size": 32, **EXPERTS, **MIXED_WINDOWS},
+    "gemma2": {"family": "gemma2", "sliding_window": 8, "attn_logit_softcapping": 2.0},
+    "head-sizes-by-layer": GEMMA_4,
+    "kv-heads-by-layer": GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "shared-kv-layers": GEMMA_4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
 }
 OTHERS = {
     "head-8": {"head_dim": 8},
@@ -56,14 +61,9 @@ OTHERS = {
     "gpt2-scaled-by-layer": {"family": "gpt2", "scale_attn_by_inverse_layer_idx": True},
     "opt": {"family": "opt"},
     "opt-fp16": {"family": "opt", "dtype": torch.float16},
-    "gemma2": {"family": "gemma2", "sliding_window": 8, "attn_logit_softcapping": 2.0},
-    "head-sizes-by-layer": GEMMA_4,
-    "kv-heads-by-layer": GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    "shared-kv-layers": GEMMA_4 | {"num_kv_shared_layers": 2},
     "stablelm": {"family": "stablelm"},
     "phimoe": {"family": "phimoe", "sliding_window": 8, "num_local_experts": 4},
     "phi3": {"family": "phi3", "sliding_window": 8},
-    "qwen2-moe": {"family": "qwen2_moe", "shared_expert_intermediate_size": 32, **EXPERTS, **MIXED_WINDOWS},
 }
 MODELS = FUSABLE | OTHERS
 PARENTS = (ROOT, ROOT, 0, 1, 1, 3, 2, 5, 7, 8, 9, 10, 11, 12)  # deeper than the windows

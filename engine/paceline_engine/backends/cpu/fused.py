@@ -1,7 +1,9 @@
 """The forward pass for a model that its family describes as blocks: one native kernel for each block."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,20 +11,20 @@ import torch
 from numpy.typing import NDArray
 from transformers.utils.logging import tqdm
 
-from paceline_engine.backends.cpu.modules import native_arrays, supports
-from paceline_engine.backends.cpu.packing import Packer
+from paceline_engine.backends.cpu.layer_inputs import PackedLayerInputs
+from paceline_engine.backends.cpu.packed_blocks import BlockPacker, PackedBlock, can_pack
+from paceline_engine.backends.cpu.packing import Floats, Packer, floats
 from paceline_engine.batch import Batch
-from paceline_engine.cache.pool import KVPool, LayerCache
-from paceline_engine.cache.specs import CacheSpec
+from paceline_engine.cache.pool import KVPool
 from paceline_engine.kernels import native
-from paceline_engine.models.blocks import AttentionBlock, Decoder, MlpBlock, MoeBlock
-from paceline_engine.models.projections import Projection
+from paceline_engine.models.blocks import Decoder, MlpBlock, MoeBlock
 from paceline_engine.parallel.group import Group
-from paceline_engine.quant.weight import stacked
+
+_Calls = list[PackedBlock | tuple["native.Block", ...]]  # sharded blocks, and the runs of others between them
 
 
 def can_fuse(decoder: Decoder) -> bool:
-    return all(supports(attention.cache) and isinstance(mlp, MlpBlock) for attention, mlp in decoder.layers)
+    return all(map(can_pack, decoder.blocks))
 
 
 class FusedForward:
@@ -32,84 +34,90 @@ class FusedForward:
 
     def __init__(self, model: Any, decoder: Decoder, group: Group) -> None:
         """Raises Unstackable. Leaves the model as it was."""
-        self._group = group
-        self._unsharded = group.parallel.tp_size == 1  # so blocks can add their residual themselves
-        self._epsilon, self._norm = decoder.epsilon, _floats(decoder.final_norm)
+        self._group, parallel = group, group.parallel
+        self._epsilon, self._norm = decoder.epsilon, floats(decoder.final_norm)
+        self._softcap = decoder.logit_softcap or 0
         packer = Packer()  # in the order of use, so that a step reads the weights front to back
-        self._layers = [
-            (self._pack_attention(attention, packer), self._pack_mlp(mlp, packer))
-            for attention, mlp in tqdm(decoder.layers, desc="Packing weights", leave=False)
-        ]
+        inputs, pack = decoder.layer_inputs, BlockPacker(packer, decoder.epsilon).pack
+        self._layer_inputs = inputs and PackedLayerInputs(inputs, decoder.epsilon, packer, group)
+        self._blocks = [pack(block) for block in tqdm(decoder.blocks, desc="Packing weights", leave=False)]
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
-        if group.parallel.last_stage:
+        if parallel.last_stage:
             self._head, embedding = packer.pack_tied(head.read(), head.bias, table.rows)
             self._logit_count = head.outputs
         else:
             embedding = packer.keep_table(table.rows)
         self._table = copy.copy(table)
         self._table.fill(embedding, group, self.activations)
-        self._blocks: tuple[native.Block, ...] = ()
-        self.cache_specs: list[CacheSpec] = [attention.cache for attention, _ in decoder.layers]
-        self.weight_bytes, self.hidden_size = packer.packed_bytes, model.config.hidden_size
 
-    def _pack_attention(self, block: AttentionBlock, packer: Packer) -> Callable[[LayerCache], Any]:
-        """The native block needs the layer's cache, which is sized only after the weights are loaded."""
-        norm, qkv, out = _floats(block.norm), _pack(packer, *block.qkv), _pack(packer, block.out)
-        options: dict[str, Any] = {
-            "heads": block.qkv[0].outputs // block.cache.key_size,
-            "scale": block.scale,
-            "window": block.cache.window or 0,
-            "frequencies": _floats(block.frequencies),
-            "rotary_scale": block.rotary_scale,
-            "query_norm": _floats(block.query_norm),
-            "key_norm": _floats(block.key_norm),
-            "epsilon": self._epsilon,
-        }
-        return lambda cache: native.block(
-            norm, self._epsilon, qkv, native.attention(*native_arrays(cache), **options), out, self._unsharded
-        )
-
-    def _pack_mlp(self, block: MlpBlock | MoeBlock, packer: Packer) -> "native.Block":
-        assert isinstance(block, MlpBlock)
-        up = packer.pack_gated(block.gate.read(), block.up.read(), block.gate.bias, block.up.bias)
-        down = _pack(packer, block.down)
-        return native.block(_floats(block.norm), self._epsilon, up, None, down, self._unsharded)
+        # The tail is the model's last blocks that store nothing. Only rows that need logits go through it.
+        self._tail_start = len(decoder.blocks)
+        while (
+            parallel.last_stage and self._tail_start and not decoder.blocks[self._tail_start - 1].own_caches
+        ):
+            self._tail_start -= 1
+        tail = decoder.blocks[self._tail_start :]
+        self._tail_needs_spans = not all(isinstance(block, MlpBlock | MoeBlock) for block in tail)
+        self.cache_specs, self.weight_bytes = decoder.cache_specs, packer.packed_bytes
+        # Layer inputs depend on the tokens' embeddings, so these pass between stages beside the hidden state.
+        self.hidden_size = model.config.hidden_size * (2 if inputs else 1)
 
     def attach(self, pool: KVPool) -> None:
-        layers = zip(self._layers, pool.layers, strict=True)
-        self._blocks = tuple(block for (attention, mlp), cache in layers for block in (attention(cache), mlp))
+        for block in self._blocks:
+            block.attach(pool)
+        self._body = _calls_of(self._blocks[: self._tail_start])
+        self._tail = _calls_of(self._blocks[self._tail_start :])
 
     def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        if hidden is None:
-            hidden = self._table.forward(torch.from_numpy(batch.tokens))
-        rows, layout = hidden.numpy(), batch.native_layout
+        rows, embeddings = self._start(batch, hidden)
+        inputs = None
+        if self._layer_inputs and embeddings is not None:
+            inputs = self._layer_inputs(torch.from_numpy(batch.tokens), embeddings)
+        self._run(self._body, rows, batch.native_layout, inputs)
         if not self._group.parallel.last_stage:
-            self._run(self._blocks, rows, layout)
-            return hidden
-        self._run(self._blocks[:-1], rows, layout)
-        # Nothing reads the last MLP's result for a row that needs no logits.
-        rows = rows[batch.output_rows]
+            return torch.from_numpy(rows if embeddings is None else np.hstack([rows, embeddings]))
+        rows, inputs = rows[batch.output_rows], None if inputs is None else inputs[batch.output_rows]
         logits = np.empty((len(rows), self._logit_count), dtype=np.float32)
         if len(rows):
-            self._run(self._blocks[-1:], rows, None)
-            native.linear(self._head, rows, logits, self._norm, self._epsilon)
+            layout = _outputs_only(batch).native_layout if self._tail_needs_spans else None
+            self._run(self._tail, rows, layout, inputs)
+            native.linear(self._head, rows, logits, self._norm, self._epsilon, self._softcap)
         return torch.from_numpy(logits)
 
+    def _start(self, batch: Batch, hidden: torch.Tensor | None) -> tuple[Floats, Floats | None]:
+        """The hidden state, and the tokens' embeddings if there are layer inputs."""
+        if hidden is None:
+            rows = self._table.forward(torch.from_numpy(batch.tokens)).numpy()
+            return rows, rows.copy() if self._layer_inputs else None
+        if not self._layer_inputs:
+            return hidden.numpy(), None
+        rows, embeddings = (half.contiguous().numpy() for half in hidden.chunk(2, dim=1))
+        return rows, embeddings
+
     def _run(
-        self, blocks: tuple["native.Block", ...], rows: NDArray[np.float32], layout: NDArray[np.int32] | None
+        self, calls: _Calls, rows: Floats, layout: NDArray[np.int32] | None, inputs: Floats | None
     ) -> None:
-        if self._unsharded:
-            native.run_blocks(blocks, rows, layout)
-            return
-        for block in blocks:
-            native.run_blocks((block,), terms := rows.copy(), layout)
-            rows += self._group.all_reduce_sum(torch.from_numpy(terms)).numpy()
+        def run(blocks: tuple["native.Block", ...], hidden: Floats) -> None:
+            native.run_blocks(blocks, hidden, layout, inputs)
+
+        for call in calls:
+            if isinstance(call, PackedBlock):
+                call.add_shards(rows, rows, run, self._group)
+            else:
+                run(call, rows)
 
 
-def _pack(packer: Packer, *parts: Projection) -> "native.Matrix":
-    biases = [part.bias for part in parts if part.bias is not None]
-    return packer.pack(stacked([part.read() for part in parts]), torch.cat(biases) if biases else None)
+def _calls_of(blocks: Sequence[PackedBlock]) -> _Calls:
+    calls: _Calls = []
+    for sharded, group in groupby(blocks, lambda block: block.sharded):
+        run = list(group)
+        calls += run if sharded else [tuple(block.handle for block in run)]
+    return calls
 
 
-def _floats(tensor: torch.Tensor | None) -> NDArray[np.float32] | None:
-    return None if tensor is None else tensor.detach().to(torch.float32, copy=True).numpy()
+def _outputs_only(batch: Batch) -> Batch:
+    """The rows that need logits, as if the others had been in an earlier step."""
+    if len(batch.output_rows) == len(batch.tokens):
+        return batch
+    spans = (span for span in batch.spans if span.outputs)
+    return Batch([replace(s, tokens=s.tokens[-s.outputs :], start=s.end - s.outputs) for s in spans])

@@ -12,12 +12,19 @@ from paceline_engine.kernels import native
 from paceline_engine.models.projections import Embedding
 from paceline_engine.quant.weight import BITS, QuantizedWeight, Weight, by_rows
 
+Floats = NDArray[np.float32]
+
 _PANEL = 64
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, "fp8": 3, "int8": 4, "int4": 5, "fp4": 6}
 _LINE_INPUTS = {"fp8": 1, "int8": 2, "int4": 8, "fp4": 8}
 _GROUP_SIZES = (128, 64, 32, 16, 8)
 _FP4_RANKS = torch.tensor([7, 8, 9, 10, 11, 12, 13, 14, 7, 6, 5, 4, 3, 2, 1, 0], dtype=torch.uint8)
 _PANELS_AT_ONCE = 8  # keeps the temporaries in cache
+
+
+def floats(tensor: torch.Tensor | None) -> Floats | None:
+    """A copy for the kernels, which does not keep the checkpoint's file open."""
+    return None if tensor is None else tensor.detach().to(torch.float32, copy=True).numpy()
 
 
 class Packer:
@@ -164,5 +171,5 @@ def _pad_rows(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
     return (F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, missing)) if missing else tensor).contiguous()
 
 
-def _padded_bias(bias: torch.Tensor | None) -> NDArray[np.float32] | None:
+def _padded_bias(bias: torch.Tensor | None) -> Floats | None:
     return None if bias is None else _pad_rows(bias.detach().float(), _PANEL).clone().numpy()

@@ -5,7 +5,8 @@ added to it by the kernel that computes the next block's norm.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
+from itertools import count
 from typing import Any
 
 import torch
@@ -20,30 +21,64 @@ from paceline_engine.backends.cuda.kernels.products import multiply
 from paceline_engine.backends.cuda.modules import using_kernels
 from paceline_engine.backends.cuda.step import Step
 from paceline_engine.cache.pool import KVPool
-from paceline_engine.models.blocks import AttentionBlock, Decoder, MlpBlock, MoeBlock
+from paceline_engine.models.blocks import AttentionBlock, Block, Decoder, Mlp, MlpBlock, MoeBlock
 from paceline_engine.models.projections import Projection
 from paceline_engine.parallel.group import Group
 
 _Rotary = tuple[torch.Tensor, float]  # a block's frequencies and scale; blocks mostly share one tensor
 Angles = dict[_Rotary | None, tuple[torch.Tensor, ...]]  # the cosines and sines of a step's positions
+_Run = Callable[[torch.Tensor, Step, KVPool, Angles], torch.Tensor]  # from a block's normalised input
 
 
 @dataclass(frozen=True)
 class _Block:
     norm: torch.Tensor
-    run: Callable[[torch.Tensor, Step, KVPool, Angles], torch.Tensor]  # from its normalised input
+    run: _Run
 
 
 def can_fuse(decoder: Decoder) -> bool:
-    return True
+    """These kernels compute Llama's and Mixtral's layers. Other models run on transformers' modules."""
+    return _has_no_options(decoder) and all(map(_has_kernels, decoder.blocks))
+
+
+def _has_kernels(block: Block) -> bool:
+    if block.norm is None or not _has_no_options(block):
+        return False
+    match block:
+        case AttentionBlock():
+            whole_heads = block.frequencies is None or 2 * len(block.frequencies) == block.cache.key_size
+            return whole_heads and len(block.qkv) == 3
+        case MlpBlock():
+            return _is_swiglu(block.mlp)
+        case MoeBlock():
+            return _has_no_options(block.router) and all(map(_is_swiglu, block.experts))
+    return False
+
+
+def _has_no_options(description: Any) -> bool:
+    """Whether each field of a dataclass that has a default is at it. So a new option is declined too."""
+    options = ((getattr(description, each.name), each.default) for each in fields(description))
+    return all(
+        default is MISSING or (value is None if default is None else value == default)
+        for value, default in options
+    )
+
+
+def _is_swiglu(mlp: Mlp) -> bool:
+    return mlp.gate is not None and mlp.activation.function == "silu"
 
 
 def stacks_of(decoder: Decoder) -> Iterator[Sequence[Projection]]:
     """The projections that share an input, and so can be one matrix."""
-    for attention, mlp in decoder.layers:
-        yield attention.qkv
-        if isinstance(mlp, MlpBlock):
-            yield mlp.gate, mlp.up
+    for block in decoder.blocks:
+        if isinstance(block, AttentionBlock):
+            yield block.qkv
+        elif isinstance(block, MlpBlock):
+            yield _gate_and_up(block.mlp)
+
+
+def _gate_and_up(mlp: Mlp) -> Sequence[Projection]:
+    return [projection for projection in (mlp.gate, mlp.up) if projection is not None]
 
 
 class FusedModel:
@@ -64,9 +99,17 @@ class FusedModel:
         self._final_norm = None if decoder.final_norm is None else self._floats(decoder.final_norm)
         self._rotaries: dict[_Rotary, torch.Tensor] = {}  # with their frequencies on the device
         self._blocks: list[_Block] = []
-        for layer, (attention, mlp) in enumerate(decoder.layers):
-            self._blocks.append(self._attention(attention, layer, built))
-            self._blocks.append(self._mlp(mlp, built) if isinstance(mlp, MlpBlock) else self._moe(mlp, built))
+        layers = count()  # of the KV pool
+        for block in decoder.blocks:
+            match block:
+                case AttentionBlock():
+                    run = self._attention(block, next(layers), built)
+                case MlpBlock():
+                    run = self._mlp(block.mlp, built)
+                case MoeBlock():
+                    run = self._moe(block, built)
+            assert block.norm is not None
+            self._blocks.append(_Block(self._floats(block.norm), run))
 
     @torch.inference_mode()
     def layers(self, step: Step, pool: KVPool, hidden: torch.Tensor | None) -> torch.Tensor:
@@ -89,7 +132,7 @@ class FusedModel:
             logits: torch.Tensor = self._head(hidden)
         return logits
 
-    def _attention(self, block: AttentionBlock, layer: int, built: Mapping[nn.Module, Any]) -> _Block:
+    def _attention(self, block: AttentionBlock, layer: int, built: Mapping[nn.Module, Any]) -> _Run:
         qkv, out, scale = _product(block.qkv, built), _product([block.out], built), block.scale
         size, epsilon = block.cache.key_size, self._epsilon
         heads = [projection.outputs // size for projection in block.qkv]
@@ -104,19 +147,16 @@ class FusedModel:
             query = write_cache(query, key, value, pool.layers[layer], step.slots, transform)
             return out(attend(query, pool.layers[layer], step, layer, scale).flatten(1))
 
-        return _Block(self._floats(block.norm), run)
+        return run
 
-    def _mlp(self, block: MlpBlock, built: Mapping[nn.Module, Any]) -> _Block:
-        gate_up, down = _product([block.gate, block.up], built), _product([block.down], built)
-        return _Block(self._floats(block.norm), lambda x, *_: down(silu_and_multiply(gate_up(x))))
+    def _mlp(self, mlp: Mlp, built: Mapping[nn.Module, Any]) -> _Run:
+        gate_up, down = _product(_gate_and_up(mlp), built), _product([mlp.down], built)
+        return lambda x, *_: down(silu_and_multiply(gate_up(x)))
 
-    def _moe(self, block: MoeBlock, built: Mapping[nn.Module, Any]) -> _Block:
-        router, experts = block.router.to(self._device, self._dtype, copy=True), built[block.experts]
-        top_k, normalize = block.top_k, block.normalize
-        return _Block(
-            self._floats(block.norm),
-            lambda x, step, *_: experts.launch(x, *route(F.linear(x, router), top_k, normalize), step),
-        )
+    def _moe(self, block: MoeBlock, built: Mapping[nn.Module, Any]) -> _Run:
+        router = block.router.weight.to(self._device, self._dtype, copy=True)
+        experts, top_k, normalize = built[block.placeholder], block.router.top_k, block.router.normalize
+        return lambda x, step, *_: experts.launch(x, *route(F.linear(x, router), top_k, normalize), step)
 
     def _floats(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to(self._device, torch.float32, copy=True)
