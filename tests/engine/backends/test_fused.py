@@ -16,6 +16,7 @@ from tests.engine.running import (
     random_tokens,
     run,
 )
+from tests.families import FAMILIES, GEMMA_4_WITH_EVERYTHING
 from tests.tiny import save_tiny
 
 MODELS = {
@@ -72,7 +73,32 @@ def test_logits_have_the_same_bits_in_any_batch_tree_chunking_thread_count_and_v
     tmp_path, native, kind, kv, quantization
 ):
     runner = load(save_tiny(tmp_path, **MODELS[kind]), "fused", kv_cache_dtype=kv, quantization=quantization)
-    for seed in range(5):
+    assert_same_bits_in_random_steps(native, runner, seeds=5)
+
+
+@pytest.mark.parametrize(
+    ("options", "quantization"),
+    [(FAMILIES["qwen2-moe"], "int4"), (FAMILIES["gemma2"], "none"), (GEMMA_4_WITH_EVERYTHING, "int8")],
+    ids=["qwen2-moe", "gemma2", "gemma4"],
+)
+def test_experts_and_gemmas_layers_keep_those_bits_too(tmp_path, native, options, quantization):
+    runner = load(save_tiny(tmp_path, **options), "fused", quantization=quantization)
+    assert_same_bits_in_random_steps(native, runner, seeds=2)
+
+
+@pytest.mark.parametrize("nodes", [0, 6])
+def test_threads_that_share_one_kv_head_give_the_bits_of_one_thread(tmp_path, native, nodes):
+    runner = load(save_tiny(tmp_path, head_dim=512, num_attention_heads=8, num_key_value_heads=1), "fused")
+    run(runner, [Span(random_tokens(150), 0, range(5), outputs=0)])
+    span = Span(random_tokens(1 + nodes), 150, range(5), (ROOT, ROOT, 0, 1, 1, 3)[:nodes], 1 + nodes)
+    (alone,) = run(runner, [span])
+    for threads in (2, 3, 7):
+        native.set_threads(threads)
+        assert_same_bits(run(runner, [span])[0], alone)
+
+
+def assert_same_bits_in_random_steps(native, runner, seeds):
+    for seed in range(seeds):
         rng = np.random.default_rng(seed)
         native.set_threads(1)
         free_pages = rng.permutation(runner.pool.pages).tolist()

@@ -38,19 +38,40 @@ def valid_arguments(native):
     keys, values, batch = floats(2, 3, 16, 32), floats(2, 3, 32, 16), ints(2, 0, 1, 2, -1)
     layer = native.attention(keys, values, 4, 1.0, 0)
     block = {"norm": floats(8), "epsilon": 1.0, "up": matrix(128, 8), "attention": layer}
-    block |= {"down": matrix(8, 64), "residual": True}
+    block |= {"down": matrix(8, 64), "residual": True, "post_norm": floats(8), "scale": 0.5}
     paged = {"keys": keys, "values": values, "heads": 4, "scale": 1.0, "window": 0, "frequencies": floats(8)}
     paged |= {"rotary_scale": 1.0, "query_norm": floats(16), "key_norm": floats(16), "epsilon": 0.0}
     paged |= {"value_norm": floats(16), "softcap": 1.0, "sinks": floats(4), "kv_source": "own"}
     how = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "key": 0, "position": 0, "count": 1}
     data = floats(1, 512, dtype=np.uint8)
+    expert = native.block(None, 0, matrix(64, 8), None, matrix(8, 32), False)
+    mixture = {"router": matrix(4, 8), "experts": (expert,) * 4, "top_k": 2, "groups": 2, "top_groups": 1}
+    mixture |= {"score_bias": floats(4), "scales": floats(4), "router_norm": floats(8), "epsilon": 0.0}
+    ending = {"post_norm": floats(8), "scale": 0.5}
+    moe = {"norm": floats(8), "epsilon": 1.0, "experts": native.mixture(**mixture), "residual": True}
+    activation = {
+        "function": "gelu_tanh",
+        "multiplier": "layer_input",
+        "input": 1,
+        "alpha": 1.0,
+        "limit": 1.0,
+    }
+    with_input = native.block(None, 0, matrix(5, 8), native.activation(**activation), matrix(8, 5), True)
+    blocks = native.block(*block.values()), native.branch_block(expert, with_input, 1.0)
+    linear = {"weight": matrix(3, 8), "x": floats(2, 8), "out": floats(2, 3), "norm": floats(8)}
+    addition = {"hidden": floats(2, 8), "term": floats(2, 8), "norm": floats(8), "epsilon": 1.0, "scale": 1.0}
     return {
+        "activation": activation,
+        "mixture": mixture,
+        "moe_block": moe | ending,
+        "branch_block": {"first": expert, "second": expert, "epsilon": 1.0} | ending,
+        "add_normalised": addition,
         "matrix": {"data": data, "format": 0, "outputs": 3, "inputs": 2, "bias": floats(64)},
         "attention": paged,
         "block": block,
-        "linear": {"weight": matrix(3, 8), "x": floats(2, 8), "out": floats(2, 3), "norm": floats(8)},
+        "linear": linear | {"epsilon": 1.0, "softcap": 1.0},
         "attend": {"layer": layer, "batch": batch, "qkv": floats(2, 8, 16), "out": floats(2, 4, 16)},
-        "run_blocks": {"blocks": (native.block(*block.values()),), "hidden": floats(2, 8), "batch": batch},
+        "run_blocks": {"blocks": blocks, "hidden": floats(2, 8), "batch": batch, "inputs": floats(2, 2, 5)},
         "top_tokens": {"logits": floats(5), **how},
         "set_threads": {"count": 1},
         "use_variant": {"name": native.variants()[0]},
@@ -105,7 +126,25 @@ BAD_VALUES = [
     *(("attention", "softcap", value, "softcap") for value in (-1.0, np.nan, np.inf)),
     ("attention", "query_norm", floats(8), "of query_norm"),
     ("attention", "key_norm", floats(8), "of key_norm"),
-    ("block", "norm", floats(9), "of norm"),
+    ("activation", "function", "tanh", "unknown function 'tanh'"),
+    ("activation", "multiplier", "down", "unknown multiplier 'down'"),
+    ("activation", "input", -1, "negative"),
+    ("activation", "limit", np.nan, "positive"),
+    ("mixture", "experts", (), "from 1 to 2048"),
+    ("mixture", "top_k", 0, "at least 1"),
+    ("mixture", "top_k", 3, "more than the experts"),
+    *(("mixture", "groups", value, "groups must be equal") for value in (3, 4)),
+    *(("mixture", "top_groups", value, "from 1 to groups") for value in (0, 3)),
+    *(("mixture", name, floats(5), f"of {name}") for name in ("score_bias", "scales", "router_norm")),
+    *((block, "post_norm", floats(9), "of post_norm") for block in ("block", "moe_block", "branch_block")),
+    *((block, "norm", floats(9), "of norm") for block in ("block", "moe_block")),
+    *((block, "residual", False, "needs the residual") for block in ("block", "moe_block")),
+    ("add_normalised", "hidden", read_only(floats(2, 8)), "read-only"),
+    ("add_normalised", "term", floats(1, 8), "dimension 0 of term"),
+    ("add_normalised", "norm", floats(7), "of norm"),
+    ("run_blocks", "inputs", floats(1, 2, 5), "dimension 0 of layer_inputs"),
+    *(("run_blocks", "inputs", bad, "layer input") for bad in (None, floats(2, 1, 5), floats(2, 2, 4))),
+    ("linear", "softcap", -1.0, "softcap"),
     ("linear", "x", floats(2, 7), "dimension 1 of x"),
     ("linear", "x", floats(8), "has 1 dimensions"),
     ("linear", "x", floats(2, 8, dtype=np.float64), "element type"),
@@ -147,11 +186,14 @@ def test_an_object_of_the_wrong_kind_is_refused_in_every_place(native):
     valid = valid_arguments(native)
     for function, arguments in valid.items():
         for name in arguments.keys() - {"residual"}:
-            wrong = valid["run_blocks"]["blocks"][0] if name != "blocks" else (valid["linear"]["weight"],)
+            block, matrix = valid["run_blocks"]["blocks"][0], valid["linear"]["weight"]
+            wrong = {"blocks": (matrix,), "experts": (matrix,), "first": matrix, "second": matrix}.get(
+                name, block
+            )
             with pytest.raises(TypeError):
                 getattr(native, function)(*(arguments | {name: wrong}).values())
     with pytest.raises(TypeError):
-        native.run_blocks(valid["run_blocks"]["blocks"], floats(2, 8))
+        native.run_blocks(valid["run_blocks"]["blocks"], floats(2, 8), None, floats(2, 2, 5))
 
 
 @pytest.mark.parametrize(
@@ -168,6 +210,49 @@ def test_matrices_that_do_not_make_a_block_are_refused(native, up, down, attends
     up, down = (Packer().pack(torch.zeros(shape)) for shape in (up, down))
     with pytest.raises(ValueError, match="do not fit together"):
         native.block(floats(8), 1.0, up, layer, down, True)
+
+
+def test_blocks_that_do_not_make_a_mixture_or_branches_are_refused(native):
+    valid = valid_arguments(native)
+    attends, branches = valid["run_blocks"]["blocks"]
+    mixture, expert = valid["mixture"], valid["branch_block"]["first"]
+    wider = native.block(
+        None, 0, Packer().pack(torch.zeros(64, 9)), None, Packer().pack(torch.zeros(9, 32)), False
+    )
+    for experts, message in [
+        ((expert,) * 6, "an output for each expert"),
+        ((expert,) * 2049, "from 1 to 2048"),
+        ((expert, expert, expert, wider), "differ in width"),
+        ((expert, expert, expert, attends), "must be an MLP block"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            native.mixture(**mixture | {"experts": experts})
+    for other, message in [(wider, "differ in width"), (branches, "cannot have"), (attends, "cannot have")]:
+        with pytest.raises(ValueError, match=message):
+            native.branch_block(expert, other, 1.0)
+
+
+def constant_experts(native, router_bias, top_k):
+    """Expert e gives 1 in column e, so a row's result is its weights."""
+    count, packer = len(router_bias), Packer()
+    up = packer.pack(torch.zeros(64, count))
+    downs = (packer.pack(torch.zeros(count, 32), bias) for bias in torch.eye(count))
+    experts = tuple(native.block(None, 0, up, None, down, False) for down in downs)
+    router = packer.pack(torch.zeros(count, count), torch.tensor(router_bias))
+    return native.moe_block(None, 0, native.mixture(router, experts, top_k, normalize=True), False)
+
+
+def test_of_experts_with_equal_scores_the_first_are_chosen(native, variant):
+    block = constant_experts(native, [0.0, *[1.0] * 19], top_k=2)
+    gc.collect()  # a block must keep its own parts alive
+    assert apply(native, block, torch.zeros(1, 20)).tolist() == [[0, 0.5, 0.5, *[0] * 17]]
+
+
+def test_a_row_of_nan_among_experts_stays_nan_and_harms_no_other(native, variant):
+    hidden = torch.tensor([[torch.nan] * 4, [0.0] * 4])
+    spoiled, clean = apply(native, constant_experts(native, [0.0, 0.0, 2.0, 1.0], top_k=1), hidden)
+    assert np.isnan(spoiled).all()
+    assert clean.tolist() == [0, 0, 1, 0]
 
 
 def mlp_block(native, weights, shard, shards, residual):
