@@ -49,6 +49,8 @@ FUSABLE = {
     "qwen3": {"family": "qwen3"},
     "smollm3": {"family": "smollm3", "no_rope_layers": [1, 0]},
     "qwen2-moe": {"family": "qwen2_moe", "shared_expert_intermediate_size": 32, **EXPERTS, **MIXED_WINDOWS},
+    "mixtral": FAMILIES["mixtral"],
+    "gemma3-with-a-stray-softcap": FAMILIES["gemma3"] | {"attn_logit_softcapping": 2.0},
     "gemma2": {"family": "gemma2", "sliding_window": 8, "attn_logit_softcapping": 2.0},
     "head-sizes-by-layer": GEMMA_4,
     "kv-heads-by-layer": GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},

@@ -6,6 +6,7 @@ import pytest
 from paceline_engine.batch import Span
 from paceline_engine.cache.pages import pages_for
 from paceline_engine.tree import ROOT
+from tests.engine.checkpoints import dequantised_model, quantised_checkpoint
 from tests.engine.running import (
     assert_close,
     assert_same_bits,
@@ -16,6 +17,7 @@ from tests.engine.running import (
     random_tokens,
     run,
 )
+from tests.engine.steps import expected_of_steps, run_steps
 from tests.families import FAMILIES, GEMMA_4_WITH_EVERYTHING
 from tests.tiny import save_tiny
 
@@ -120,6 +122,13 @@ def test_logits_are_within_rounding_of_the_reference_backend(tmp_path, kind, kv,
     for step in random_steps(rng, [Request(rng, fused, free_pages) for _ in range(4)]):
         for (request, span), logits in zip(step, run(plain, [span for _, span in step]), strict=True):
             assert_close(logits, request.expected[span.start : span.end], tolerance)
+
+
+@pytest.mark.parametrize("fixture", ["mixtral-awq", "mixtral-gptq", "qwen3-moe-compressed-fp8"])
+def test_quantised_experts_are_fused(tmp_path, fixture):
+    runner = load(quantised_checkpoint(fixture, tmp_path), "fused", kv_cache_dtype="float32")
+    expected = expected_of_steps(dequantised_model(fixture), runner.vocabulary_size)
+    assert_close(run_steps(runner), expected, 1e-3)  # the integer kernels round activations to 16 bits
 
 
 def test_an_accepted_branch_leaves_the_cache_that_plain_decoding_would(tmp_path):
