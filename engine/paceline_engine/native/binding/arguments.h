@@ -1,10 +1,11 @@
 /* Turns Python objects into checked C data. On a mismatch these set a Python error and return NULL or false. */
 #include <Python.h>
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "paceline.h"
+#include "../paceline.h"
 
 enum { MAX_ARRAYS = 8, MAX_OWNERS = 3, ANY = -1 };
 
@@ -14,18 +15,29 @@ typedef struct {
     PyObject *owners[MAX_OWNERS];
     size_t view_count, owner_count;
     span *spans;
+    expert *experts;
 } borrowed;
 
 static void give_back(borrowed *b) {
     while (b->view_count) PyBuffer_Release(&b->views[--b->view_count]);
     while (b->owner_count) Py_DecRef(b->owners[--b->owner_count]);
     free(b->spans);
+    free(b->experts);
 }
 
 static bool require(bool condition, const char *message) {
     if (!condition) PyErr_SetString(PyExc_ValueError, message);
     return condition;
 }
+
+/* Finds `given` in `names`, which ends with NULL. */
+static bool one_of(const char *const *names, const char *given, const char *what, int *index) {
+    for (*index = 0; names[*index]; ++*index)
+        if (!strcmp(names[*index], given)) return true;
+    return PyErr_Format(PyExc_ValueError, "unknown %s '%s'", what, given), false;
+}
+
+static bool valid_softcap(float cap) { return require(cap >= 0 && isfinite(cap), "softcap must be finite and not negative"); }
 
 /* A C-contiguous, aligned array of one of the struct `types`. Fills in each dimension given as ANY. */
 static void *array(borrowed *b, PyObject *object, const char *name, const char *types, int flags, int rank,
