@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
 # The kernels are compiled by the install, so a change to them installs again.
-INSTALL_INPUTS := pyproject.toml constraints.txt $(wildcard setup.py engine/paceline_engine/native/*)
+INSTALL_INPUTS := pyproject.toml constraints.txt $(wildcard setup.py engine/paceline_engine/native/* engine/paceline_engine/native/*/*)
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
 # .tools holds programs for the slow tests; see .ci/run.

@@ -80,5 +80,12 @@ RECENT = HYBRIDS | {
     "deepseek-v3": _DEEPSEEK
     | {"q_lora_rank": 48, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "deepseek-v3-lite": _DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False},
+    "gpt-oss": {
+        "family": "gpt_oss",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 8,
+        "intermediate_size": 64,
+    },
     "glm4-moe": _ROUTED | {"family": "glm4_moe", "use_qk_norm": True, "attention_bias": True},
 }

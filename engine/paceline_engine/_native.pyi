@@ -8,6 +8,7 @@ Matrix = NewType("Matrix", object)
 Attention = NewType("Attention", object)
 Activation = NewType("Activation", object)
 Mixture = NewType("Mixture", object)
+Recurrence = NewType("Recurrence", object)
 Block = NewType("Block", object)
 
 TILE_ROWS: int
@@ -48,8 +49,26 @@ def attention(
     sinks: NDArray[Any] | None = None,
     kv_source: Literal["own", "keys", "shared"] = "own",
     gated: bool = False,
+    slides: bool = False,
 ) -> Attention:
     """With n frequencies, the first 2n dimensions of a head rotate. A window or softcap of 0 means none."""
+
+def recurrence(
+    kernel: NDArray[Any],
+    bias: NDArray[Any],
+    by_head: NDArray[Any],
+    norm: NDArray[Any] | None,
+    epsilon: float,
+    key_heads: int,
+    delta: bool,
+    least_step: float,
+    most_step: float,
+    history: NDArray[Any],
+    matrices: NDArray[Any],
+    inputs: NDArray[Any],
+    /,
+) -> Recurrence:
+    """`by_head` has three rows: rates, step biases and skips. The last three arrays are the states."""
 
 def activation(
     function: Literal["silu", "gelu_tanh", "relu_squared", "clamped_silu"],
@@ -89,6 +108,19 @@ def block(
 ) -> Block:
     """`inner` comes between the two products. None means SwiGLU."""
 
+def recurrent_block(
+    norm: NDArray[Any] | None,
+    epsilon: float,
+    channels: Matrix,
+    state_gates: Matrix,
+    output_gate: Matrix,
+    inner: Recurrence,
+    down: Matrix,
+    residual: bool,
+    post_norm: NDArray[Any] | None = None,
+    scale: float = 1.0,
+    /,
+) -> Block: ...
 def moe_block(
     norm: NDArray[Any] | None,
     epsilon: float,
@@ -113,14 +145,19 @@ def linear(
     /,
 ) -> None: ...
 def attend(layer: Attention, batch: NDArray[Any], qkv: NDArray[Any], out: NDArray[Any], /) -> None: ...
+def recur(
+    layer: Recurrence, batch: NDArray[Any], states: NDArray[Any], inputs: NDArray[Any], out: NDArray[Any], /
+) -> None: ...
 def run_blocks(
     blocks: tuple[Block, ...],
     hidden: NDArray[Any],
     batch: NDArray[Any] | None = None,
     layer_inputs: NDArray[Any] | None = None,
+    sliding_pages: NDArray[Any] | None = None,
+    states: NDArray[Any] | None = None,
     /,
 ) -> None:
-    """Updates `hidden` in place. Only attention needs the batch. `layer_inputs` is [rows, count, size]."""
+    """Updates `hidden` in place. Give what the blocks read. `layer_inputs` is [rows, count, size]."""
 
 def add_normalised(
     hidden: NDArray[Any], term: NDArray[Any], norm: NDArray[Any] | None, epsilon: float, scale: float, /

@@ -101,8 +101,13 @@ class Batch:
         return np.array(flat, np.int32)
 
     @cached_property
+    def native_sliding_pages(self) -> NDArray[np.int32]:
+        pages = (span.pages[: pages_for(span.end)] for span in self.sliding.spans)
+        return np.fromiter(chain.from_iterable(pages), np.int32)
+
+    @cached_property
     def native_states(self) -> NDArray[np.int32]:
-        """Likewise, their uses of recurrent states."""
+        """The spans' uses of recurrent states, as the native kernels read them."""
         flat: list[int] = []
         for source, target, kept, saves in (span.state for span in self.spans):
             flat += (source, target, len(kept), len(saves), *kept, *chain.from_iterable(saves))

@@ -162,8 +162,8 @@ def _load_weights(model: Any, backend: Backend, dtype: torch.dtype) -> None:
         model.set_submodule(name, RecurrentLayer(recurrence))
     for _, total in modules_of(model, RankSum):
         total.register_forward_hook(all_reduce)
-    if isinstance(table, VocabParallelEmbedding):
-        table.fill(embedding or backend.embedding(table.rows), backend.group, dtype)
+    for _, each in modules_of(model, VocabParallelEmbedding):
+        each.fill((each is table and embedding) or backend.embedding(each.rows), backend.group, dtype)
 
 
 def _move(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:

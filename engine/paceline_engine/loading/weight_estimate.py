@@ -32,9 +32,13 @@ def weight_bytes(
     other_bits = 32 if on_cpu else stored_bits
     total += sum(parameter.numel() for parameter in skeleton.parameters()) * other_bits / 8
     tied = getattr(skeleton.config.get_text_config(), "tie_word_embeddings", False)
-    if online_format or not (tied and isinstance(head, Projection)):
-        tables = modules_of(skeleton, VocabParallelEmbedding)
-        total += sum(table.rows.numel() for _, table in tables) * stored_bits / 8
+    for _, table in modules_of(skeleton, VocabParallelEmbedding):
+        if (
+            online_format
+            or not (tied and isinstance(head, Projection))
+            or table is not skeleton.get_input_embeddings()
+        ):
+            total += table.rows.numel() * stored_bits / 8
     return int(total)
 
 

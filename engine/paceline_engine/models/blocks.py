@@ -3,12 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from paceline_engine.cache.specs import AttentionSpec, CacheSpec
+from paceline_engine.models.mixers import Recurrence
 from paceline_engine.models.projections import Projection
 
 
@@ -53,6 +54,26 @@ class AttentionBlock(Block):
     @property
     def own_caches(self) -> list[CacheSpec]:
         return [] if self.kv_from else [self.cache]
+
+    @property
+    def last_projections(self) -> list[Projection]:
+        return [self.out]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RecurrentBlock(Block):
+    """f = out(head_norm(recurrence(channels(x), state_gates(x))) * silu(output_gate(x)))"""
+
+    channels: Projection
+    state_gates: tuple[Projection, ...]
+    output_gate: Projection
+    recurrence: Recurrence
+    head_norm: torch.Tensor
+    out: Projection
+
+    @property
+    def own_caches(self) -> list[CacheSpec]:
+        return [self.recurrence.spec]
 
     @property
     def last_projections(self) -> list[Projection]:
@@ -152,7 +173,7 @@ class LayerInputs:
     (table(token) + norm(projection(embedding(token)) * projection_scale)) * scale
     """
 
-    table: nn.Embedding
+    table: Any  # this rank's VocabParallelEmbedding
     projection: Projection
     projection_scale: float
     norm: torch.Tensor  # as wide as one layer's part

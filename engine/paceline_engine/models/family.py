@@ -23,13 +23,14 @@ class Family:
     """Each file in families/ defines some. By default a family has Llama's module names, and is not fused."""
 
     model_types: Sequence[str]  # as in config.json; empty for an unlisted architecture, which gets one rank
-    wrapper_types: Sequence[str] = ()  # multimodal models that contain it; only the language model is read
     decoder: Callable[[Any], Decoder | None] = lambda model: None  # the model's blocks, if they can be fused
     # Its recurrent and latent layers: by the name of transformers' class, the kind that replaces it.
     mixers: Mapping[str, Callable[[Any, int, int], nn.Module]] = field(default_factory=dict)
     # Pipeline parallelism: the list of layers, and the modules between it and the head.
     layers: str = "model.layers"
     after_layers: Sequence[str] = ("model.norm",)
+    # A second table that every layer reads, together with the tokens' embeddings. So every stage has both.
+    layer_embedding: str | None = None
     # Tensor parallelism: the projections that are divided by outputs, with the parts that each is made of;
     # those that are divided by inputs; and the attributes in which modules keep a size that is divided.
     column_parallel: Mapping[str, Sequence[Split]] = field(

@@ -54,7 +54,7 @@ class Recurrence(nn.Module):
         )
         unset = {name: kernel.new_zeros(spec.heads) for name in ("rate", "step_bias", "skip")}
         for name, tensor in (unset | by_head | {"kernel": kernel, "bias": bias}).items():
-            self.register_buffer(name, tensor.detach().float().contiguous())
+            self.register_buffer(name, tensor.detach().float().contiguous().clone())
 
 
 class RankSum(nn.Identity):

@@ -24,8 +24,8 @@ from paceline_engine.quant.weight import (
 M = TypeVar("M", bound=nn.Module)
 Embedding = Callable[[torch.Tensor], torch.Tensor]  # from token ids to their rows
 
-# Routers are never quantised: they are small, and sensitive.
-_ROUTERS = (".gate", ".router", ".router.proj", ".shared_expert_gate")
+# Routers and the gates of recurrent states are never quantised: they are small, and sensitive.
+_SENSITIVE = (".gate", ".router", ".router.proj", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
 _PLAIN_EXPERTS = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
 _UNUSUAL_EXPERTS = ("GptOssExperts", "NemotronHExperts")
 
@@ -163,7 +163,7 @@ def quantize_on_load(model: Any, kind: QuantFormat) -> None:
 
 def online_format_of(name: str, is_head: bool, kind: QuantFormat) -> QuantFormat | None:
     """The head keeps at least 8 bits: it is a small part of a model, and its errors change the logits."""
-    if name.endswith(_ROUTERS):
+    if name.endswith(_SENSITIVE):
         return None
     return "int8" if is_head and BITS[kind] == 4 else kind
 

@@ -88,7 +88,8 @@ INLINE float *input_vector(const attending *job, size_t row, size_t index) {
 }
 
 INLINE size_t page_offset(const attention *a, const band *b, size_t kv_head, size_t slot) {
-    return (kv_head * a->pages + (size_t)b->span->pages[slot / PAGE]) * PAGE * a->head_size * value_bytes(a->kv_format);
+    const int32_t *pages = a->slides ? b->span->sliding_pages : b->span->pages;
+    return (kv_head * a->pages + (size_t)pages[slot / PAGE]) * PAGE * a->head_size * value_bytes(a->kv_format);
 }
 
 static void normalise_and_rotate(const attending *job, size_t row, norm norm, float *restrict x) {

@@ -48,7 +48,7 @@ INLINE bool any_above(vec a, vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a,
 
 #include "kernels.h"
 
-const kernels avx2_kernels = {"avx2", linear, attend, run_blocks, add_normalised, top_tokens};
+const kernels avx2_kernels = {"avx2", linear, attend, recur, run_blocks, add_normalised, top_tokens};
 
 #if defined(__clang__)
 #pragma clang attribute pop

@@ -37,7 +37,7 @@ INLINE bool any_above(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ
 
 #include "kernels.h"
 
-const kernels avx512_kernels = {"avx512", linear, attend, run_blocks, add_normalised, top_tokens};
+const kernels avx512_kernels = {"avx512", linear, attend, recur, run_blocks, add_normalised, top_tokens};
 
 #if defined(__clang__)
 #pragma clang attribute pop

@@ -19,6 +19,7 @@ typedef struct {
     float *buffers[BUFFERS];
     const attention *rotary_of[ROTARY_TABLES]; /* the layers that the COS_SIN tables were computed for */
     size_t tables_computed;
+    bool out_of_memory;
 } step;
 
 /* Whether the block's last product can write to hidden, with no buffer between. */
@@ -48,6 +49,11 @@ static void size_buffers(const block *b, const layout *l, size_t sizes[BUFFERS])
         grow(&sizes[MIXED], l->rows * b->down.inputs);
         grow(&sizes[SCORES], thread_count() * attention_floats(b->attention, l));
         for (size_t i = 0; i < ROTARY_TABLES; i++) grow(&sizes[COS_SIN + i], l->rows * 2 * b->attention->rotary_pairs);
+        break;
+    case RECURRENT:
+        for (size_t i = 0; i < 2; i++) grow(&sizes[STAGED_INPUT], input_floats(&b->gates[i], l->rows));
+        grow(&sizes[PROJECTED], l->rows * recurrent_row(b->recurrence));
+        grow(&sizes[MIXED], l->rows * b->down.inputs);
         break;
     case MLP: break;
     }
@@ -110,6 +116,16 @@ static void compute_block(step *s, const block *b, const float *hidden, epilogue
         mix_experts((mixing){b->mixture, hidden, rows, b->norm, buffers[STAGED_INPUT], buffers[STAGED_INNER],
                              buffers[ROUTER_LOGITS], (choice *)buffers[CHOICES], (expert_work *)buffers[EXPERT_WORK], out});
         return;
+    case RECURRENT:
+        for (size_t i = 0; i < 3; i++, up.out += up.weight->outputs) {
+            up.weight = i ? &b->gates[i - 1] : &b->up;
+            up.gap = recurrent_row(b->recurrence) - up.weight->outputs;
+            stage(hidden, rows, b->width, b->norm, buffers[STAGED_INPUT]);
+            multiply(up, buffers[STAGED_INPUT]);
+        }
+        s->out_of_memory |= !recur(b->recurrence, s->batch, buffers[PROJECTED], buffers[MIXED]);
+        stage(buffers[MIXED], rows, b->down.inputs, (norm){0}, buffers[STAGED_INNER]);
+        break;
     case ATTENTION:
         stage(hidden, rows, b->width, b->norm, buffers[STAGED_INPUT]);
         multiply(up, buffers[STAGED_INPUT]);
@@ -148,5 +164,5 @@ static bool run_blocks(const block *const *blocks, size_t count, const batch *ba
     for (size_t i = 0; ready && i < count; i++) run_block(&s, blocks[i], hidden);
     for (size_t i = 0; i < BUFFERS; i++) free(s.buffers[i]);
     free_layout(&s.layout);
-    return ready;
+    return ready && !s.out_of_memory;
 }

@@ -13,6 +13,7 @@
 #include "matmul.h"
 
 #include "attention.h"
+#include "recurrence.h"
 #include "experts.h"
 
 #include "blocks.h"

@@ -155,6 +155,7 @@ typedef struct {
     float softcap; /* 0 for none */
     activation activation;
     layer_inputs layer_inputs;
+    size_t gap; /* other floats between the rows of `out` */
 } product;
 
 INLINE vec activate(const activation *a, vec x) {
@@ -192,7 +193,7 @@ static void finish_row(const product *p, size_t row, size_t panel, float *sums) 
         return;
     }
     if (p->softcap) apply_softcap(sums, PANEL, p->softcap);
-    float *restrict out = p->out + row * p->weight->outputs + panel * PANEL;
+    float *restrict out = p->out + row * (p->weight->outputs + p->gap) + panel * PANEL;
     size_t columns = smaller(PANEL, p->weight->outputs - panel * PANEL);
     if (p->epilogue == ADD)
         for (size_t c = 0; c < columns; c++) out[c] += sums[c];

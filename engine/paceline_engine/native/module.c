@@ -3,6 +3,7 @@
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include "binding/arguments.h"
+#include "binding/recurrent.h"
 #include "binding/handles.h"
 
 #include <pthread.h>
@@ -88,8 +89,27 @@ static PyObject *py_attend(PyObject *self, PyObject *args) {
     bool done = false;
     bool valid = (qkv = array(&b, qkv_object, "qkv", "f", PyBUF_WRITABLE, 3, shape)) &&
                  (out = array(&b, out_object, "out", "f", PyBUF_WRITABLE, 3, (Py_ssize_t[]){shape[0], (Py_ssize_t)a->heads, shape[2]})) &&
-                 read_batch(&b, batch_object, (size_t)shape[0], a->pages, &batch);
+                 read_batch(&b, batch_object, (size_t)shape[0], a->pages, &batch) &&
+                 require(!a->slides, "only a block has sliding pages");
     if (valid) WITH_POOL(done = active->attend(a, &batch, qkv, out));
+    return conclude(&b, valid, done);
+}
+
+static PyObject *py_recur(PyObject *self, PyObject *args) {
+    PyObject *capsule, *batch_object, *states_object, *inputs_object, *out_object;
+    const recurrence *r;
+    if (!PyArg_ParseTuple(args, "OOOOO", &capsule, &batch_object, &states_object, &inputs_object, &out_object) ||
+        !(r = unseal(capsule, "recurrence", NULL)))
+        return NULL;
+    borrowed b = {0};
+    Py_ssize_t shape[] = {ANY, (Py_ssize_t)recurrent_row(r)};
+    float *inputs, *out = NULL;
+    batch batch;
+    bool done = false;
+    bool valid = (inputs = array(&b, inputs_object, "inputs", "f", 0, 2, shape)) &&
+                 (out = array(&b, out_object, "out", "f", PyBUF_WRITABLE, 2, (Py_ssize_t[]){shape[0], (Py_ssize_t)recurrent_outputs(r)})) &&
+                 read_batch(&b, batch_object, (size_t)shape[0], SIZE_MAX, &batch) && read_states(&b, states_object, r->states, &batch);
+    if (valid) WITH_POOL(done = active->recur(r, &batch, inputs, out));
     return conclude(&b, valid, done);
 }
 
@@ -101,11 +121,18 @@ static bool read_layer_inputs(borrowed *b, PyObject *object, Py_ssize_t rows, la
     return true;
 }
 
-/* Checks that the step has what the block reads, and lowers *pages to the size of its KV pool, if it has one. */
-static bool can_run(const block *k, const layer_inputs *given, size_t *pages) {
+enum { PAGES, SLIDING_PAGES, STATES, POOLS };
+
+/* Checks that the step has what the block reads. If it uses a pool, lowers that pool's size to the block's. */
+static bool can_run(const block *k, const layer_inputs *given, size_t sizes[POOLS]) {
     switch (k->kind) {
-    case BRANCHES: return can_run(k->branches[0], given, pages) && can_run(k->branches[1], given, pages);
-    case ATTENTION: *pages = smaller(*pages, k->attention->pages); return true;
+    case BRANCHES: return can_run(k->branches[0], given, sizes) && can_run(k->branches[1], given, sizes);
+    case ATTENTION: {
+        size_t *pages = &sizes[k->attention->slides ? SLIDING_PAGES : PAGES];
+        *pages = smaller(*pages, k->attention->pages);
+        break;
+    }
+    case RECURRENT: sizes[STATES] = smaller(sizes[STATES], k->recurrence->states); break;
     case MLP:
         return require(k->activation.multiplier != LAYER_INPUT || (k->activation.input < given->count && given->size == k->up.outputs),
                        "a block's layer input is missing, or has another size");
@@ -116,8 +143,11 @@ static bool can_run(const block *k, const layer_inputs *given, size_t *pages) {
 
 static PyObject *py_run_blocks(PyObject *self, PyObject *args) {
     PyObject *capsules, *hidden_object, *batch_object = Py_None, *inputs_object = Py_None;
-    if (!PyArg_ParseTuple(args, "O!O|OO", &PyTuple_Type, &capsules, &hidden_object, &batch_object, &inputs_object)) return NULL;
-    size_t count = (size_t)PyTuple_Size(capsules), pages = SIZE_MAX;
+    PyObject *sliding_object = Py_None, *states_object = Py_None;
+    if (!PyArg_ParseTuple(args, "O!O|OOOO", &PyTuple_Type, &capsules, &hidden_object, &batch_object, &inputs_object,
+                          &sliding_object, &states_object))
+        return NULL;
+    size_t count = (size_t)PyTuple_Size(capsules), sizes[POOLS] = {SIZE_MAX, SIZE_MAX, SIZE_MAX};
     const block **blocks = malloc((count + 1) * sizeof *blocks);
     if (!blocks) return PyErr_NoMemory();
     borrowed b = {0};
@@ -128,9 +158,12 @@ static PyObject *py_run_blocks(PyObject *self, PyObject *args) {
     for (size_t i = 0; valid && i < count; i++)
         valid = (blocks[i] = unseal(PyTuple_GetItem(capsules, (Py_ssize_t)i), "block", NULL)) &&
                 require(blocks[i]->width == (size_t)shape[1], "hidden and a block differ in width") &&
-                can_run(blocks[i], &given, &pages);
+                can_run(blocks[i], &given, sizes);
     batch batch = {.rows = (size_t)shape[0]};
-    if (valid && pages != SIZE_MAX) valid = read_batch(&b, batch_object, batch.rows, pages, &batch);
+    if (valid && smaller(sizes[PAGES], smaller(sizes[SLIDING_PAGES], sizes[STATES])) != SIZE_MAX)
+        valid = read_batch(&b, batch_object, batch.rows, sizes[PAGES], &batch) &&
+                (sizes[SLIDING_PAGES] == SIZE_MAX || read_sliding_pages(&b, sliding_object, sizes[SLIDING_PAGES], &batch)) &&
+                (sizes[STATES] == SIZE_MAX || read_states(&b, states_object, sizes[STATES], &batch));
     batch.layer_inputs = given;
     if (valid) WITH_POOL(done = active->run_blocks(blocks, count, &batch, hidden));
     free(blocks);
@@ -186,11 +219,14 @@ static PyMethodDef functions[] = {
     {"attention", (PyCFunction)(void (*)(void))py_attention, METH_VARARGS | METH_KEYWORDS, NULL},
     {"activation", (PyCFunction)(void (*)(void))py_activation, METH_VARARGS | METH_KEYWORDS, NULL},
     {"mixture", (PyCFunction)(void (*)(void))py_mixture, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"recurrence", py_recurrence, METH_VARARGS, NULL},
     {"block", py_block, METH_VARARGS, NULL},
+    {"recurrent_block", py_recurrent_block, METH_VARARGS, NULL},
     {"moe_block", py_moe_block, METH_VARARGS, NULL},
     {"branch_block", py_branch_block, METH_VARARGS, NULL},
     {"linear", py_linear, METH_VARARGS, NULL},
     {"attend", py_attend, METH_VARARGS, NULL},
+    {"recur", py_recur, METH_VARARGS, NULL},
     {"run_blocks", py_run_blocks, METH_VARARGS, NULL},
     {"add_normalised", py_add_normalised, METH_VARARGS, NULL},
     {"top_tokens", py_top_tokens, METH_VARARGS, NULL},

@@ -39,6 +39,6 @@ INLINE bool any_above(vec a, vec b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
 
 #include "kernels.h"
 
-const kernels neon_kernels = {"neon", linear, attend, run_blocks, add_normalised, top_tokens};
+const kernels neon_kernels = {"neon", linear, attend, recur, run_blocks, add_normalised, top_tokens};
 
 #endif

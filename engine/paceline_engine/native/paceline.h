@@ -17,6 +17,9 @@ enum {
     PAGE = 32,     /* tokens in a KV page */
     TILE_ROWS = 6, /* the most rows that share one pass over a weight */
     MAX_THREADS = 256,
+    STATE_NODES = 32, /* the most nodes of a tree in a recurrent layer */
+    MAX_TAPS = 16,
+    NO_STATE = -1,
     MAX_EXPERTS = 2048,
 };
 
@@ -67,6 +70,11 @@ typedef struct {
     size_t rows, start, nodes;
     const int32_t *pages;   /* the page of each PAGE slots */
     const int32_t *parents; /* [nodes]: an earlier node, or -1 for the trunk's last slot */
+    const int32_t *sliding_pages; /* in place of `pages`, for the layers that have a pool of their own */
+    /* Only recurrent layers read the rest, which is a StateUse of cache/pages.py. */
+    int32_t source, target;
+    size_t kept_count, save_count;
+    const int32_t *kept, *saves; /* saves: pairs of a position and a state, by rising position */
 } span;
 
 /* What a step's rows bring to particular blocks, beside the hidden state: Gemma 4's per-layer embeddings. */
@@ -105,6 +113,7 @@ typedef struct {
     const float *sinks; /* [heads]: a score that joins the softmax and has no value; or NULL */
     bool gated;         /* each query is followed by a gate, whose sigmoid multiplies that head's result */
     kv_source kv_source;
+    bool slides; /* whether it has a span's sliding_pages */
 } attention;
 
 /* The parts of a row of the input, in vectors of head_size. */
@@ -112,6 +121,25 @@ static inline size_t query_vectors(const attention *a) { return a->heads * (a->g
 static inline size_t input_vectors(const attention *a) {
     return query_vectors(a) + a->kv_heads * (a->kv_source == OWN_KV ? 2 : a->kv_source == KEYS_AS_VALUES ? 1 : 0);
 }
+
+/* One recurrent layer and its states. Recurrence in models/mixers.py gives the formulas.
+ * The channels and a head's sizes are multiples of 16. Without heads it is only a convolution. */
+typedef struct {
+    size_t channels, taps, heads, key_heads, key_size, value_size;
+    bool delta;
+    const float *kernel, *bias;           /* [taps][channels], [channels] */
+    const float *rate, *step_bias, *skip; /* [heads] */
+    float least_step, most_step;
+    norm norm; /* with a weight, each head's result is normalised, and multiplied by the SiLU of gates that follow the input */
+    size_t states;
+    float *history;  /* [states][taps - 1][channels] */
+    float *matrices; /* [states][heads][strips][key_size][columns of a strip] */
+    float *inputs;   /* [states][STATE_NODES][recurrent_inputs] */
+} recurrence;
+
+static inline size_t recurrent_inputs(const recurrence *r) { return r->channels + r->heads * (1u + r->delta); }
+static inline size_t recurrent_outputs(const recurrence *r) { return r->heads ? r->heads * r->value_size : r->channels; }
+static inline size_t recurrent_row(const recurrence *r) { return recurrent_inputs(r) + (r->norm.weight ? recurrent_outputs(r) : 0); }
 
 /* GELU is the tanh approximation. CLAMPED_SILU is gpt-oss's: g * sigmoid(alpha * g) with g at most `limit`,
  * and its multiplier is clamped to +-limit and then raised by 1. */
@@ -154,6 +182,7 @@ typedef struct {
 typedef enum {
     MLP,       /* f = down(activation(up(x))) */
     ATTENTION, /* f = down(attention(up(x))) */
+    RECURRENT, /* f = down(recurrence(up(x), gates[0](x), gates[1](x))) */
     MOE,       /* f = mixture(x) */
     BRANCHES,  /* f = the sum of post_norm(f(norm(hidden))) of two blocks of other kinds; it has no norm itself */
 } block_kind;
@@ -168,9 +197,11 @@ typedef struct block {
     float scale;
     bool residual;
     matrix up, down;
+    matrix gates[2]; /* of the state and of the output; apart from `up`, since they are often left unquantised */
     union {
         activation activation;
         const attention *attention;
+        const recurrence *recurrence;
         const mixture *mixture;
         const struct block *branches[2];
     };
@@ -191,6 +222,8 @@ typedef struct {
     /* Caches the keys and values of qkv[rows][input_vectors][head_size], which it overwrites,
      * and writes out[rows][heads][head_size]. */
     bool (*attend)(const attention *layer, const batch *batch, float *qkv, float *out);
+    /* From inputs[rows][recurrent_row] to out[rows][recurrent_outputs]. Updates the spans' states. */
+    bool (*recur)(const recurrence *layer, const batch *batch, const float *inputs, float *out);
     /* Applies the blocks in turn to hidden[batch->rows][width]. */
     bool (*run_blocks)(const block *const *blocks, size_t count, const batch *batch, float *hidden);
     /* hidden[rows][width] = (hidden + norm(term)) * scale */

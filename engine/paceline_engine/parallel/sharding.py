@@ -27,7 +27,7 @@ class PreviousStage(MissingLayer):
 
 
 class VocabParallelEmbedding(nn.Module):
-    """This rank's rows of the embedding, in their stored type. Later stages have none."""
+    """This rank's rows of the embedding, in their stored type. Most later stages have none."""
 
     def __init__(self, original: Any, rows: slice) -> None:
         super().__init__()
@@ -70,13 +70,19 @@ def cut(model: Any, parallel: ParallelConfig) -> None:
     for name, module in list(layers.named_modules()):
         if mixer := family.mixers.get(type(module).__name__):
             layers.set_submodule(name, mixer(module, parallel.tp_rank, parallel.tp_size))
-    own = share_of(len(layers), parallel.pp_rank, parallel.pp_size)
+    own = _stage_layers(len(layers), config, parallel)
     for index in (*range(own.start), *range(own.stop, len(layers))):
         layers[index] = PreviousStage() if index == own.start - 1 else MissingLayer()
 
     tokens = share_of(config.vocab_size, parallel.tp_rank, parallel.tp_size)
+    decoder, second = model.get_decoder(), family.layer_embedding
+    embeds = not parallel.pp_rank
+    if second and (table := getattr(decoder, second, None)) is not None:
+        share = share_of(table.num_embeddings, parallel.tp_rank, parallel.tp_size)
+        setattr(decoder, second, VocabParallelEmbedding(table, share))
+        embeds = True
     model.set_input_embeddings(
-        VocabParallelEmbedding(model.get_input_embeddings(), slice(0, 0) if parallel.pp_rank else tokens)
+        VocabParallelEmbedding(model.get_input_embeddings(), tokens if embeds else slice(0, 0))
     )
     model.get_output_embeddings().take_rows(tokens)
     if not parallel.last_stage:
@@ -90,19 +96,44 @@ def share_of(count: int, index: int, parts: int) -> slice:
     return slice(count * index // parts, count * (index + 1) // parts)
 
 
+def _stage_layers(count: int, config: Any, parallel: ParallelConfig) -> slice:
+    """Layers that share keys and values are all in the last stage, with the layers that store them."""
+    stages, modes = parallel.pp_size, getattr(config, "kv_sharing_modes", ())
+    before = modes.index("store") if "reuse" in modes else count
+    if stages == 1 or share_of(count, stages - 1, stages).start <= before:
+        return share_of(count, parallel.pp_rank, stages)
+    if before < stages - 1:
+        raise ModelError(
+            f"its layers from {before} on share keys and values, which leaves too few for -pp {stages}"
+        )
+    return slice(before, count) if parallel.last_stage else share_of(before, parallel.pp_rank, stages - 1)
+
+
 def _shard_layers(layers: nn.ModuleList, family: Family, config: Any, parallel: ParallelConfig) -> None:
-    tp_size, heads = parallel.tp_size, config.num_attention_heads
-    grouped = hasattr(type(config), "num_key_value_heads")
-    kv_heads = config.num_key_value_heads if grouped else heads
+    grouped, counts = hasattr(type(config), "num_key_value_heads"), set()
+    for index, layer in enumerate(layers):  # they may differ in their KV heads
+        heads = config.num_attention_heads
+        kv_heads = config.per_layer_config[index].num_key_value_heads if grouped else heads
+        _shard_layer(layer, family, heads, kv_heads, parallel)
+        counts.add(kv_heads)
+    config.num_attention_heads //= parallel.tp_size
+    if grouped and len(counts) == 1:
+        config.num_key_value_heads = max(1, counts.pop() // parallel.tp_size)
+
+
+def _shard_layer(
+    layer: nn.Module, family: Family, heads: int, kv_heads: int, parallel: ParallelConfig
+) -> None:
+    tp_size = parallel.tp_size
     if heads % tp_size:
         raise ModelError(f"its {heads} attention heads do not divide by -tp {tp_size}")
     if kv_heads % tp_size and tp_size % kv_heads:
         raise ModelError(f"its {kv_heads} KV heads neither divide by -tp {tp_size} nor divide it")
     # With more ranks than KV heads, neighbouring ranks hold the same one.
     shards = {"heads": tp_size, "kv_heads": min(tp_size, kv_heads), "mlp": tp_size}
-    for name, projection in modules_of(layers, Projection):
+    for name, projection in modules_of(layer, Projection):
         parent, _, leaf = name.rpartition(".")
-        if type(layers.get_submodule(parent)).__name__ in family.mixers:  # it divides itself
+        if type(layer.get_submodule(parent)).__name__ in family.mixers:  # it divides itself
             continue
         if leaf in family.row_parallel:
             if projection.inputs % tp_size:
@@ -120,10 +151,11 @@ def _shard_layers(layers: nn.ModuleList, family: Family, config: Any, parallel: 
                 start += size
             projection.take_rows(*rows)
 
-    config.num_attention_heads = heads // tp_size
-    if grouped:
-        config.num_key_value_heads = kv_heads // shards["kv_heads"]
-    for module in layers.modules():
+    for module in layer.modules():
+        if isinstance(sinks := getattr(module, "sinks", None), nn.Parameter):
+            module.sinks = nn.Parameter(
+                sinks[share_of(heads, parallel.tp_rank, tp_size)], requires_grad=False
+            )
         for name, split in family.sharded_attributes.items():
             if hasattr(module, name):
                 setattr(module, name, getattr(module, name) // shards[split])

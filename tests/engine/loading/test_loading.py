@@ -186,15 +186,14 @@ def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, message):
 @pytest.mark.parametrize(
     ("family", "message"),
     [
-        *((family, "cannot be rolled back") for family in ("mamba", "jamba", "lfm2_moe", "qwen3_next")),
+        *((family, "is not among the families") for family in ("mamba", "jamba", "qwen3_next")),
         *((family, "no attention that transformers lets") for family in ("rwkv", "mpt", "bloom")),
         ("t5", "encoder-decoder"),
         ("vit", "not a causal language model"),
     ],
 )
 def test_an_architecture_that_cannot_work_is_refused_before_its_weights_are_needed(tmp_path, family, message):
-    options = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} if "lfm2" in family else {}
-    AutoConfig.for_model(family, **options).save_pretrained(tmp_path)
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     assert message in refusal(tmp_path)
 
@@ -250,7 +249,7 @@ def test_an_id_without_a_token_can_never_be_sampled(folder):
     assert np.flatnonzero(np.isinf(logits_of(load(folder))[0])).tolist() == [gap]
 
 
-def test_the_estimate_counts_embeddings_that_a_cpu_widens(tmp_path, monkeypatch):
+def test_the_estimate_counts_per_layer_embeddings(tmp_path, monkeypatch):
     per_layer = {"vocab_size_per_layer_input": 40_000, "hidden_size_per_layer_input": 16}
     name = save_tiny(tmp_path, "gemma4_text", dtype=torch.bfloat16, global_head_dim=16, **per_layer)
     needed, options = load(name, "packed").weight_bytes, {"kv_cache_memory_bytes": 1 << 20}

@@ -413,6 +413,77 @@ static void check_experts(format f, size_t rows) {
     free_all();
 }
 
+enum { STATES = 3 };
+
+/* Takes `matrices`, [heads][key_size][value_size], through the last of `tokens`, and writes its result. */
+static void naive_token(const recurrence *r, const float *const *tokens, size_t count, double *matrices, double *out) {
+    double x[512];
+    for (size_t c = 0; c < r->channels; c++) {
+        x[c] = r->bias[c];
+        for (size_t back = 0; back < smaller(r->taps, count); back++)
+            x[c] += (double)tokens[count - 1 - back][c] * r->kernel[(r->taps - 1 - back) * r->channels + c];
+        if (r->heads) x[c] *= sigmoid(x[c]);
+        else out[c] = x[c];
+    }
+    for (size_t h = 0; r->delta && h < 2 * r->key_heads; h++) {
+        double squares = 1e-6, *head = x + h * r->key_size;
+        for (size_t k = 0; k < r->key_size; k++) squares += head[k] * head[k];
+        for (size_t k = 0; k < r->key_size; k++) head[k] /= sqrt(squares * (h < r->key_heads ? (double)r->key_size : 1));
+    }
+    const float *gates = tokens[count - 1] + r->channels;
+    for (size_t h = 0, keys = r->key_heads * r->key_size; h < r->heads; h++) {
+        double step = fmin(log1p(exp(gates[h] + r->step_bias[h])), r->most_step), decay = exp(r->rate[h] * step);
+        const double *query = x + h / (r->heads / r->key_heads) * r->key_size, *key = query + keys;
+        for (size_t v = 0; v < r->value_size; v++) {
+            double *column = matrices + h * r->key_size * r->value_size + v, value = x[2 * keys + h * r->value_size + v], known = 0;
+            for (size_t k = 0; k < r->key_size; k++) known += key[k] * (column[k * r->value_size] *= decay);
+            double written = r->delta ? (value - known) * sigmoid(gates[r->heads + h]) : value * step, sum = value * r->skip[h];
+            for (size_t k = 0; k < r->key_size; k++) sum += query[k] * (column[k * r->value_size] += key[k] * written);
+            out[h * r->value_size + v] = sum;
+        }
+    }
+}
+
+/* A prompt with a tree, and then a token after an accepted branch: from the state, and from one saved on the way. */
+static void check_recur(size_t heads, size_t value_size, bool delta) {
+    enum { TRUNK = 9, ROWS = TRUNK + COUNT(PARENTS), SAVED = 5, LATER = 1 + ROWS - SAVED };
+    recurrence r = {heads ? 64 + heads * value_size : 48, heads ? 4 : 3, heads, heads ? 2 : 0, heads ? 16 : 0, value_size, delta,
+                    .most_step = 1.2f, .states = STATES};
+    size_t size = recurrent_inputs(&r), width = recurrent_outputs(&r), cells = heads * r.key_size * value_size;
+    float *rate = random_floats(heads + 1, 0.3f), *inputs = random_floats((ROWS + LATER) * size, 2);
+    for (size_t h = 0; h < heads; h++) rate[h] = -fabsf(rate[h]);
+    r.rate = rate, r.step_bias = random_floats(heads + 1, 1), r.skip = random_floats(heads + 1, 1);
+    r.kernel = random_floats(r.taps * r.channels, 1), r.bias = random_floats(r.channels, 1);
+    r.history = random_floats(STATES * (r.taps - 1) * r.channels, 1), r.matrices = random_floats(STATES * cells + 1, 1);
+    r.inputs = random_floats(STATES * STATE_NODES * size, 1);
+    const int32_t accepted[] = {1, 3, 5}, save[] = {SAVED, 2};
+    const span spans[] = {
+        {ROWS, 0, COUNT(PARENTS), PAGES, PARENTS, .source = NO_STATE, .target = 1, .save_count = 1, .saves = save},
+        {1, TRUNK + COUNT(accepted), 0, PAGES, .source = 1, .target = 1, .kept_count = COUNT(accepted), .kept = accepted},
+        {LATER - 1, SAVED, 0, PAGES, .source = 2, .target = 0},
+    };
+    float *out = take((ROWS + LATER) * width, sizeof(float));
+    expect(tested->recur(&r, &(batch){ROWS, 1, spans}, inputs, out), "memory");
+    expect(tested->recur(&r, &(batch){LATER, 2, spans + 1}, inputs + ROWS * size, out + ROWS * width), "memory");
+
+    double *expected = take((ROWS + LATER) * width, sizeof(double)), *matrices = take(cells + 1, sizeof(double));
+    for (size_t row = 0; row < ROWS + LATER; row++) {
+        size_t rows[ROWS + LATER], count = 0; /* those that lead to it, last first */
+        for (ptrdiff_t at = (ptrdiff_t)row; at >= 0;) {
+            rows[count++] = (size_t)at;
+            at = at == ROWS + 1 ? SAVED - 1 : at == ROWS ? TRUNK + accepted[2] : at >= TRUNK && at < ROWS ? TRUNK + PARENTS[at - TRUNK] : at - 1;
+        }
+        const float *tokens[ROWS + LATER];
+        memset(matrices, 0, cells * sizeof(double));
+        for (size_t i = 0; i < count; i++) {
+            tokens[i] = inputs + rows[count - 1 - i] * size;
+            naive_token(&r, tokens, i + 1, matrices, expected + row * width);
+        }
+    }
+    compare("recur", out, expected, (ROWS + LATER) * width, 1e-5);
+    free_all();
+}
+
 static uint32_t scramble(uint32_t h) {
     h = (h ^ h >> 16) * 0x85ebca6bu;
     h = (h ^ h >> 13) * 0xc2b2ae35u;
@@ -496,6 +567,10 @@ int main(int argc, char **argv) {
         check_attend(unusual_attention(f, 80, 40, OWN_KV));
         check_attend(unusual_attention(f, 512, 0, KEYS_AS_VALUES));
     }
+    set_threads(3);
+    check_recur(0, 0, false);
+    check_recur(4, 48, false);
+    check_recur(2, 64, true);
     for (size_t v = 0; v < COUNT(vocabularies); v++)
         for (size_t w = 0; w < COUNT(ways); w++) check_top_tokens(vocabularies[v], ways[w]);
     set_threads(1);

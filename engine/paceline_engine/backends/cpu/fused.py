@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from transformers.utils.logging import tqdm
 
 from paceline_engine.backends.cpu.layer_inputs import PackedLayerInputs
@@ -59,46 +58,36 @@ class FusedForward:
         tail = decoder.blocks[self._tail_start :]
         self._tail_needs_spans = not all(isinstance(block, MlpBlock | MoeBlock) for block in tail)
         self.cache_specs, self.weight_bytes = decoder.cache_specs, packer.packed_bytes
-        # Layer inputs depend on the tokens' embeddings, so these pass between stages beside the hidden state.
-        self.hidden_size = model.config.hidden_size * (2 if inputs else 1)
+        self.hidden_size = model.config.hidden_size
 
     def attach(self, pool: KVPool) -> None:
+        self._side = pool.side
         for block in self._blocks:
             block.attach(pool)
         self._body = _calls_of(self._blocks[: self._tail_start])
         self._tail = _calls_of(self._blocks[self._tail_start :])
 
     def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        rows, embeddings = self._start(batch, hidden)
-        inputs = None
-        if self._layer_inputs and embeddings is not None:
-            inputs = self._layer_inputs(torch.from_numpy(batch.tokens), embeddings)
-        self._run(self._body, rows, batch.native_layout, inputs)
+        tokens = torch.from_numpy(batch.tokens)
+        embeddings = self._table.forward(tokens).numpy()  # every stage has the table if it has layer inputs
+        inputs = self._layer_inputs(tokens, embeddings) if self._layer_inputs else None
+        rows = embeddings if hidden is None else hidden.numpy()
+        self._run(self._body, rows, batch, inputs)
         if not self._group.parallel.last_stage:
-            return torch.from_numpy(rows if embeddings is None else np.hstack([rows, embeddings]))
+            return torch.from_numpy(rows)
         rows, inputs = rows[batch.output_rows], None if inputs is None else inputs[batch.output_rows]
         logits = np.empty((len(rows), self._logit_count), dtype=np.float32)
         if len(rows):
-            layout = _outputs_only(batch).native_layout if self._tail_needs_spans else None
-            self._run(self._tail, rows, layout, inputs)
+            self._run(self._tail, rows, _outputs_only(batch) if self._tail_needs_spans else batch, inputs)
             native.linear(self._head, rows, logits, self._norm, self._epsilon, self._softcap)
         return torch.from_numpy(logits)
 
-    def _start(self, batch: Batch, hidden: torch.Tensor | None) -> tuple[Floats, Floats | None]:
-        """The hidden state, and the tokens' embeddings if there are layer inputs."""
-        if hidden is None:
-            rows = self._table.forward(torch.from_numpy(batch.tokens)).numpy()
-            return rows, rows.copy() if self._layer_inputs else None
-        if not self._layer_inputs:
-            return hidden.numpy(), None
-        rows, embeddings = (half.contiguous().numpy() for half in hidden.chunk(2, dim=1))
-        return rows, embeddings
+    def _run(self, calls: _Calls, rows: Floats, batch: Batch, inputs: Floats | None) -> None:
+        sliding = batch.native_sliding_pages if self._side.sliding_pages else None
+        states = batch.native_states if self._side.states else None
 
-    def _run(
-        self, calls: _Calls, rows: Floats, layout: NDArray[np.int32] | None, inputs: Floats | None
-    ) -> None:
         def run(blocks: tuple["native.Block", ...], hidden: Floats) -> None:
-            native.run_blocks(blocks, hidden, layout, inputs)
+            native.run_blocks(blocks, hidden, batch.native_layout, inputs, sliding, states)
 
         for call in calls:
             if isinstance(call, PackedBlock):

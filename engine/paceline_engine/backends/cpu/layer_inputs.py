@@ -1,5 +1,7 @@
 """Per-layer embeddings for the fused forward pass."""
 
+import copy
+
 import numpy as np
 import torch
 
@@ -7,7 +9,6 @@ from paceline_engine.backends.cpu.packing import Floats, Packer, floats
 from paceline_engine.kernels import native
 from paceline_engine.models.blocks import LayerInputs
 from paceline_engine.parallel.group import Group
-from paceline_engine.parallel.sharding import VocabParallelEmbedding, share_of
 from paceline_engine.quant.weight import by_rows
 
 
@@ -18,8 +19,7 @@ class PackedLayerInputs:
         self._count, self._size = len(inputs.layers), len(inputs.norm)
         own = slice(inputs.layers.start * self._size, inputs.layers.stop * self._size)
         self._projection = packer.pack(by_rows(lambda rows: rows[own], inputs.projection.read()))
-        tokens = share_of(inputs.table.num_embeddings, group.parallel.tp_rank, group.parallel.tp_size)
-        self._table = VocabParallelEmbedding(inputs.table, tokens)
+        self._table = copy.copy(inputs.table)
         self._table.fill(packer.keep_table(self._table.rows[:, own]), group, torch.float32)
         self._norm, self._scale = floats(inputs.norm), inputs.scale
         self._epsilon = epsilon / inputs.projection_scale**2  # the same as scaling the norm's input

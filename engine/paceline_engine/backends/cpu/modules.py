@@ -11,19 +11,21 @@ from torch import nn
 
 from paceline_engine.backends.attention import LayerInput
 from paceline_engine.backends.cpu.packing import Packer
+from paceline_engine.backends.cpu.recurrent import has_kernel, native_recurrence
 from paceline_engine.backends.reference.attention import TorchAttention
 from paceline_engine.batch import Batch
 from paceline_engine.cache.pool import DIMENSION, HEAD, PAGE, SLOT, KVPool, LayerCache, indexable
-from paceline_engine.cache.specs import CacheSpec
+from paceline_engine.cache.specs import AttentionSpec
 from paceline_engine.kernels import native
-from paceline_engine.models.projections import Experts, Projection, is_silu
+from paceline_engine.models.mixers import Recurrence
+from paceline_engine.models.projections import Experts, Projection, activate, is_swiglu
 from paceline_engine.quant.weight import Unstackable
 
 # The kernel reads one head's pages in a row, and wants keys transposed.
 LAYOUT = {"keys": (HEAD, PAGE, DIMENSION, SLOT), "values": (HEAD, PAGE, SLOT, DIMENSION)}
 
 
-def supports(spec: CacheSpec) -> bool:
+def supports(spec: AttentionSpec) -> bool:
     return spec.key_size == spec.value_size and spec.key_size % 16 == 0
 
 
@@ -44,6 +46,7 @@ class NativeAttention:
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
         spec = self._pool.specs[layer.index]
+        assert isinstance(spec, AttentionSpec)
         if not supports(spec):
             return self._fallback.attend(layer)
         out = torch.empty(layer.query.shape)
@@ -53,7 +56,18 @@ class NativeAttention:
         paged = native.attention(
             *arrays, heads, layer.scale, spec.window or 0, softcap=layer.softcap or 0, sinks=sinks
         )
-        native.attend(paged, self._batch.native_layout, qkv.numpy(), out.numpy())
+        batch = self._batch.sliding if self._pool.slides(spec) else self._batch
+        native.attend(paged, batch.native_layout, qkv.numpy(), out.numpy())
+        return out
+
+    def recur(self, index: int, layer: Recurrence, inputs: torch.Tensor) -> torch.Tensor:
+        if not has_kernel(layer.spec):
+            return self._fallback.recur(index, layer, inputs)
+        bound, batch = native_recurrence(layer)(self._pool.layers[index]), self._batch
+        out = torch.empty(len(inputs), layer.spec.output_size)
+        native.recur(
+            bound, batch.native_layout, batch.native_states, inputs.contiguous().numpy(), out.numpy()
+        )
         return out
 
 
@@ -75,7 +89,7 @@ class PackedExperts(nn.Module):
 
     def __init__(self, experts: Experts, packer: Packer) -> None:
         super().__init__()
-        self._experts = [_Expert(mlp, experts.shell.act_fn, packer) for mlp in experts.mlps]
+        self._experts = [_Expert(mlp, experts.shell, packer) for mlp in experts.mlps]
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         picks = chosen.numpy().ravel()
@@ -90,12 +104,12 @@ class PackedExperts(nn.Module):
 
 
 class _Expert:
-    """One native block if it can be; otherwise three products."""
+    """One native block if it can be; otherwise a product for each matrix."""
 
-    def __init__(self, mlp: Any, activation: nn.Module, packer: Packer) -> None:
-        self._activation = activation
+    def __init__(self, mlp: Any, shell: Any, packer: Packer) -> None:
+        self._shell = shell
         self._block: tuple[native.Block, ...] = ()
-        if is_silu(activation):
+        if is_swiglu(shell):
             with suppress(Unstackable):
                 up = packer.pack_gated(mlp.gate_proj.read(), mlp.up_proj.read())
                 self._block = (native.block(None, 0, up, None, packer.pack(mlp.down_proj.read()), False),)
@@ -106,5 +120,5 @@ class _Expert:
         if self._block:
             native.run_blocks(self._block, rows)
         else:
-            (gate, up, down), x = self._linears, torch.from_numpy(rows)
-            x.copy_(down(self._activation(gate(x)) * up(x)))
+            (*first, down), x = self._linears, torch.from_numpy(rows)
+            x.copy_(down(activate(self._shell, torch.cat([each(x) for each in first], dim=1))))

@@ -10,10 +10,19 @@ import torch.nn.functional as F
 
 from paceline_engine.backends.cpu.modules import native_arrays, supports
 from paceline_engine.backends.cpu.packing import Floats, Packer, floats
+from paceline_engine.backends.cpu.recurrent import has_kernel, native_recurrence
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.kernels import native
 from paceline_engine.models.block_builders import dense_weight
-from paceline_engine.models.blocks import AttentionBlock, Block, BranchBlock, Mlp, MlpBlock, MoeBlock
+from paceline_engine.models.blocks import (
+    AttentionBlock,
+    Block,
+    BranchBlock,
+    Mlp,
+    MlpBlock,
+    MoeBlock,
+    RecurrentBlock,
+)
 from paceline_engine.models.projections import Projection
 from paceline_engine.parallel.group import Group
 from paceline_engine.quant.weight import stacked
@@ -30,6 +39,8 @@ def can_pack(block: Block) -> bool:
     match block:
         case AttentionBlock():
             return supports(block.cache)
+        case RecurrentBlock():
+            return has_kernel(block.recurrence.spec)
         case BranchBlock():
             return all(map(can_pack, block.branches))
     return isinstance(block, MlpBlock | MoeBlock)
@@ -89,6 +100,8 @@ class BlockPacker:
         match block:
             case AttentionBlock():
                 return self._attention(block, norm, ending)
+            case RecurrentBlock():
+                return self._recurrent(block, norm, ending)
             case MlpBlock():
                 packed = native.block(norm, self._epsilon, *self._mlp(block.mlp, block.layer_input), *ending)
             case MoeBlock():
@@ -115,8 +128,23 @@ class BlockPacker:
             "kv_source": _KV_SOURCES[len(block.qkv)],
             "gated": block.gated,
         }
-        return lambda pool: native.block(
-            norm, epsilon, qkv, native.attention(*native_arrays(pool.layers[layer]), **options), out, *ending
+
+        def bind(pool: KVPool) -> "native.Block":
+            arrays, slides = native_arrays(pool.layers[layer]), pool.slides(pool.specs[layer])
+            return native.block(
+                norm, epsilon, qkv, native.attention(*arrays, slides=slides, **options), out, *ending
+            )
+
+        return bind
+
+    def _recurrent(self, block: RecurrentBlock, norm: Floats | None, ending: _Ending) -> _Bind:
+        layer, epsilon = len(self._cache_owners), self._epsilon
+        self._cache_owners.append(block)
+        ups = self._matrix(block.channels), self._matrix(*block.state_gates), self._matrix(block.output_gate)
+        out = self._matrix(block.out)
+        inner = native_recurrence(block.recurrence, block.head_norm, epsilon)
+        return lambda pool: native.recurrent_block(
+            norm, epsilon, *ups, inner(pool.layers[layer]), out, *ending
         )
 
     def _mlp(

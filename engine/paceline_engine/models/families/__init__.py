@@ -21,9 +21,5 @@ def family_of(model: Any) -> Family:
     return Family((), stored_names=[name for each in families().values() for name in each.stored_names])
 
 
-def is_wrapper(model_type: str) -> bool:
-    return any(model_type in family.wrapper_types for family in families().values())
-
-
 def has_mixers(model_type: str) -> bool:
     return model_type in families() and bool(families()[model_type].mixers)

@@ -29,4 +29,4 @@ def gemma_decoder(model: Any) -> Decoder | None:
     return decoder and replace(decoder, logit_softcap=config.final_logit_softcapping)
 
 
-GEMMA = Family(["gemma2", "gemma3_text"], wrapper_types=["gemma3"], decoder=gemma_decoder)
+GEMMA = Family(["gemma2", "gemma3_text"], decoder=gemma_decoder)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from paceline_engine.errors import ModelError
 from paceline_engine.models.block_builders import (
     activation_of,
     attention_block,
@@ -49,11 +48,6 @@ def gemma4_decoder(model: Any) -> Decoder | None:
 def _attention(layer: Any, rotary: Any, kv_sources: dict[str, AttentionBlock]) -> Block:
     """`kv_sources` has, for each type of layer, the block whose keys and values later layers share."""
     module, shares = layer.self_attn, layer.self_attn.is_kv_shared_layer
-    if shares and module.layer_type not in kv_sources:
-        raise ModelError(
-            f"its layer {module.layer_idx} reads the keys and values of a layer that its pipeline stage "
-            "does not have; use -tp in place of -pp"
-        )
     kv_from = kv_sources[module.layer_type] if shares else None
     block = replace(
         attention_block(module, layer.input_layernorm, rotary, kv_from=kv_from),
@@ -104,5 +98,7 @@ def _layer_inputs(text: Any, layers: range) -> LayerInputs:
 
 
 GEMMA_4 = Family(
-    ["gemma4_text", "gemma4_unified_text"], wrapper_types=["gemma4", "gemma4_unified"], decoder=gemma4_decoder
+    ["gemma4_text", "gemma4_unified_text"],
+    decoder=gemma4_decoder,
+    layer_embedding="embed_tokens_per_layer",
 )

@@ -7,7 +7,7 @@
 
 #include "../paceline.h"
 
-enum { MAX_ARRAYS = 8, MAX_OWNERS = 3, ANY = -1 };
+enum { MAX_ARRAYS = 8, MAX_OWNERS = 5, ANY = -1 };
 
 /* The buffers and objects that must outlive some C data. */
 typedef struct {
@@ -89,4 +89,18 @@ static bool read_batch(borrowed *b, PyObject *object, size_t rows, size_t pool_p
         b->spans[out->count++] = s;
     }
     return require(out->rows == rows, "the batch and the activations differ in rows");
+}
+
+/* The sliding pages of a batch that has been read, span after span. */
+static bool read_sliding_pages(borrowed *b, PyObject *object, size_t pool_pages, const batch *batch) {
+    Py_ssize_t length = 0;
+    for (size_t i = 0; i < batch->count; i++) length += (Py_ssize_t)ceil_div(b->spans[i].start + b->spans[i].rows, PAGE);
+    const int32_t *at = array(b, object, "sliding_pages", "i", 0, 1, &length);
+    for (Py_ssize_t i = 0; at && i < length; i++)
+        if (!require(at[i] >= 0 && (size_t)at[i] < pool_pages, "a page is outside the pool")) return false;
+    for (span *s = b->spans; at && s < b->spans + batch->count; s++) {
+        s->sliding_pages = at;
+        at += ceil_div(s->start + s->rows, PAGE);
+    }
+    return at;
 }

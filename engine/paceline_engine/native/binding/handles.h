@@ -5,6 +5,7 @@ typedef struct {
     union {
         matrix matrix;
         attention attention;
+        recurrence recurrence;
         activation activation;
         mixture mixture;
         block block;
@@ -73,16 +74,17 @@ static bool read_frequencies(borrowed *b, PyObject *object, attention *a) {
 
 static PyObject *py_attention(PyObject *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {"keys", "values", "heads", "scale", "window", "frequencies", "rotary_scale", "query_norm",
-                            "key_norm", "epsilon", "value_norm", "softcap", "sinks", "kv_source", "gated", NULL};
+                            "key_norm", "epsilon", "value_norm", "softcap", "sinks", "kv_source", "gated",
+                            "slides", NULL};
     static const char *const sources[] = {[OWN_KV] = "own", [KEYS_AS_VALUES] = "keys", [SHARED_KV] = "shared", NULL};
     PyObject *keys, *values, *frequencies = Py_None, *sinks = Py_None;
     PyObject *query_norm = Py_None, *key_norm = Py_None, *value_norm = Py_None;
-    int heads, window, gated = false, source;
+    int heads, window, gated = false, slides = false, source;
     float scale, rotary_scale = 1, epsilon = 0, softcap = 0;
     const char *source_name = sources[OWN_KV];
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOifi|OfOOfOfOsp", names, &keys, &values, &heads, &scale, &window,
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOifi|OfOOfOfOspp", names, &keys, &values, &heads, &scale, &window,
                                      &frequencies, &rotary_scale, &query_norm, &key_norm, &epsilon, &value_norm,
-                                     &softcap, &sinks, &source_name, &gated) ||
+                                     &softcap, &sinks, &source_name, &gated, &slides) ||
         !one_of(sources, source_name, "kv_source", &source) || !valid_softcap(softcap))
         return NULL;
     handle *h = calloc(1, sizeof *h);
@@ -97,7 +99,8 @@ static PyObject *py_attention(PyObject *self, PyObject *args, PyObject *keywords
                      .head_size = (size_t)shape[2], .window = (size_t)window, .scale = scale,
                      .kv_format = kv_format, .keys = key_pages,
                      .query_norm.epsilon = epsilon, .key_norm.epsilon = epsilon, .value_norm.epsilon = epsilon,
-                     .rotary_scale = rotary_scale, .softcap = softcap, .gated = gated, .kv_source = (kv_source)source};
+                     .rotary_scale = rotary_scale, .softcap = softcap, .gated = gated, .kv_source = (kv_source)source,
+                     .slides = slides};
     return seal(h, "attention",
                 require(heads > 0 && a->kv_heads && a->heads % a->kv_heads == 0, "KV heads must divide the heads") &&
                     require(a->head_size && a->head_size % 16 == 0, "the head size must be a multiple of 16") &&
@@ -108,6 +111,21 @@ static PyObject *py_attention(PyObject *self, PyObject *args, PyObject *keywords
                     optional_floats(b, value_norm, "value_norm", a->head_size, &a->value_norm.weight) &&
                     optional_floats(b, query_norm, "query_norm", a->head_size, &a->query_norm.weight) &&
                     optional_floats(b, key_norm, "key_norm", a->head_size, &a->key_norm.weight));
+}
+
+static PyObject *py_recurrence(PyObject *self, PyObject *args) {
+    PyObject *arrays[7];
+    int key_heads, delta;
+    float epsilon, least, most;
+    if (!PyArg_ParseTuple(args, "OOOOfipffOOO", &arrays[0], &arrays[1], &arrays[2], &arrays[6], &epsilon, &key_heads, &delta,
+                          &least, &most, &arrays[3], &arrays[4], &arrays[5]) ||
+        !require(key_heads >= 0, "the key heads cannot be negative"))
+        return NULL;
+    handle *h = calloc(1, sizeof *h);
+    if (!h) return PyErr_NoMemory();
+    h->recurrence = (recurrence){.key_heads = (size_t)key_heads, .delta = delta, .least_step = least, .most_step = most,
+                                 .norm.epsilon = epsilon};
+    return seal(h, "recurrence", read_recurrence(&h->borrowed, arrays, &h->recurrence));
 }
 
 static PyObject *py_activation(PyObject *self, PyObject *args, PyObject *keywords) {
@@ -218,6 +236,26 @@ static PyObject *py_block(PyObject *self, PyObject *args) {
     if (!(up = unseal(up_object, "matrix", b)) || !(down = unseal(down_object, "matrix", b))) return seal(h, "block", false);
     h->block = (block){.width = up->inputs, .up = *up, .down = *down};
     return seal_block(h, read_inner(b, inner, &h->block), norm, post_norm, epsilon, residual, scale);
+}
+
+static PyObject *py_recurrent_block(PyObject *self, PyObject *args) {
+    PyObject *norm, *capsules[4], *inner, *post_norm = Py_None;
+    float epsilon, scale = 1;
+    int residual;
+    if (!PyArg_ParseTuple(args, "OfOOOOOp|Of", &norm, &epsilon, &capsules[0], &capsules[1], &capsules[2], &inner, &capsules[3],
+                          &residual, &post_norm, &scale))
+        return NULL;
+    handle *h = calloc(1, sizeof *h);
+    if (!h) return PyErr_NoMemory();
+    const matrix *m[4];
+    const recurrence *r = unseal(inner, "recurrence", &h->borrowed);
+    for (size_t i = 0; i < 4; i++)
+        if (!r || !(m[i] = unseal(capsules[i], "matrix", &h->borrowed))) return seal(h, "block", false);
+    size_t width = m[3]->outputs;
+    h->block = (block){.kind = RECURRENT, .width = width, .up = *m[0], .gates = {*m[1], *m[2]}, .down = *m[3], .recurrence = r};
+    bool fits = m[0]->inputs == width && m[1]->inputs == width && m[2]->inputs == width && m[3]->inputs == recurrent_outputs(r) &&
+                m[0]->outputs + m[1]->outputs + m[2]->outputs == recurrent_row(r);
+    return seal_block(h, require(fits, "the block's matrices do not fit together"), norm, post_norm, epsilon, residual, scale);
 }
 
 static PyObject *py_moe_block(PyObject *self, PyObject *args) {
