@@ -1,5 +1,7 @@
 """The options of `save_tiny` for each listed family with recurrent layers, and for other recent ones."""
 
+from tests.families import GEMMA_4_WITH_EVERYTHING
+
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LAYERS = {
     "num_hidden_layers": 4,
@@ -80,6 +82,11 @@ RECENT = HYBRIDS | {
     "deepseek-v3": _DEEPSEEK
     | {"q_lora_rank": 48, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "deepseek-v3-lite": _DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False},
+    "gemma4": GEMMA_4_WITH_EVERYTHING
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+    },
     "gpt-oss": {
         "family": "gpt_oss",
         "num_local_experts": 4,

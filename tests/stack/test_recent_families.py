@@ -8,16 +8,22 @@ import pytest
 from paceline_engine.tree import ROOT
 from tests.gateway.joining import join_parts
 from tests.hybrids import RECENT
+from tests.published import save_published
 from tests.services.eventually import eventually
 from tests.stack.gate import in_one_batch
 from tests.stack.harness import FIXED_POLICY, drafting, engine, failure, gateway, verifier
 from tests.stack.models import endless
-from tests.stack.prompts import accepted, prompt_of, reference
+from tests.stack.prompts import accepted, prompt_of
+from tests.stack.prompts import reference as reference_of
 from tests.stack.scripted import scripted, when_awaited
 from tests.stack.test_resuming import hopping
-from tests.tiny import save_tiny
 
 PROMPT = prompt_of(75)
+_PLAIN = {}  # for a folder in a published layout, the same model as transformers saves it
+
+
+def reference(model, *request):
+    return reference_of(_PLAIN.get(model, model), *request)
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +33,9 @@ def saved(tmp_path_factory):
     def get(family, noise=0.0):
         if (family, noise) not in models:
             folder = tmp_path_factory.mktemp(family)
-            models[family, noise] = save_tiny(folder, **RECENT[family], tokenizer=endless(), noise=noise)
+            name, plain = save_published(folder, family, tokenizer=endless(), noise=noise)
+            models[family, noise] = name
+            _PLAIN[name] = plain
         return models[family, noise]
 
     return get

@@ -107,7 +107,7 @@ class PageAllocator:
 
     def evict(self, digest: bytes) -> None:
         """Empties the page with this prefix, if it is idle."""
-        if (page := self._page_of.get(digest)) in self._idle:
+        if (page := self._page_of.get(digest, -1)) in self._idle:
             del self._idle[page], self._page_of[self._digest_of.pop(page)]
             heapq.heappush(self._empty, page)
 

@@ -70,7 +70,7 @@ def cut(model: Any, parallel: ParallelConfig) -> None:
     for name, module in list(layers.named_modules()):
         if mixer := family.mixers.get(type(module).__name__):
             layers.set_submodule(name, mixer(module, parallel.tp_rank, parallel.tp_size))
-    own = _stage_layers(len(layers), config, parallel)
+    own = _stage_layers(layers, parallel)
     for index in (*range(own.start), *range(own.stop, len(layers))):
         layers[index] = PreviousStage() if index == own.start - 1 else MissingLayer()
 
@@ -96,10 +96,12 @@ def share_of(count: int, index: int, parts: int) -> slice:
     return slice(count * index // parts, count * (index + 1) // parts)
 
 
-def _stage_layers(count: int, config: Any, parallel: ParallelConfig) -> slice:
+def _stage_layers(layers: nn.ModuleList, parallel: ParallelConfig) -> slice:
     """Layers that share keys and values are all in the last stage, with the layers that store them."""
-    stages, modes = parallel.pp_size, getattr(config, "kv_sharing_modes", ())
-    before = modes.index("store") if "reuse" in modes else count
+    stages, count = parallel.pp_size, len(layers)
+    before, modules = count, [getattr(layer, "self_attn", None) for layer in layers]
+    if any(getattr(each, "is_kv_shared_layer", False) for each in modules):
+        before = [getattr(each, "store_full_length_kv", False) for each in modules].index(True)
     if stages == 1 or share_of(count, stages - 1, stages).start <= before:
         return share_of(count, parallel.pp_rank, stages)
     if before < stages - 1:

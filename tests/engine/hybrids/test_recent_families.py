@@ -15,6 +15,7 @@ from tests.engine.hybrids.walks import TEXTS, assert_walks_as_transformers_does
 from tests.engine.ranks import parallel
 from tests.engine.running import assert_close, load, reference_logits, run, small_settings
 from tests.hybrids import HYBRIDS, RECENT
+from tests.published import save_published
 from tests.tiny import reference_model, save_tiny
 
 
@@ -24,8 +25,8 @@ def saved(tmp_path_factory):
 
     def get(family):
         if family not in models:
-            name = save_tiny(tmp_path_factory.mktemp(family), **RECENT[family])
-            models[family] = name, reference_model(name)
+            name, plain = save_published(tmp_path_factory.mktemp(family), family)
+            models[family] = name, reference_model(plain)
         return models[family]
 
     return get

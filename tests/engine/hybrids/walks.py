@@ -92,7 +92,7 @@ def walk(runner, texts, prompt_length, seed, steps):
     return rows, sum(each.hits for each in walkers)
 
 
-def assert_walks_as_transformers_does(runner, reference, prompt_length=80, steps=20):
+def assert_walks_as_transformers_does(runner, reference, prompt_length=80, steps=20, tolerance=1e-4):
     rows, hits = walk(runner, TEXTS, prompt_length, seed=3, steps=steps)
     assert hits
     # One pass gives the logits of all the contexts that a leaf starts with. Leaves are sampled, for speed.
@@ -110,4 +110,4 @@ def assert_walks_as_transformers_does(runner, reference, prompt_length=80, steps
     }
     pairs = [(row, expected[tuple(tokens)]) for tokens, row in rows if tuple(tokens) in expected]
     assert len(pairs) > 0.6 * len(rows)
-    assert_close(*(np.stack(each) for each in zip(*pairs, strict=True)))
+    assert_close(*(np.stack(each) for each in zip(*pairs, strict=True)), tolerance)

@@ -25,7 +25,7 @@ def native_recurrence(
 ) -> Callable[[LayerCache], "native.Recurrence"]:
     """The function that it returns adds the states, which exist only once the pool is sized."""
     by_head = torch.stack([layer.rate, layer.step_bias, layer.skip])
-    arrays = (each.numpy() for each in (layer.kernel, layer.bias, by_head))
+    arrays = layer.kernel.numpy(), layer.bias.numpy(), by_head.numpy()
     spec, (least, most) = layer.spec, layer.step_limits
     build = partial(
         native.recurrence, *arrays, floats(norm), epsilon, spec.key_heads, spec.delta, least, most

@@ -66,7 +66,7 @@ class TorchExperts(nn.Module):
 
     def _arranged(self, name: str, parts: list[torch.Tensor]) -> torch.Tensor:
         """[experts, outputs, ...], with gate and up rows in the shell's order."""
-        rows = (torch.cat(parts) if parts[1:] else parts[0]).unflatten(0, (self._count, -1))
+        rows: torch.Tensor = (torch.cat(parts) if parts[1:] else parts[0]).unflatten(0, (self._count, -1))
         if name == "down_proj" or self.shell.is_concatenated:
             return rows
         return torch.stack(rows.chunk(2, dim=1), dim=2).flatten(1, 2)
