@@ -16,7 +16,7 @@ from paceline_engine.backends.cuda.step import StepLayout
 from paceline_engine.backends.reference.attention import TorchAttention
 from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
-from paceline_engine.cache.pool import KVPool, indexable
+from paceline_engine.cache.pool import KVPool, SidePools, indexable
 from paceline_engine.cache.specs import AttentionSpec
 from paceline_engine.tree import ROOT
 from tests.engine.cuda.compiling import check_compiles
@@ -127,6 +127,38 @@ def test_a_long_context_is_split_and_merged(device, window):
     spec, sinks = AttentionSpec(1, 16, 16, window), torch.tensor([9.0, -2.0], device=device)
     step = compare(device, spans, 2, spec, FP32, FP32, sinks=sinks, gpu=Gpu(90, 132))
     assert (step.plans[0].partials[:, 1] > 16).all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_sliding_layer_uses_its_own_pages_and_none_behind_the_window(device, seed):
+    dice = random.Random(seed)
+    torch.manual_seed(seed)
+    spec = AttentionSpec(1, 16, 16, dice.choice([1, 32, 33, 70, 300]))
+    own = random_spans(dice, 3, 600)
+    whole, rows = pool_with_context(spec, own, FP32, device), sum(len(span.tokens) for span in own)
+    foreign = whole.pages
+    side = SidePools(sliding_pages=foreign + 1, window=spec.window)
+    pool, spans = KVPool([spec], 1, FP32, device, {}, side), []
+    for name, tensor in pool.layers[0].items():
+        tensor[:foreign], tensor[foreign] = whole.layers[0][name], torch.nan
+    for span in own:
+        behind = max(0, min(span.start, span.trunk) + 1 - spec.window) // PAGE_SIZE
+        sliding = [foreign] * behind + span.pages[behind:]
+        spans.append(replace(span, pages=[foreign] * len(sliding), sliding_pages=sliding))
+    layout = StepLayout(rows + 2, 3, [Tiling.of(1, spec, rows + 2, FP32, Gpu(86, 12), slides=True)])
+    step = layout.view(torch.from_numpy(layout.pack(Batch(spans))).to(device))
+    inputs = torch.randn(3, rows + 2, 1, 16, device=device)
+
+    query = write_cache(*inputs, pool.layers[0], step.slots_of(0), HeadTransform())
+    actual = attend(query, pool.layers[0], step, 0, 0.5)
+
+    expected = TorchAttention(whole, Batch(own)).attend(
+        LayerInput(0, None, *inputs[:, :rows], 0.5, None, None)
+    )
+    torch.testing.assert_close(actual[:rows], expected, rtol=2e-5, atol=2e-5)
+    for name, tensor in pool.layers[0].items():
+        torch.testing.assert_close(tensor[:foreign], whole.layers[0][name], rtol=0, atol=0, equal_nan=True)
+        assert tensor[foreign].isnan().all()
 
 
 def test_a_tree_of_the_largest_size_equals_the_reference(device):

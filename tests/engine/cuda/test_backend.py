@@ -37,6 +37,7 @@ def replayed_steps(runner):
     logits += run(runner, [Span(_SHORT[2:4], 2, [1], outputs=2)])
     logits += run(runner, [Span(_LONG[30:] + _NODES, 30, _PAGES, _PARENTS, outputs=6)])
     moves = moves_of(_PAGES, 40, _ACCEPTED)
+    moves |= {~destination: ~source for destination, source in moves.items()}  # in sliding pages too
     logits += run(runner, [Span([42], 43, _PAGES), Span(_SHORT[4:], 4, [1])], moves)
     return np.concatenate(logits)
 

@@ -163,6 +163,12 @@ def test_a_wrong_product_is_caught(tiny, on_cuda, monkeypatch, caplog):
     assert DIFFERS in warnings_of(caplog)[0]
 
 
+def test_a_sliding_layer_that_writes_to_the_other_pages_is_caught(tiny, on_cuda, monkeypatch, caplog):
+    in_layers(monkeypatch, lambda step: replace(step, sliding_slots=step.slots))
+    assert load_any(tiny("mistral", sliding_window=8), on_cuda).backend.name == "reference"
+    assert DIFFERS in warnings_of(caplog)[0]
+
+
 @pytest.mark.parametrize(("owner", "name"), [(fused.FusedModel, "layers"), (backend.CudaBackend, "linear")])
 def test_if_one_rank_fails_all_serve_on_the_reference(tiny, on_cuda, monkeypatch, owner, name):
     if torch.cuda.device_count() == 1:

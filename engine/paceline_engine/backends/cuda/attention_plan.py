@@ -26,8 +26,8 @@ class WorkItem(NamedTuple):
 
     first_row: int
     rows: int  # 0 for no work
-    pages: int  # where the span's page table begins, in the step's tables
-    tree: int  # likewise for its `tree_table`
+    pages: int  # where the span's first page is, or would be, in the step's tables
+    tree: int  # where its `tree_table` begins
     trunk: int
     start: int  # the first key
     masked_from: int  # the keys before this are in the trunk, and precede all of the rows
@@ -44,9 +44,12 @@ class Tiling:
     block_queries: int  # rows times heads
     block_keys: int  # a page or less, so that a block needs one look-up
     splits: int  # how many work items fill the GPU
+    slides: bool  # whether it reads the spans' sliding pages
 
     @classmethod
-    def of(cls, heads: int, spec: AttentionSpec, rows: int, widest: torch.dtype, gpu: Gpu) -> "Tiling":
+    def of(
+        cls, heads: int, spec: AttentionSpec, rows: int, widest: torch.dtype, gpu: Gpu, slides: bool = False
+    ) -> "Tiling":
         """`widest` is the wider of the activations' type and the cache's."""
         if max(spec.key_size, spec.value_size) > LARGEST_HEAD:
             raise ValueError(f"its attention heads are larger than {LARGEST_HEAD}")
@@ -57,7 +60,7 @@ class Tiling:
         block_keys = PAGE_SIZE if head_bytes <= 512 else PAGE_SIZE // 2
         head_blocks = spec.kv_heads * -(-group // block_queries)
         splits = max(1, _PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors // head_blocks)
-        return cls(heads, spec, block_queries, block_keys, splits)
+        return cls(heads, spec, block_queries, block_keys, splits, slides)
 
     @property
     def group(self) -> int:

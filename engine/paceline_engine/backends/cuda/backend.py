@@ -77,7 +77,8 @@ class CudaBackend(Backend):
 
     def rehearse(self, kv_dtype: torch.dtype, context: int, vocabulary_size: int, logit_count: int) -> int:
         forward, settings, group = self._forward, self._settings, self.group
-        pool = self.new_pool(forward.cache_specs, self_check.PAGES, kv_dtype)
+        specs = forward.cache_specs
+        pool = self.new_pool(specs, self_check.PAGES, kv_dtype, self_check.side_pools(specs))
         memory, most_rows = PeakMemory(self.device), settings.max_num_batched_tokens
         outputs = min(
             most_rows, max(_DRAFT_OUTPUTS if self.draft else MOST_SCORED_ROWS, settings.max_num_seqs)

@@ -104,9 +104,13 @@ class CudaForward:
                 self._model.head(hidden[:most_outputs])
 
     def _layout(self, rows: int, spans: int) -> StepLayout:
-        widest = max(self.reference.activations, self._pool.dtype, key=lambda dtype: dtype.itemsize)
+        pool = self._pool
+        widest = max(self.reference.activations, pool.dtype, key=lambda dtype: dtype.itemsize)
         layers = list(zip(self.reference.query_heads, self.cache_specs, strict=True))
-        tilings = {layer: Tiling.of(*layer, rows, widest, gpu_of(self._pool.device)) for layer in set(layers)}
+        tilings = {
+            (heads, spec): Tiling.of(heads, spec, rows, widest, gpu_of(pool.device), pool.slides(spec))
+            for heads, spec in set(layers)
+        }
         return StepLayout(rows, min(rows, spans), [tilings[layer] for layer in layers])
 
     def _fill(self, array: torch.Tensor, hidden: torch.Tensor | None = None) -> None:

@@ -107,8 +107,8 @@ class _Attention:
     pool: KVPool
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
-        cache = self.pool.layers[layer.index]
-        query = write_cache(layer.query, layer.key, layer.value, cache, self.step.slots, HeadTransform())
+        cache, slots = self.pool.layers[layer.index], self.step.slots_of(layer.index)
+        query = write_cache(layer.query, layer.key, layer.value, cache, slots, HeadTransform())
         return attend(query, cache, self.step, layer.index, layer.scale, layer.softcap, layer.sinks)
 
 

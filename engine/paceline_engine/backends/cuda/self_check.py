@@ -1,6 +1,7 @@
 """Compares the kernels and graphs with the reference, on the model and the GPU that are about to serve."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,7 +9,8 @@ import torch
 from paceline_engine.backends.cuda.forward import CudaForward
 from paceline_engine.batch import Batch, Forward, Span, StepOutput
 from paceline_engine.cache.pages import PAGE_SIZE
-from paceline_engine.cache.pool import KVPool
+from paceline_engine.cache.pool import KVPool, SidePools
+from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.sampling.processors import LogitsProcessors, Penalties
 from paceline_engine.sampling.sampler import Sampling
 from paceline_engine.sampling.samples import HostSamples, SampleRequest, Samples
@@ -29,6 +31,12 @@ class Mismatch(Exception):
     pass
 
 
+def side_pools(specs: Sequence[CacheSpec]) -> SidePools:
+    """What `row_errors` needs beside `PAGES` pages."""
+    window = max((spec.window or 0 for spec in specs), default=0)
+    return SidePools(sliding_pages=PAGES if window else 0, window=window)
+
+
 def check_errors(errors: Mapping[str, torch.Tensor], *dtypes: torch.dtype) -> None:
     """Raises Mismatch if `row_errors` are larger than rounding to these types explains."""
     for name, rows in errors.items():
@@ -40,7 +48,7 @@ def check_errors(errors: Mapping[str, torch.Tensor], *dtypes: torch.dtype) -> No
 def row_errors(
     forward: CudaForward, pool: KVPool, context: int, vocabulary: int, first_stage: bool
 ) -> dict[str, torch.Tensor]:
-    """By span. The ranks of a pipeline stage call it together. The pool needs `PAGES` pages."""
+    """By span. The ranks of a pipeline stage call it together."""
     dice = np.random.default_rng(0)
     shared = range(max(0, min(_SHARED_PAGES, (context - _PREFILL_ROWS[-1]) // PAGE_SIZE)))
     start, own = len(shared) * PAGE_SIZE, range(_SHARED_PAGES, PAGES)
@@ -49,6 +57,8 @@ def row_errors(
         return Span(dice.integers(vocabulary, size=rows).tolist(), start, pages, parents, rows)
 
     def run(model: Forward, spans: list[Span]) -> torch.Tensor:
+        # Sliding pages have other numbers, so that a layer that takes the wrong table is seen.
+        spans = [replace(each, sliding_pages=[PAGES - 1 - page for page in each.pages]) for each in spans]
         batch, hidden = Batch(spans), None
         if not first_stage:  # a state for each token that is the same in both runs, and exact in any type
             states = [

@@ -4,6 +4,7 @@ A CUDA graph holds addresses and grid sizes. So whatever changes between steps, 
 from this array on the device.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -34,9 +35,13 @@ class Step:
     tokens: torch.Tensor
     positions: torch.Tensor
     slots: torch.Tensor  # where a row's keys and values go; -1 for padding
+    sliding_slots: torch.Tensor  # the same for layers that have sliding pages
     ranks: torch.Tensor  # a row's rank in its `tree_table`; -1 in the trunk
     plans: list[Plan]  # one for each layer
-    tables: torch.Tensor  # each span's pages and its `tree_table`
+    tables: torch.Tensor  # each span's `tree_table` and pages
+
+    def slots_of(self, layer: int) -> torch.Tensor:
+        return self.sliding_slots if self.plans[layer].tiling.slides else self.slots
 
 
 class StepLayout:
@@ -45,32 +50,40 @@ class StepLayout:
     def __init__(self, rows: int, spans: int, layers: Sequence[Tiling]) -> None:
         self.rows, self.spans, self._layers = rows, spans, layers
         self._tilings = list(dict.fromkeys(layers))
-        self._sizes = [1, rows, rows, rows, rows]
+        # For each kind of page that a layer uses, by whether it slides: how far back any such layer sees.
+        self._windows: dict[bool, int] = {}
+        self._sizes = [1, rows, rows, rows, rows, rows]
         for tiling in self._tilings:
+            window = tiling.spec.window or sys.maxsize
+            self._windows[tiling.slides] = max(window, self._windows.get(tiling.slides, 0))
             self._sizes += tiling.most_items(rows, spans) * len(WorkItem._fields), 2 * rows
         self._starts = list(accumulate((size + -size % _ALIGNMENT for size in self._sizes), initial=0))
         self._empty = np.zeros(self._starts[-1], np.int32)
-        self._empty[self._starts[3] : self._starts[4]] = -1
+        self._empty[self._starts[3] : self._starts[5]] = -1  # both kinds of slot
 
     def pack(self, batch: Batch) -> NDArray[np.int32]:
-        slots: list[int] = []
         ranks: list[int] = []
+        slots: dict[bool, list[int]] = {False: [], True: []}
+        placed: dict[bool, list[PlacedSpan]] = {False: [], True: []}
         tables = [0]  # never empty, so that it has an address
-        placed = []
         for span in batch.spans:
-            pages, tree = span.pages[: pages_for(span.end)], tree_table(tuple(span.parents))
-            placed.append(PlacedSpan(span, len(slots), len(tables), len(tables) + len(pages)))
-            tables += pages
+            tree, tree_start = tree_table(tuple(span.parents)), len(tables)
             tables += tree
-            slots += [
-                pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(span.start, span.end)
-            ]
+            for slides, window in self._windows.items():
+                pages = span.sliding_pages if slides and span.sliding_pages else span.pages
+                # Pages behind the window are left out, and no work item reaches back to them.
+                behind = max(0, min(span.start, span.trunk) + 1 - window) // PAGE_SIZE
+                placed[slides].append(PlacedSpan(span, len(ranks), len(tables) - behind, tree_start))
+                tables += pages[behind : pages_for(span.end)]
+                slots[slides] += [
+                    pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(span.start, span.end)
+                ]
             ranks += [-1] * (span.trunk - span.start)
             ranks += tree[1 + 3 * max(0, span.start - span.trunk) :: 3]
-        parts: list[Sequence[int] | NDArray[np.int64]] = [[len(slots)], batch.tokens, batch.positions]
-        parts += slots, ranks
+        parts: list[Sequence[int] | NDArray[np.int64]] = [[len(ranks)], batch.tokens, batch.positions]
+        parts += slots[False], slots[True], ranks
         for tiling in self._tilings:
-            items, partials = plan(tiling, placed)
+            items, partials = plan(tiling, placed[tiling.slides])
             parts += list(chain.from_iterable(items)), partials
         array = np.concatenate([self._empty, np.array(tables, np.int32)])
         for part, start, size in zip(parts, self._starts, self._sizes, strict=False):
@@ -79,10 +92,11 @@ class StepLayout:
 
     def view(self, array: torch.Tensor) -> Step:
         parts = [array[start : start + size] for start, size in zip(self._starts, self._sizes, strict=False)]
-        live_rows, tokens, positions, slots, ranks, *rest = parts
+        live_rows, tokens, positions, slots, sliding_slots, ranks, *rest = parts
         plans = {
             tiling: Plan(tiling, items.view(-1, len(WorkItem._fields)), partials.view(-1, 2))
             for tiling, items, partials in zip(self._tilings, rest[::2], rest[1::2], strict=True)
         }
         by_layer = [plans[tiling] for tiling in self._layers]
-        return Step(live_rows, tokens, positions, slots, ranks, by_layer, array[self._starts[-1] :])
+        tables = array[self._starts[-1] :]
+        return Step(live_rows, tokens, positions, slots, sliding_slots, ranks, by_layer, tables)
