@@ -8,10 +8,10 @@ import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from paceline_engine.backends.attention import LayerInput
-from paceline_engine.backends.cuda.attention_plan import PlacedSpan, Tiling, plan
 from paceline_engine.backends.cuda.kernels.attention import attend
 from paceline_engine.backends.cuda.kernels.cache_write import HeadTransform, write_cache
 from paceline_engine.backends.cuda.kernels.hardware import Gpu, gpu_of
+from paceline_engine.backends.cuda.plans.attention import PlacedSpan, Tiling, plan
 from paceline_engine.backends.cuda.step import StepLayout
 from paceline_engine.backends.reference.attention import TorchAttention
 from paceline_engine.batch import Batch, Span

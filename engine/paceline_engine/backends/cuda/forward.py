@@ -10,9 +10,9 @@ from typing import Protocol
 
 import torch
 
-from paceline_engine.backends.cuda.attention_plan import Tiling
 from paceline_engine.backends.cuda.graphs import Graphs, Launch, row_buckets
 from paceline_engine.backends.cuda.kernels.hardware import gpu_of
+from paceline_engine.backends.cuda.plans.attention import Tiling
 from paceline_engine.backends.cuda.pool import DevicePool
 from paceline_engine.backends.cuda.step import Step, StepLayout
 from paceline_engine.backends.cuda.uploads import Uploads

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline_engine.backends.cuda.attention_plan import PlacedSpan, Tiling, WorkItem, plan, tree_table
+from paceline_engine.backends.cuda.plans.attention import PlacedSpan, Tiling, WorkItem, plan, tree_table
 from paceline_engine.batch import Batch
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
 

@@ -1,6 +1,6 @@
 """Paged tree attention: an online softmax over keys and values that are read where they lie in the pool.
 
-attention_plan.py says what each program does. Scores are kept in base 2, for `exp2`.
+plans/attention.py says what each program does. Scores are kept in base 2, for `exp2`.
 """
 
 import math
@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from paceline_engine.backends.cuda.attention_plan import WorkItem, padded
 from paceline_engine.backends.cuda.kernels.fp8 import from_e4m3
+from paceline_engine.backends.cuda.plans.attention import WorkItem, padded
 from paceline_engine.backends.cuda.step import Step
 from paceline_engine.cache.pages import PAGE_SIZE
 from paceline_engine.cache.pool import LayerCache, indexable

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from paceline_engine.backends.cuda.attention_plan import padded
 from paceline_engine.backends.cuda.kernels.fp8 import to_e4m3
+from paceline_engine.backends.cuda.plans.attention import padded
 from paceline_engine.cache.pool import LayerCache, indexable
 
 _BLOCK = 1024  # numbers for each program
