@@ -56,7 +56,7 @@ def pool_with_context(spec, spans, dtype, device):
 
 
 def step_of(spans, rows, heads, spec, widest, device, gpu=None):
-    layout = StepLayout(rows, len(spans), [Tiling.of(heads, spec, rows, widest, gpu or gpu_of(device))])
+    layout = StepLayout(rows, len(spans), {0: Tiling.of(heads, spec, rows, widest, gpu or gpu_of(device))})
     return layout.view(torch.from_numpy(layout.pack(Batch(spans))).to(device))
 
 
@@ -145,7 +145,7 @@ def test_a_sliding_layer_uses_its_own_pages_and_none_behind_the_window(device, s
         behind = max(0, min(span.start, span.trunk) + 1 - spec.window) // PAGE_SIZE
         sliding = [foreign] * behind + span.pages[behind:]
         spans.append(replace(span, pages=[foreign] * len(sliding), sliding_pages=sliding))
-    layout = StepLayout(rows + 2, 3, [Tiling.of(1, spec, rows + 2, FP32, Gpu(86, 12), slides=True)])
+    layout = StepLayout(rows + 2, 3, {0: Tiling.of(1, spec, rows + 2, FP32, Gpu(86, 12), slides=True)})
     step = layout.view(torch.from_numpy(layout.pack(Batch(spans))).to(device))
     inputs = torch.randn(3, rows + 2, 1, 16, device=device)
 

@@ -107,7 +107,10 @@ class CudaBackend(Backend):
         copies = 0 if group.parallel.rank else 1 if group.parallel.ranks == 1 else 3
         graphs = 0 if settings.enforce_eager else len(forward.buckets)
         working = memory.growth() + 4 * copies * outputs * logit_count + graphs * _DRIVER_BYTES_PER_GRAPH
-        forward.bind(pool)  # frees the graphs; those that serve need the real pool's addresses
+        # Frees the self-check's states, and the graphs: those that serve need the real pool's addresses.
+        empty = self.new_pool(specs, 1, kv_dtype)
+        forward.bind(empty)
+        forward.reference.attach(empty)
         return working
 
     def start(self) -> str:

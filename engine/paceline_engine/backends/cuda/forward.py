@@ -19,6 +19,7 @@ from paceline_engine.backends.cuda.uploads import Uploads
 from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import Batch
 from paceline_engine.cache.pool import KVPool
+from paceline_engine.cache.specs import AttentionSpec
 from paceline_engine.devices import make_current
 from paceline_engine.parallel.config import ParallelConfig
 from paceline_engine.settings import EngineSettings
@@ -95,7 +96,7 @@ class CudaForward:
         return self._model.head(result.index_select(0, output_rows()))
 
     def run_padding(self, sizes: Iterable[int], most_outputs: int) -> None:
-        """Runs steps of only padding, which compiles their kernels and touches no page."""
+        """Runs steps of only padding, which compiles their kernels and touches no page or state."""
         for rows in sorted(set(sizes), reverse=True):  # torch reuses a block only for what is smaller
             layout = self._layout(rows, self._settings.max_num_seqs)
             step = layout.view(self._uploads.stage(layout.pack(Batch([])))())
@@ -106,12 +107,13 @@ class CudaForward:
     def _layout(self, rows: int, spans: int) -> StepLayout:
         pool = self._pool
         widest = max(self.reference.activations, pool.dtype, key=lambda dtype: dtype.itemsize)
-        layers = list(zip(self.reference.query_heads, self.cache_specs, strict=True))
+        heads, gpu = self.reference.query_heads, gpu_of(pool.device)
         tilings = {
-            (heads, spec): Tiling.of(heads, spec, rows, widest, gpu_of(pool.device), pool.slides(spec))
-            for heads, spec in set(layers)
+            layer: Tiling.of(heads[layer], spec, rows, widest, gpu, pool.slides(spec))
+            for layer, spec in enumerate(self.cache_specs)
+            if isinstance(spec, AttentionSpec)
         }
-        return StepLayout(rows, min(rows, spans), [tilings[layer] for layer in layers])
+        return StepLayout(rows, min(rows, spans), tilings, recurrent=len(tilings) < len(self.cache_specs))
 
     def _fill(self, array: torch.Tensor, hidden: torch.Tensor | None = None) -> None:
         """Sets the graphs' inputs."""

@@ -1,4 +1,4 @@
-"""Any architecture on the kernels: transformers' modules, with our products, experts and attention.
+"""Any architecture on the kernels: transformers' modules, with our products, experts, attention and scans.
 
 The same modules are the reference that the backend checks itself against, because a GPU seldom has room for
 the weights twice. Outside `using_kernels` they widen their weights piece by piece, and use torch alone.
@@ -20,10 +20,12 @@ from paceline_engine.backends.cuda.kernels.cache_write import HeadTransform, wri
 from paceline_engine.backends.cuda.kernels.elementwise import silu_and_multiply
 from paceline_engine.backends.cuda.kernels.experts import apply_experts
 from paceline_engine.backends.cuda.kernels.products import multiply
+from paceline_engine.backends.cuda.kernels.scan import recur
 from paceline_engine.backends.cuda.matrix import DeviceMatrix
 from paceline_engine.backends.cuda.step import Step
 from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.cache.pool import KVPool
+from paceline_engine.models.mixers import Recurrence
 from paceline_engine.models.projections import is_silu
 
 _WIDENED_AT_ONCE = 1 << 22  # weights
@@ -110,6 +112,9 @@ class _Attention:
         cache, slots = self.pool.layers[layer.index], self.step.slots_of(layer.index)
         query = write_cache(layer.query, layer.key, layer.value, cache, slots, HeadTransform())
         return attend(query, cache, self.step, layer.index, layer.scale, layer.softcap, layer.sinks)
+
+    def recur(self, index: int, layer: Recurrence, inputs: torch.Tensor) -> torch.Tensor:
+        return recur(layer, self.pool.layers[index], self.step, inputs)
 
 
 def _plain_product(x: torch.Tensor, matrix: DeviceMatrix, rows: range, expert: int = 0) -> torch.Tensor:

@@ -8,9 +8,9 @@ import torch
 
 from paceline_engine.backends.cuda.forward import CudaForward
 from paceline_engine.batch import Batch, Forward, Span, StepOutput
-from paceline_engine.cache.pages import PAGE_SIZE
+from paceline_engine.cache.pages import NO_STATE, PAGE_SIZE, StateUse
 from paceline_engine.cache.pool import KVPool, SidePools
-from paceline_engine.cache.specs import CacheSpec
+from paceline_engine.cache.specs import CacheSpec, state_bytes
 from paceline_engine.sampling.processors import LogitsProcessors, Penalties
 from paceline_engine.sampling.sampler import Sampling
 from paceline_engine.sampling.samples import HostSamples, SampleRequest, Samples
@@ -21,6 +21,8 @@ _SHARED_PAGES = 8  # a context that is long enough for its keys to be split
 _PREFILL_ROWS = (8, 24, 48, 96)  # each has product kernels of its own; three pages hold any
 _SINGLE_ROWS = 5  # enough for one of them to be an outlier
 _TREE = (ROOT, ROOT, 0, 1, 1, 4, 2)
+_ACCEPTED = (1, 4, 5)  # a path in it
+_OWN, _SAVED = range(2)  # recurrent states
 # How far a row may be from the reference's, as a part of the spread of its values. The type is the narrower
 # of the activations' and the cache's. SmolLM2, GPT-2 and Granite reached 0.05 in bf16, and 0.13 with fp8.
 _LIMITS = {torch.float32: 0.005, torch.float16: 0.1, torch.bfloat16: 0.15, torch.float8_e4m3fn: 0.3}
@@ -34,7 +36,7 @@ class Mismatch(Exception):
 def side_pools(specs: Sequence[CacheSpec]) -> SidePools:
     """What `row_errors` needs beside `PAGES` pages."""
     window = max((spec.window or 0 for spec in specs), default=0)
-    return SidePools(sliding_pages=PAGES if window else 0, window=window)
+    return SidePools(len((_OWN, _SAVED)) if state_bytes(specs) else 0, PAGES if window else 0, window)
 
 
 def check_errors(errors: Mapping[str, torch.Tensor], *dtypes: torch.dtype) -> None:
@@ -80,13 +82,39 @@ def row_errors(
     for index, size in enumerate({min(size, forward.buckets[-1], context) for size in _PREFILL_ROWS}, 1):
         spans[f"a prefill of {size} tokens"] = span(size, start, [*shared, *own[3 * index : 3 * index + 3]])
     short, long, steps, *prompts = spans.values()
-    singles = ([Span([token], at, steps.pages)] for at, token in enumerate(steps.tokens, start))
+    singles = (
+        [Span([token], at, steps.pages, state=StateUse(_OWN if at > start else NO_STATE, _OWN))]
+        for at, token in enumerate(steps.tokens, start)
+    )
     actual = torch.cat(
         [run(forward, batch) for batch in ([short, long], *singles, *([each] for each in prompts))]
     )
     expected = run(forward.reference, list(spans.values()))
+    if pool.side.states:
+        stateful = _steps_with_states(span, own[0])
+        # The kernels go first, or they could read a state that only the reference has stored.
+        actual = torch.cat([actual, *(run(forward, [each]) for each in stateful.values())])
+        expected = torch.cat([expected, *(run(forward.reference, [each]) for each in stateful.values())])
+        spans |= stateful
     errors = (actual - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-20)
     return dict(zip(spans, errors.split([each.outputs for each in spans.values()]), strict=True))
+
+
+def _steps_with_states(span: Callable[..., Span], page: int) -> dict[str, Span]:
+    """To be run in this order. They are short, because a convolution soon forgets a wrong history."""
+    saved, trunk, rows = 4, 6, _SINGLE_ROWS
+    uses = {
+        "a step that saves a state": (
+            span(trunk + len(_TREE), 0, [page], _TREE),
+            StateUse(NO_STATE, _OWN, saves=[(saved, _SAVED)]),
+        ),
+        "a step that replays accepted nodes": (
+            span(rows, trunk + len(_ACCEPTED), [page]),
+            StateUse(_OWN, _OWN, _ACCEPTED),
+        ),
+        "a step that resumes from a saved state": (span(rows, saved, [page]), StateUse(_SAVED, _OWN)),
+    }
+    return {name: replace(each, state=use) for name, (each, use) in uses.items()}
 
 
 def check_sampler(

@@ -5,7 +5,7 @@ from this array on the device.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from paceline_engine.backends.cuda.plans.attention import PlacedSpan, Tiling, WorkItem, plan, tree_table
+from paceline_engine.backends.cuda.plans.recurrence import StateItem, plan_states
 from paceline_engine.batch import Batch
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
 
@@ -37,8 +38,9 @@ class Step:
     slots: torch.Tensor  # where a row's keys and values go; -1 for padding
     sliding_slots: torch.Tensor  # the same for layers that have sliding pages
     ranks: torch.Tensor  # a row's rank in its `tree_table`; -1 in the trunk
-    plans: list[Plan]  # one for each layer
-    tables: torch.Tensor  # each span's `tree_table` and pages
+    states: torch.Tensor  # [spans, the fields of a StateItem]; empty without recurrent layers
+    plans: dict[int, Plan]  # by layer, for those of attention
+    tables: torch.Tensor  # each span's `tree_table` and pages, and the lists of its StateItem
 
     def slots_of(self, layer: int) -> torch.Tensor:
         return self.sliding_slots if self.plans[layer].tiling.slides else self.slots
@@ -47,12 +49,13 @@ class Step:
 class StepLayout:
     """For batches of at most `rows` rows in `spans` spans."""
 
-    def __init__(self, rows: int, spans: int, layers: Sequence[Tiling]) -> None:
-        self.rows, self.spans, self._layers = rows, spans, layers
-        self._tilings = list(dict.fromkeys(layers))
+    def __init__(self, rows: int, spans: int, layers: Mapping[int, Tiling], recurrent: bool = False) -> None:
+        """`layers` has those of attention, and `recurrent` says whether there are others."""
+        self.rows, self.spans, self._layers, self._recurrent = rows, spans, layers, recurrent
+        self._tilings = list(dict.fromkeys(layers.values()))
         # For each kind of page that a layer uses, by whether it slides: how far back any such layer sees.
         self._windows: dict[bool, int] = {}
-        self._sizes = [1, rows, rows, rows, rows, rows]
+        self._sizes = [1, rows, rows, rows, rows, rows, spans * len(StateItem._fields) if recurrent else 0]
         for tiling in self._tilings:
             window = tiling.spec.window or sys.maxsize
             self._windows[tiling.slides] = max(window, self._windows.get(tiling.slides, 0))
@@ -82,6 +85,7 @@ class StepLayout:
             ranks += tree[1 + 3 * max(0, span.start - span.trunk) :: 3]
         parts: list[Sequence[int] | NDArray[np.int64]] = [[len(ranks)], batch.tokens, batch.positions]
         parts += slots[False], slots[True], ranks
+        parts.append(list(chain.from_iterable(plan_states(batch.spans, tables))) if self._recurrent else [])
         for tiling in self._tilings:
             items, partials = plan(tiling, placed[tiling.slides])
             parts += list(chain.from_iterable(items)), partials
@@ -92,11 +96,11 @@ class StepLayout:
 
     def view(self, array: torch.Tensor) -> Step:
         parts = [array[start : start + size] for start, size in zip(self._starts, self._sizes, strict=False)]
-        live_rows, tokens, positions, slots, sliding_slots, ranks, *rest = parts
+        live_rows, tokens, positions, slots, sliding_slots, ranks, states, *rest = parts
         plans = {
             tiling: Plan(tiling, items.view(-1, len(WorkItem._fields)), partials.view(-1, 2))
             for tiling, items, partials in zip(self._tilings, rest[::2], rest[1::2], strict=True)
         }
-        by_layer = [plans[tiling] for tiling in self._layers]
-        tables = array[self._starts[-1] :]
-        return Step(live_rows, tokens, positions, slots, sliding_slots, ranks, by_layer, tables)
+        by_layer = {layer: plans[tiling] for layer, tiling in self._layers.items()}
+        states, tables = states.view(-1, len(StateItem._fields)), array[self._starts[-1] :]
+        return Step(live_rows, tokens, positions, slots, sliding_slots, ranks, states, by_layer, tables)
