@@ -45,7 +45,7 @@ def random_spans(dice, count, longest):
 def pool_with_context(spec, spans, dtype, device):
     """Random numbers in the slots that are cached, and NaN in the others."""
     pool = KVPool([spec], 1 + max(max(span.pages) for span in spans), dtype, device, {})
-    for tensor in pool.layers[0].values():
+    for tensor in (pool.layers[0][name] for name in spec.token_shapes()):
         slots = indexable(tensor).flatten(0, 1)
         for span in spans:
             numbers = torch.randn(len(span.pages) * PAGE_SIZE, *tensor.shape[2:])
@@ -68,11 +68,14 @@ def compare(device, spans, heads, spec, dtype, kv_dtype, *, softcap=None, sinks=
     ]
     for each in inputs:
         each[rows:] = torch.nan
+    if spec.latent:
+        inputs[2] = inputs[1][..., : spec.value_size]
     pool, scale = pool_with_context(spec, spans, kv_dtype, device), 2 * spec.key_size**-0.5
     widest = max(dtype, kv_dtype, key=lambda each: each.itemsize)
     step = step_of(spans, rows + padding, heads, spec, widest, device, gpu)
 
-    query = write_cache(*inputs, pool.layers[0], step.slots, HeadTransform())
+    value = None if spec.latent else inputs[2]
+    query = write_cache(*inputs[:2], value, pool.layers[0], step.slots, HeadTransform())
     actual = attend(query, pool.layers[0], step, 0, scale, softcap, sinks)
     written = [tensor.view(torch.uint8).clone() for tensor in pool.layers[0].values()]
     layer = LayerInput(0, None, *(each[:rows].float() for each in inputs), scale, softcap, None, sinks)
@@ -118,6 +121,24 @@ def test_large_heads_and_large_groups_equal_the_reference(device, heads, size):
     torch.manual_seed(0)
     spans = random_spans(random.Random(size), 2, 200)
     compare(device, spans, heads, AttentionSpec(1, size, size, None), BF16, BF16)
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent", "rotary", "dtype", "kv_dtype"),
+    [(3, 32, 16, FP32, FP32), (5, 24, 6, FP16, FP8), (70, 16, 40, BF16, BF16), (2, 512, 64, BF16, BF16)],
+)
+def test_a_latent_cache_gives_the_front_of_its_keys_as_values(device, heads, latent, rotary, dtype, kv_dtype):
+    torch.manual_seed(0)
+    spec, spans = (
+        AttentionSpec(1, latent + rotary, latent, None, True),
+        random_spans(random.Random(heads), 2, 300),
+    )
+    compare(device, spans, heads, spec, dtype, kv_dtype, padding=1, gpu=Gpu(86, 12))
+
+
+def test_queries_beyond_two_billion_numbers_are_refused():
+    with pytest.raises(ValueError, match="lower --max-num-batched-tokens"):
+        Tiling.of(128, AttentionSpec(1, 576, 512, None, True), 32768, BF16, Gpu(90, 132))
 
 
 @pytest.mark.parametrize("window", [None, 4500])
@@ -225,7 +246,10 @@ def launch(heads, spec, rows, dtype, kv_dtype, *, softcap=None, sinks=False):
     query = torch.empty(rows, heads, spec.key_size, dtype=dtype, device=meta)
     key, value = (query.new_empty(rows, spec.kv_heads, size) for size in (spec.key_size, spec.value_size))
     norm, cos = torch.empty(spec.key_size, device=meta), torch.empty(rows, spec.key_size // 2, device=meta)
-    write_cache(query, key, value, pool.layers[0], step.slots, HeadTransform(norm, norm, 1e-6, cos, cos))
+    value, transform = (
+        (None, HeadTransform()) if spec.latent else (value, HeadTransform(norm, norm, 1e-6, cos, cos))
+    )
+    write_cache(query, key, value, pool.layers[0], step.slots, transform)
     attend(query, pool.layers[0], step, 0, 0.1, softcap, query.new_empty(heads) if sinks else None)
 
 
@@ -237,6 +261,7 @@ def launch_at_real_shapes():
     launch(32, AttentionSpec(4, 512, 512, None), 64, BF16, BF16)  # Gemma 4
     launch(12, AttentionSpec(12, 64, 64, None), 64, FP32, FP32)  # GPT-2
     launch(8, AttentionSpec(4, 256, 256, 1024), 64, FP32, FP32)  # Gemma 3 with --dtype float32
+    launch(128, AttentionSpec(1, 576, 512, None, latent=True), 64, BF16, BF16)  # DeepSeek V3
 
 
 def test_the_kernels_compile_for_every_gpu():

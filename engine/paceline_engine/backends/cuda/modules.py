@@ -110,7 +110,8 @@ class _Attention:
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
         cache, slots = self.pool.layers[layer.index], self.step.slots_of(layer.index)
-        query = write_cache(layer.query, layer.key, layer.value, cache, slots, HeadTransform())
+        value = None if self.step.plans[layer.index].tiling.spec.latent else layer.value
+        query = write_cache(layer.query, layer.key, value, cache, slots, HeadTransform())
         return attend(query, cache, self.step, layer.index, layer.scale, layer.softcap, layer.sinks)
 
     def recur(self, index: int, layer: Recurrence, inputs: torch.Tensor) -> torch.Tensor:

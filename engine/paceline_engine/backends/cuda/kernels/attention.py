@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from paceline_engine.backends.cuda.kernels.fp8 import from_e4m3
-from paceline_engine.backends.cuda.plans.attention import WorkItem, padded
+from paceline_engine.backends.cuda.plans.attention import WorkItem, key_parts, padded, widest_part
 from paceline_engine.backends.cuda.step import Step
 from paceline_engine.cache.pages import PAGE_SIZE
 from paceline_engine.cache.pool import LayerCache, indexable
@@ -37,12 +37,13 @@ def attend(
     partials = query.new_empty(tiling.most_partials(rows), heads, spec.value_size, dtype=torch.float32)
     log_sums = query.new_empty(partials.shape[:2], dtype=torch.float32)
     value_block, head_blocks = padded(spec.value_size), triton.cdiv(tiling.group, tiling.tile_heads)
-    head_bytes = padded(max(spec.key_size, spec.value_size)) * max(query.itemsize, cache["keys"].itemsize)
+    head_bytes = padded(widest_part(spec)) * max(query.itemsize, cache["keys"].itemsize)
+    front, tail = key_parts(spec)
     wide_fp32 = query.itemsize == 4 and head_bytes > 512  # on tensor cores, or pipelined, it would spill
     _attend[spec.kv_heads * head_blocks, len(plan.items)](
         query,
         indexable(cache["keys"]),
-        indexable(cache["values"]),
+        None if spec.latent else indexable(cache["values"]),
         sinks,
         out,
         partials,
@@ -60,7 +61,9 @@ def attend(
         TILE_HEADS=tiling.tile_heads,
         KEY_SIZE=spec.key_size,
         VALUE_SIZE=spec.value_size,
-        KEY_BLOCK=padded(spec.key_size),
+        FRONT_SIZE=front,
+        FRONT_BLOCK=padded(front),
+        TAIL_BLOCK=padded(tail) if tail else 0,
         VALUE_BLOCK=value_block,
         BLOCK_QUERIES=tiling.block_queries,
         BLOCK_KEYS=tiling.block_keys,
@@ -105,7 +108,9 @@ def _attend(
     TILE_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
+    FRONT_SIZE: tl.constexpr,
+    FRONT_BLOCK: tl.constexpr,
+    TAIL_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -124,10 +129,14 @@ def _attend(
     in_group = tl.program_id(0) // KV_HEADS * TILE_HEADS + lanes % TILE_HEADS
     live = (lanes // TILE_HEADS < row_count) & (in_group < GROUP)
     rows, heads = first_row + lanes // TILE_HEADS, kv_head * GROUP + in_group
-    key_dims, value_dims = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
-    in_key, in_value = key_dims[None, :] < KEY_SIZE, value_dims[None, :] < VALUE_SIZE
+    key_dims, value_dims = tl.arange(0, FRONT_BLOCK), tl.arange(0, VALUE_BLOCK)
+    in_key, in_value = key_dims[None, :] < FRONT_SIZE, value_dims[None, :] < VALUE_SIZE
     own = rows * (KV_HEADS * GROUP) + heads
     queries = tl.load(query + own[:, None] * KEY_SIZE + key_dims[None, :], live[:, None] & in_key, 0.0)
+    if TAIL_BLOCK:
+        tail_dims = FRONT_SIZE + tl.arange(0, TAIL_BLOCK)[None, :]
+        in_tail = tail_dims < KEY_SIZE
+        query_tails = tl.load(query + own[:, None] * KEY_SIZE + tail_dims, live[:, None] & in_tail, 0.0)
     position, rank = tl.load(positions + rows, live, 0)[:, None], tl.load(ranks + rows, live, -1)[:, None]
 
     best = tl.full([BLOCK_QUERIES], _NO_SCORE, tl.float32)
@@ -152,6 +161,9 @@ def _attend(
             places = (slots.to(tl.int64) * KV_HEADS + kv_head)[:, None]
             block = _cached(keys + places * KEY_SIZE + key_dims[None, :], in_key, queries.dtype)
             scores = tl.dot(queries, tl.trans(block), input_precision=PRECISION)
+            if TAIL_BLOCK:
+                tails = _cached(keys + places * KEY_SIZE + tail_dims, in_tail, queries.dtype)
+                scores = tl.dot(query_tails, tl.trans(tails), scores, input_precision=PRECISION)
             if SOFTCAP > 0:
                 scores = _tanh(scores * (SCALE / SOFTCAP)) * (SOFTCAP * _LOG2_E)
             else:
@@ -170,8 +182,9 @@ def _attend(
             new_best = tl.maximum(best, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
             best, total = new_best, total * fade + tl.sum(weights, 1)
-            stored = _cached(values + places * VALUE_SIZE + value_dims[None, :], in_value, queries.dtype)
-            sums = tl.dot(weights.to(queries.dtype), stored, sums * fade[:, None], input_precision=PRECISION)
+            if values is not None:  # a latent cache has none, and the front of its keys serves again
+                block = _cached(values + places * VALUE_SIZE + value_dims[None, :], in_value, queries.dtype)
+            sums = tl.dot(weights.to(queries.dtype), block, sums * fade[:, None], input_precision=PRECISION)
 
     result = sums / tl.where(total == 0, 1.0, total)[:, None]
     if split < 0:

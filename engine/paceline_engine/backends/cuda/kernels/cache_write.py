@@ -27,14 +27,19 @@ class HeadTransform:
 def write_cache(
     query: torch.Tensor,
     key: torch.Tensor,
-    value: torch.Tensor,
+    value: torch.Tensor | None,
     cache: LayerCache,
     slots: torch.Tensor,
     transform: HeadTransform,
 ) -> torch.Tensor:
-    """Takes [rows, heads, size] tensors with any strides, and returns the queries, contiguous."""
-    (rows, heads, size), (_, kv_heads, value_size) = query.shape, value.shape
-    query, key, value = (each if each.stride(2) == 1 else each.contiguous() for each in (query, key, value))
+    """Takes [rows, heads, size] tensors with any strides, and returns the queries, contiguous.
+
+    `value` is None for a latent cache, whose values are part of its keys.
+    """
+    (rows, heads, size), (kv_heads, value_size) = query.shape, cache["values"].shape[2:]
+    values = None if value is None else indexable(cache["values"])
+    given = query, key, key if value is None else value
+    query, key, value = (each if each.stride(2) == 1 else each.contiguous() for each in given)
     out = query.new_empty(query.shape)
     block = max(1, _BLOCK // padded(max(size, value_size)))
     _write_cache[triton.cdiv(rows * heads, block) + triton.cdiv(rows * kv_heads, block),](
@@ -46,7 +51,7 @@ def write_cache(
         *value.stride()[:2],
         out,
         indexable(cache["keys"]),
-        indexable(cache["values"]),
+        values,
         slots,
         transform.query_norm,
         transform.key_norm,
@@ -113,8 +118,10 @@ def _write_cache(
         source = key + rows * key_row_stride + heads * key_head_stride
         x = _transformed(source, rows, dims, mask, key_norm, cos, sin, EPSILON, KEY_SIZE)
         _store(keys + places * KEY_SIZE + dims, x, mask)
-        stored = tl.load(value + rows * value_row_stride + heads * value_head_stride + value_dims, value_mask)
-        _store(values + places * VALUE_SIZE + value_dims, stored.to(tl.float32), value_mask)
+        if values is not None:
+            source = value + rows * value_row_stride + heads * value_head_stride
+            stored = tl.load(source + value_dims, value_mask)
+            _store(values + places * VALUE_SIZE + value_dims, stored.to(tl.float32), value_mask)
 
 
 @triton.jit

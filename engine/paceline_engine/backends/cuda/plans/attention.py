@@ -51,9 +51,11 @@ class Tiling:
         cls, heads: int, spec: AttentionSpec, rows: int, widest: torch.dtype, gpu: Gpu, slides: bool = False
     ) -> "Tiling":
         """`widest` is the wider of the activations' type and the cache's."""
-        if max(spec.key_size, spec.value_size) > LARGEST_HEAD:
+        if widest_part(spec) > LARGEST_HEAD:
             raise ValueError(f"its attention heads are larger than {LARGEST_HEAD}")
-        head_bytes = padded(max(spec.key_size, spec.value_size)) * widest.itemsize
+        if rows * heads * max(spec.key_size, spec.value_size) >= 1 << 31:  # kernels index them with int32
+            raise ValueError("the queries of a step are too large; lower --max-num-batched-tokens")
+        head_bytes = padded(widest_part(spec)) * widest.itemsize
         group = heads // spec.kv_heads
         # The largest blocks that stay in registers, and in the shared memory of sm_86.
         block_queries = 64 if rows * group > 16 and head_bytes <= 512 and widest.itemsize == 2 else 16
@@ -137,6 +139,15 @@ def tree_table(parents: tuple[int, ...]) -> tuple[int, ...]:
         next_rank[parent], next_rank[node] = rank + sizes[node], rank + 1
         table += depth, rank, rank + sizes[node]
     return tuple(table)
+
+
+def key_parts(spec: AttentionSpec) -> tuple[int, int]:
+    """The sizes of the blocks in which a key is read. A latent key's first part is also its value."""
+    return (spec.value_size, spec.key_size - spec.value_size) if spec.latent else (spec.key_size, 0)
+
+
+def widest_part(spec: AttentionSpec) -> int:
+    return max(*key_parts(spec), spec.value_size)
 
 
 def padded(size: int) -> int:
