@@ -76,7 +76,8 @@ class CudaBackend(Backend):
 
     def rehearse(self, kv_dtype: torch.dtype, context: int, vocabulary_size: int, logit_count: int) -> int:
         forward, settings, group = self._forward, self._settings, self.group
-        pool = self.new_pool(forward.cache_specs, self_check.PAGES, kv_dtype)
+        specs = forward.cache_specs
+        pool = self.new_pool(specs, self_check.PAGES, kv_dtype, self_check.side_pools(specs))
         memory, most_rows = PeakMemory(self.device), settings.max_num_batched_tokens
         outputs = min(
             most_rows, max(_DRAFT_OUTPUTS if self.draft else MOST_SCORED_ROWS, settings.max_num_seqs)
@@ -105,7 +106,10 @@ class CudaBackend(Backend):
         copies = 0 if group.parallel.rank else 1 if group.parallel.ranks == 1 else 3
         graphs = 0 if settings.enforce_eager else len(forward.buckets)
         working = memory.growth() + 4 * copies * outputs * logit_count + graphs * _DRIVER_BYTES_PER_GRAPH
-        forward.bind(pool)  # frees the graphs; those that serve need the real pool's addresses
+        # Frees the self-check's states, and the graphs: those that serve need the real pool's addresses.
+        empty = self.new_pool(specs, 1, kv_dtype)
+        forward.bind(empty)
+        forward.reference.attach(empty)
         return working
 
     def start(self) -> str:

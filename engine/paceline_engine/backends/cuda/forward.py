@@ -10,15 +10,16 @@ from typing import Protocol
 
 import torch
 
-from paceline_engine.backends.cuda.attention_plan import Tiling
 from paceline_engine.backends.cuda.graphs import Graphs, Launch, row_buckets
 from paceline_engine.backends.cuda.kernels.hardware import gpu_of
+from paceline_engine.backends.cuda.plans.attention import Tiling
 from paceline_engine.backends.cuda.pool import DevicePool
 from paceline_engine.backends.cuda.step import Step, StepLayout
 from paceline_engine.backends.cuda.uploads import Uploads
 from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import Batch
 from paceline_engine.cache.pool import KVPool
+from paceline_engine.cache.specs import AttentionSpec
 from paceline_engine.devices import make_current
 from paceline_engine.parallel.config import ParallelConfig
 from paceline_engine.settings import EngineSettings
@@ -95,7 +96,7 @@ class CudaForward:
         return self._model.head(result.index_select(0, output_rows()))
 
     def run_padding(self, sizes: Iterable[int], most_outputs: int) -> None:
-        """Runs steps of only padding, which compiles their kernels and touches no page."""
+        """Runs steps of only padding, which compiles their kernels and touches no page or state."""
         for rows in sorted(set(sizes), reverse=True):  # torch reuses a block only for what is smaller
             layout = self._layout(rows, self._settings.max_num_seqs)
             step = layout.view(self._uploads.stage(layout.pack(Batch([])))())
@@ -104,10 +105,15 @@ class CudaForward:
                 self._model.head(hidden[:most_outputs])
 
     def _layout(self, rows: int, spans: int) -> StepLayout:
-        widest = max(self.reference.activations, self._pool.dtype, key=lambda dtype: dtype.itemsize)
-        layers = list(zip(self.reference.query_heads, self.cache_specs, strict=True))
-        tilings = {layer: Tiling.of(*layer, rows, widest, gpu_of(self._pool.device)) for layer in set(layers)}
-        return StepLayout(rows, min(rows, spans), [tilings[layer] for layer in layers])
+        pool = self._pool
+        widest = max(self.reference.activations, pool.dtype, key=lambda dtype: dtype.itemsize)
+        heads, gpu = self.reference.query_heads, gpu_of(pool.device)
+        tilings = {
+            layer: Tiling.of(heads[layer], spec, rows, widest, gpu, pool.slides(spec))
+            for layer, spec in enumerate(self.cache_specs)
+            if isinstance(spec, AttentionSpec)
+        }
+        return StepLayout(rows, min(rows, spans), tilings, recurrent=len(tilings) < len(self.cache_specs))
 
     def _fill(self, array: torch.Tensor, hidden: torch.Tensor | None = None) -> None:
         """Sets the graphs' inputs."""
