@@ -37,7 +37,7 @@ def unchecked_runner(shape: Shape, pages: int, device: torch.device = META) -> R
         patch.object(forward, "Graphs", lambda: SimpleNamespace(capture=lambda launch: launch)),
         # `build` runs the reference only to learn the cache's shapes.
         patch.object(modules, "_plain_product", lambda x, matrix, rows: x.new_zeros(len(x), len(rows))),
-        patch.object(modules.GatedExperts, "forward", lambda experts, hidden, *routing: hidden),
+        patch.object(modules.DeviceExperts, "forward", lambda experts, hidden, *routing: hidden),
     ):
         built = backend.build(model, torch.bfloat16)
         pool = backend.new_pool(built.cache_specs, pages, torch.bfloat16)

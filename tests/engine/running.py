@@ -41,12 +41,12 @@ def run(runner, spans, moves=None):
 
 
 def moves_of(pages, trunk, path):
-    """What committing `path` queues, for a tree that follows `trunk` tokens in these pages."""
+    """What committing `path` queues, for a tree that follows `trunk` tokens in these pages of any pool."""
     allocator = PageAllocator(0)
     table = PageTable(allocator)
     table.pages, table.cached = list(pages), trunk
     table.commit([0] * PAGE_SIZE * len(pages), path)
-    return allocator.moves
+    return allocator.moves | {~destination: ~source for destination, source in allocator.moves.items()}
 
 
 def random_tokens(count, seed=0):

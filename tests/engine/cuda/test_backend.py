@@ -37,7 +37,6 @@ def replayed_steps(runner):
     logits += run(runner, [Span(_SHORT[2:4], 2, [1], outputs=2)])
     logits += run(runner, [Span(_LONG[30:] + _NODES, 30, _PAGES, _PARENTS, outputs=6)])
     moves = moves_of(_PAGES, 40, _ACCEPTED)
-    moves |= {~destination: ~source for destination, source in moves.items()}  # in sliding pages too
     logits += run(runner, [Span([42], 43, _PAGES), Span(_SHORT[4:], 4, [1])], moves)
     return np.concatenate(logits)
 
@@ -85,8 +84,7 @@ UNUSUAL = {
 @pytest.mark.parametrize("model", UNUSUAL)
 def test_unusual_models_give_the_logits_of_transformers(tmp_path, unchecked, model):
     name = save_tiny(tmp_path, **UNUSUAL[model])
-    # gpt-oss keeps transformers' own experts, which read their routing back.
-    runner = load(name, **unchecked, enforce_eager=model == "sinks")
+    runner = load(name, **unchecked)
     expected = expected_of_replayed_steps(reference_model(name), runner.vocabulary_size)
     assert_close(replayed_steps(runner), expected)
 

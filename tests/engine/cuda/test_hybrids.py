@@ -81,7 +81,7 @@ def test_routers_are_captured(tmp_path, on_cuda, monkeypatch, family):
 def test_a_stage_may_have_only_a_recurrent_layer_only_attention_or_neither(tmp_path, on_cuda):
     if 0 < torch.cuda.device_count() < 3:
         pytest.skip("needs a GPU for each rank")
-    options = {"num_hidden_layers": 3, "hybrid_override_pattern": "M*-"}
+    options = {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"}
     name = save_tiny(tmp_path, **RECENT["nemotron-h"] | options)
     # These ranks are threads, and torch lets a process capture on only one GPU.
     settings = on_cuda | {"max_num_batched_tokens": 2, "enforce_eager": torch.cuda.is_available()}

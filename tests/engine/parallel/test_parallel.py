@@ -180,7 +180,7 @@ def test_a_rank_holds_only_its_share(tmp_path, family, tp_size, pp_size):
         ),
         ({"intermediate_size": 101}, 2, 1, "its MLP width of 101 does not divide by -tp 2"),
         ({}, 1, 3, "its 2 layers are too few for -pp 3"),
-        ({"model_type": "stablelm"}, 2, 1, "-tp and -pp work with gemma2, "),
+        ({"model_type": "stablelm"}, 2, 1, "-tp and -pp work with deepseek_v3, gemma2, "),
     ],
 )
 def test_a_shape_that_does_not_divide_is_refused_before_weights_or_ranks_are_needed(

@@ -16,7 +16,7 @@ from paceline_engine.backends.cuda.forward import CudaForward, Model
 from paceline_engine.backends.cuda.fused import FusedModel, can_fuse, stacks_of
 from paceline_engine.backends.cuda.graphs import refusing_waits
 from paceline_engine.backends.cuda.matrix import DeviceMatrix, pack, pack_experts
-from paceline_engine.backends.cuda.modules import GatedExperts, Linear, ModuleModel
+from paceline_engine.backends.cuda.modules import DeviceExperts, Linear, ModuleModel
 from paceline_engine.backends.cuda.pool import DevicePool
 from paceline_engine.backends.cuda.sampling import DeviceSampler
 from paceline_engine.backends.cuda.uploads import Uploads
@@ -57,9 +57,11 @@ class CudaBackend(Backend):
 
     def build(self, model: Any, dtype: torch.dtype) -> Forward:
         self._dtype = dtype
+        decoder = family_of(model).decoder(model)
+        # Fused stages pass wider hidden states to each other, so all of them fuse or none does.
+        if not self.group.all_reduce_min(bool(decoder and can_fuse(decoder)))[0]:
+            decoder = None
         with self._together("it cannot take the weights"), self.group.alone():
-            decoder = family_of(model).decoder(model)
-            decoder = decoder if decoder and can_fuse(decoder) else None
             for projections in stacks_of(decoder) if decoder else ():
                 with suppress(Unstackable):
                     self._stack(projections)
@@ -124,11 +126,15 @@ class CudaBackend(Backend):
 
     def experts(self, experts: Experts) -> nn.Module:
         mlps: list[Any] = list(experts.mlps)
-        gate_ups = (stacked([mlp.gate_proj.read(), mlp.up_proj.read()]) for mlp in mlps)
-        downs = (mlp.down_proj.read() for mlp in mlps)
-        gate_up, down = (pack_experts(weights, self.device, self._dtype) for weights in (gate_ups, downs))
-        self._matrix_bytes += gate_up.nbytes + down.nbytes
-        self._built[experts] = GatedExperts(gate_up, down, experts.shell)
+        matrices, biases = [], []
+        for parts in (experts.first_parts, ["down_proj"]):
+            weights = (stacked([mlp[part].read() for part in parts]) for mlp in mlps)
+            matrices.append(pack_experts(weights, self.device, self._dtype))
+            if experts.shell.has_bias:
+                bias = torch.cat([mlp[part].full_bias() for mlp in mlps for part in parts])
+                biases.append(bias.view(len(mlps), -1).to(self.device, self._dtype))
+        self._matrix_bytes += sum(each.nbytes for each in matrices) + sum(each.nbytes for each in biases)
+        self._built[experts] = DeviceExperts(matrices[0], matrices[1], experts.shell, biases)
         return self._built[experts]
 
     def embedding(self, table: torch.Tensor) -> Embedding:

@@ -144,7 +144,7 @@ class FusedModel:
         def run(x: torch.Tensor, step: Step, pool: KVPool, angles: Angles) -> torch.Tensor:
             query, key, value = qkv(x).unflatten(1, (-1, size)).split(heads, dim=1)
             transform = HeadTransform(norms[0], norms[1], epsilon, *angles[rotary])
-            query = write_cache(query, key, value, pool.layers[layer], step.slots, transform)
+            query = write_cache(query, key, value, pool.layers[layer], step.slots_of(layer), transform)
             return out(attend(query, pool.layers[layer], step, layer, scale).flatten(1))
 
         return run

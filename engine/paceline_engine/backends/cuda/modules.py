@@ -4,10 +4,11 @@ The same modules are the reference that the backend checks itself against, becau
 the weights twice. Outside `using_kernels` they widen their weights piece by piece, and use torch alone.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from paceline_engine.backends.cuda.step import Step
 from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.models.mixers import Recurrence
-from paceline_engine.models.projections import is_silu
+from paceline_engine.models.projections import activate, is_swiglu
 
 _WIDENED_AT_ONCE = 1 << 22  # weights
 
@@ -65,12 +66,15 @@ class Linear(nn.Module):
         return out.view(*x.shape[:-1], self.out_features)
 
 
-class GatedExperts(nn.Module):
-    def __init__(self, gate_up: DeviceMatrix, down: DeviceMatrix, shell: Any) -> None:
+class DeviceExperts(nn.Module):
+    def __init__(
+        self, first: DeviceMatrix, down: DeviceMatrix, shell: Any, biases: list[torch.Tensor]
+    ) -> None:
+        """`biases` is empty, or has [experts, outputs] for each of the two matrices."""
         super().__init__()
-        self._gate_up, self._down = gate_up, down
-        self._gate: Callable[[torch.Tensor], torch.Tensor] = shell._apply_gate
-        self._activate = silu_and_multiply if is_silu(shell.act_fn) else self._gate
+        self._first, self._down, self._biases = first, down, biases
+        self._plain_activate = partial(activate, shell)
+        self._activate = silu_and_multiply if is_swiglu(shell) else self._plain_activate
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if (kernels := _kernels.get()) and kernels.step:
@@ -78,15 +82,21 @@ class GatedExperts(nn.Module):
         out = torch.zeros_like(hidden, dtype=torch.float32)
         for expert in chosen.unique().tolist():
             rows, picks = torch.where(chosen == expert)
-            gate_up = _plain_product(hidden[rows], self._gate_up, range(self._gate_up.outputs), expert)
-            down = _plain_product(self._gate(gate_up), self._down, range(self._down.outputs), expert)
-            out[rows] += down * weights[rows, picks, None]
+            first_bias, down_bias = [each[expert] for each in self._biases] or (0, 0)
+            first = _plain_product(hidden[rows], self._first, range(self._first.outputs), expert) + first_bias
+            down = _plain_product(self._plain_activate(first), self._down, range(self._down.outputs), expert)
+            out[rows] += (down + down_bias) * weights[rows, picks, None]
         return out.to(hidden.dtype)
 
     def launch(
         self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor, step: Step
     ) -> torch.Tensor:
-        return apply_experts(x, self._gate_up, self._down, chosen, weights, step.live_rows, self._activate)
+        apply = partial(apply_experts, x, self._first, self._down, chosen, weights, step.live_rows)
+        if not self._biases:
+            return apply(self._activate)
+        first_bias, down_bias = (F.embedding(chosen, each) for each in self._biases)
+        out = apply(lambda first: self._activate(first + first_bias.flatten(0, 1)))
+        return out + (down_bias * weights[:, :, None]).sum(dim=1).to(out.dtype)
 
 
 class ModuleModel:
