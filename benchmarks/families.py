@@ -1,6 +1,8 @@
 """Decoding and the prefix cache on recent families, with random weights in their published shapes."""
 
 import asyncio
+import gc
+import os
 import tempfile
 import time
 import uuid
@@ -100,16 +102,18 @@ class Decoding:
         return taken
 
 
-def decoding(folder: Path, weights: int, repeats: int) -> list[str]:
-    models = {"own": Decoding(str(folder)), "default": Decoding(DEFAULT_TARGET)}
-    measures = {"bandwidth": Machine(models["own"].runner.backend.threads).bandwidth}
+def decoding(models: dict[str, Decoding], machine: Machine, weights: int, repeats: int) -> list[str]:
+    measures = {"bandwidth": machine.bandwidth}
     for name, model in models.items():
         measures |= {f"{name} row": model.step, f"{name} tree": partial(model.step, _TREE)}
     taken = {name: np.array(values) for name, values in interleave(measures, repeats).items()}
     own, default = (taken[f"{name} tree"] / taken[f"{name} row"] for name in models)
+    default_bytes = models["default"].runner.weight_bytes
     return [
+        f"{np.median(taken['bandwidth']) / 1e9:.1f}",
         f"{np.median(taken['own row']) * 1e3:.0f}",
         spread(weights / taken["own row"] / taken["bandwidth"], ".0%"),
+        f"{np.median(default_bytes / taken['default row'] / taken['bandwidth']):.0%}",
         f"{np.median(own):.2f}",
         f"{np.median(default):.2f}",
         spread(own / default, ".2f"),
@@ -139,14 +143,27 @@ async def second_turn(folder: Path) -> str:
 @click.option("--shape", "shapes", type=click.Choice(list(SHAPES)), multiple=True, default=list(SHAPES))
 @click.option("--repeats", default=20, show_default=True)
 def main(shapes: list[str], repeats: int) -> None:
-    rows = []
+    # These come first: memory that is taken after gigabytes of files have been cached can be slower.
+    rows, default = [], Decoding(DEFAULT_TARGET)
+    machine = Machine(default.runner.backend.threads)
     for name in shapes:
         with tempfile.TemporaryDirectory() as folder:
             weights = save_random(SHAPES[name], Path(folder))
-            turn = asyncio.run(second_turn(Path(folder)))
-            rows.append([name, f"{weights / 1e9:.2f}", *decoding(Path(folder), weights, repeats), turn])
+            os.sync()
+            cells = decoding({"own": Decoding(folder), "default": default}, machine, weights, repeats)
+            gc.collect()
+            rows.append([name, f"{weights / 1e9:.2f}", *cells, asyncio.run(second_turn(Path(folder)))])
     tree = "Six-row tree, in rows", "The default target's", "Their ratio"
-    header("Shape", "GB a step", "One row, ms", "Of memory bandwidth", *tree, "Second turn against cold")
+    header(
+        "Shape",
+        "GB a step",
+        "Memory, GB/s",
+        "One row, ms",
+        "Of memory bandwidth",
+        "The default target's",
+        *tree,
+        "Second turn against cold",
+    )
     for cells in rows:
         row(*cells)
 
