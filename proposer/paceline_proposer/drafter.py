@@ -93,6 +93,8 @@ class Drafter:
         )
         cost = self.cost.at([scheduled.session.slots_needed for scheduled in active])
         width = max(1, round(cost.floor / cost.row_seconds / max(1, len(active))))
+        for scheduled in active[: self._settings.max_num_seqs]:
+            scheduled.session.table.reserve(0)  # its recurrent state, before others' saves take them all
         planned: dict[ScheduledSession, Span] = {}
         for scheduled in active:
             session = scheduled.session

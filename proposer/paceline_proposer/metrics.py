@@ -4,7 +4,7 @@ from collections.abc import Sized
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from paceline_engine.cache.pages import PageAllocator
+from paceline_engine.cache.allocator import CacheAllocator
 from paceline_services.telemetry.buckets import LATENCY_BUCKETS
 
 
@@ -48,9 +48,9 @@ class DraftMetrics:
         self._step_seconds = metrics.step_seconds.labels(name)
         self.declined = metrics.declined.labels(name)
 
-    def watch(self, allocator: PageAllocator, sessions: Sized) -> None:
+    def watch(self, allocator: CacheAllocator, sessions: Sized) -> None:
         self._sessions.set_function(lambda: len(sessions))
-        self._kv_usage.set_function(lambda: allocator.used / allocator.total)
+        self._kv_usage.set_function(lambda: allocator.usage)
 
     def stepped(self, rows: int, seconds: float) -> None:
         self._rows.inc(rows)

@@ -11,7 +11,7 @@ from tests.hybrids import RECENT
 from tests.published import save_published
 from tests.services.eventually import eventually
 from tests.stack.gate import in_one_batch
-from tests.stack.harness import FIXED_POLICY, drafting, engine, failure, gateway, verifier
+from tests.stack.harness import FIXED_POLICY, drafting, engine, failure, gateway, metric, verifier
 from tests.stack.models import endless
 from tests.stack.prompts import accepted, prompt_of
 from tests.stack.prompts import reference as reference_of
@@ -138,6 +138,14 @@ async def test_more_requests_than_states_take_turns_within_the_budget(saved):
     assert [each.tokens for each in answers] == [reference(model, prompt) for prompt in prompts]
 
 
+async def test_a_proposer_declines_no_session_for_the_sake_of_saving_a_state(saved):
+    model, prompts = saved("qwen3.5"), [prompt_of(45, seed) for seed in range(4)]
+    async with drafting(model, model, draft_engine={"kv_cache_memory_bytes": 1_000_000}) as stack:
+        answers = await in_one_batch(stack, [stack.generate(prompt) for prompt in prompts])
+        assert metric(stack.proposer, "proposer_declined_sessions_total") == 0
+    assert all(each.speculation.accepted_tokens for each in answers)
+
+
 async def test_a_step_that_fails_after_it_has_changed_states_ends_only_the_request_at_fault(saved):
     model, others = saved("qwen3.5"), [prompt_of(12, seed) for seed in range(3)]
     faulty = prompt_of(7)
@@ -154,6 +162,7 @@ async def test_a_step_that_fails_after_it_has_changed_states_ends_only_the_reque
         *answers, error = await in_one_batch(
             stack, [*map(stack.generate, others), failure(stack.generate(faulty))]
         )
+        assert stack.metric("num_preemptions_total") == 4
     assert error.code() == grpc.StatusCode.INTERNAL
     assert [each.tokens for each in answers] == [reference(model, each) for each in others]
 

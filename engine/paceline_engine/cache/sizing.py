@@ -67,13 +67,15 @@ def size_pool(
         pages = _most_pages(context, settings)
     if pages >= pages_for(context):
         return pages, context
-    needed = pages_for(context) * page_bytes + side_bytes
+    beside = f" beside {side_bytes:,} for recurrent states or sliding windows" if side_bytes else ""
     shortfall = (
-        f"a context of {context} tokens needs {needed:,} bytes of KV cache, and the budget is {budget:,}"
+        f"a context of {context} tokens needs {pages_for(context) * page_bytes:,} bytes of KV cache{beside}, "
+        f"and the budget is {budget:,}"
     )
     if settings.max_model_len or not pages:
         raise ModelError(f"{shortfall}; lower --max-model-len or raise {flag}")
-    log.warning("%s: serving %d tokens; raise %s for more", shortfall, pages * PAGE_SIZE, flag)
+    trade = ", or set --max-model-len to trade concurrent requests for it" if side_bytes else ""
+    log.warning("%s: serving %d tokens; raise %s for more%s", shortfall, pages * PAGE_SIZE, flag, trade)
     return pages, pages * PAGE_SIZE
 
 

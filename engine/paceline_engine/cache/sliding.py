@@ -23,14 +23,17 @@ class SlidingTable(PageTable):
     ) -> None:
         """A step never reaches more than `ahead` slots past the cached tokens."""
         super().__init__(pages, salt)
-        self._sliding, self._window, self._ahead = sliding, window, ahead
+        self._sliding, self._window = sliding, window
+        # A long prompt gets these at admission. Taken as needed, two could evict each other for ever.
+        self._most_pages = pages_for(window) + pages_for(ahead) + 2
         self._first = 0  # the entries of `sliding_pages` before this are placeholders
         self._lasting = set(self._window_at(prompt_boundary(prompt_length)))
 
     @property
     def reach(self) -> int:
-        sliding = (len(self.sliding_pages) + self._sliding.free) * PAGE_SIZE
-        return super().reach if sliding >= self.cached + self._ahead else min(super().reach, sliding)
+        sliding = len(self.sliding_pages) + self._sliding.free
+        enough = sliding >= self._first + self._most_pages
+        return super().reach if enough else min(super().reach, sliding * PAGE_SIZE)
 
     def reuse(self, tokens: Sequence[int]) -> None:
         matches, held = self._matches(tokens), self.cached // PAGE_SIZE
@@ -54,7 +57,7 @@ class SlidingTable(PageTable):
     def reserve(self, slots: int) -> bool:
         if not super().reserve(slots):
             return False
-        while len(self.sliding_pages) < pages_for(min(slots, self.cached + self._ahead)):
+        while len(self.sliding_pages) < min(pages_for(slots), self._first + self._most_pages):
             self.sliding_pages.append(self._sliding.allocate())
         return True
 

@@ -16,7 +16,7 @@ from paceline_engine.cache.pages import (
 )
 from paceline_engine.cache.specs import STATE_NODES
 
-_SHORTEST_JUNCTION = 2  # how many pages a state at the end of a shared prefix must save
+_SHORTEST_JUNCTION = 2  # in pages; a shared prefix without a state gets one if it is this long
 
 
 class HybridTable(PageTable):

@@ -109,5 +109,7 @@ def test_states_and_sliding_pages_share_the_budget(specs, megabytes, options, pa
 def test_a_budget_without_room_for_two_states_is_refused():
     settings = EngineSettings(kv_cache_memory_bytes=300_000)
     memory = memory_budget(torch.device("cpu"), settings, 1)
-    with pytest.raises(ModelError, match=r"needs 851,968 bytes.*raise --kv-cache-memory-bytes"):
+    with pytest.raises(
+        ModelError, match=r"524,288 bytes of KV cache beside 327,680 .*raise --kv-cache-memory-bytes"
+    ):
         size_cache([_FULL, _RECURRENT], torch.float32, 4096, memory, settings, lambda *own: list(own))

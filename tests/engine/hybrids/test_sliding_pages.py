@@ -4,6 +4,7 @@ import pytest
 
 from paceline_engine.cache.allocator import CacheAllocator
 from paceline_engine.cache.pages import PAGE_SIZE
+from paceline_engine.cost import measure_cost
 from tests.engine.hybrids.walks import assert_walks_as_transformers_does
 from tests.engine.ranks import parallel
 from tests.engine.running import load, random_tokens
@@ -48,3 +49,9 @@ def test_a_long_sequence_holds_one_window_and_its_next_turn_resumes_at_its_promp
         assert table.cached == resumed
         table.release()
     assert allocator.usage == 0
+
+
+def test_the_cost_model_counts_attention_in_sliding_layers(tmp_path):
+    runner = load(save_tiny(tmp_path, **FAMILIES["mistral"] | LONG), **SMALL_STEPS)
+    assert runner.pool.page_bytes == 0
+    assert measure_cost(runner).per_cached > 0

@@ -107,6 +107,8 @@ class EngineLoop:
                     await self._run(part)
             elif empty or self._committer.pending:
                 await self._has_work.wait()
+            else:
+                await asyncio.sleep(0)  # so that health checks and aborts run even if no plan can be made
 
     async def _plan(self) -> list[_Work]:
         scheduler, decoding = self.scheduler, self.scheduler.decoding()
@@ -147,6 +149,7 @@ class EngineLoop:
             for work in reversed(step):
                 work.sequence.suspected_until = work.span.trunk
                 self.scheduler.preempt(work.sequence)
+            self._metrics.preemptions.inc(len(step))
         else:
             for work in step:
                 if not work.sequence.finish_reason:

@@ -160,7 +160,7 @@ class Scheduler:
             running[tenant] += 1
 
     def _make_room(self, sequence: Sequence, preempted: set[str]) -> bool:
-        """Gets it a place and its pages, or changes nothing. Adds its victims' tenants to `preempted`."""
+        """Gets it a place and its pages, if it can. Adds the tenants that it preempts to `preempted`."""
         no_place = len(self.running) >= self._max_sequences
         if not no_place and _reserve(sequence):
             return True
@@ -243,4 +243,5 @@ def _reserve(sequence: Sequence) -> bool:
 def _awaits_leader(sequence: Sequence) -> bool:
     """A request's later choices wait for the first one's prefill, and then share its pages."""
     leader = sequence.leader
-    return bool(leader and not (leader.produced or leader.finish_reason) and sequence.uncached > PAGE_SIZE)
+    prefilling = leader and leader.table.pages and not (leader.produced or leader.finish_reason)
+    return bool(prefilling and sequence.uncached > PAGE_SIZE)
