@@ -29,9 +29,10 @@ def matrix(
     group: int = 128,
     zeros: bool = False,
     order: NDArray[Any] | None = None,
+    e8m0: bool = False,
     /,
 ) -> Matrix:
-    """Wraps packed bytes, [panels, bytes a panel], without copying them."""
+    """Wraps packed bytes, [panels, bytes a panel], without copying them. `e8m0` makes fp4 MXFP4."""
 
 def attention(
     keys: NDArray[Any],

@@ -21,6 +21,11 @@ INLINE vec load_fp8(const void *p) {
     __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(p)), 7);
     return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
 }
+/* 2^(byte - 127). A byte is the float's exponent field, except that 0 gives a subnormal. */
+INLINE vec load_e8m0(const void *p) {
+    __m256i shifted = _mm256_slli_epi32(_mm256_cvtepu8_epi32(_mm_loadl_epi64(p)), 23);
+    return (vec)_mm256_max_epi32(shifted, _mm256_set1_epi32(1 << 22));
+}
 INLINE vec look_up(const uint8_t table[16], vec bytes) {
     return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)bytes);
 }

@@ -21,6 +21,11 @@ INLINE vec load_fp8(const void *p) {
     __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(p)), 7);
     return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted));
 }
+/* 2^(byte - 127). A byte is the float's exponent field, except that 0 gives a subnormal. */
+INLINE vec load_e8m0(const void *p) {
+    __m512i shifted = _mm512_slli_epi32(_mm512_cvtepu8_epi32(_mm_loadu_si128(p)), 23);
+    return (vec)_mm512_max_epi32(shifted, _mm512_set1_epi32(1 << 22));
+}
 INLINE vec look_up(const uint8_t table[16], vec bytes) {
     return (vec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)bytes);
 }

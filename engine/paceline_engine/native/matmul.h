@@ -4,7 +4,7 @@
  * them prefetch the next chunk at an even pace, so memory stays busy at any number of rows. An output is its
  * bias plus its groups' sums in order, and a group's sum runs over its inputs in order. */
 
-enum { BLOCK_ROWS = 96, HALF = PANEL / 2 };
+enum { BLOCK_ROWS = 96, HALF = PANEL / 2, FP4_ZERO = 12 };
 
 /* A multiply-add takes one input, or a pair in integer arithmetic. A line can hold several such steps. */
 INLINE size_t step_inputs(format f) { return is_integer(f) ? 2 : 1; }
@@ -27,7 +27,7 @@ INLINE vec decode(format f, const uint8_t *line, size_t step, size_t first, size
     case INT8: return load_pairs(line + column * 2);
     default: {
         vec codes = (vec)((uvec)load(line + column * 4) >> (4 * (int)step) & 0x000f000fu);
-        return as_pairs(f == FP4 ? look_up(fp4_values, codes) : codes);
+        return as_pairs(f >= FP4 ? look_up(fp4_values, codes) : codes);
     }
     }
 }
@@ -36,14 +36,24 @@ INLINE vec accumulate(format f, vec input, vec weights, vec sum) {
     return is_integer(f) ? multiply_add_pairs(input, weights, sum) : multiply_add_in_place(input, weights, sum);
 }
 
+/* A group's MXFP4 scales as floats. They are halved, because the codes are read as twice their values.
+ * If this were inlined, its constants would stay in registers, and the tallest tiles would spill. */
+static __attribute__((noinline)) void widen_scales(const uint8_t *bytes, float *scales) {
+    UNROLLED for (size_t c = 0; c < PANEL; c += LANES) store(scales + c, load_e8m0(bytes + c) * splat(0.5f));
+}
+
 /* A group's sums in real units. `x` is the row's staged chunk, and `scales` those of these columns. */
 INLINE vec scaled(format f, bool zeros, vec sum, vec scales, const float *x, size_t group) {
     if (!is_integer(f)) return sum * scales;
     if (zeros) {
         int32_t total;
         memcpy(&total, x + SUMS_AT + group, sizeof total);
-        sum = (vec)((ivec)sum - ((ivec)((uvec)scales << 24) >> 24) * total);
-        scales = (vec)((uvec)scales & ~0xffu);
+        if (f == MXFP4) {
+            sum = (vec)((ivec)sum - FP4_ZERO * total);
+        } else {
+            sum = (vec)((ivec)sum - ((ivec)((uvec)scales << 24) >> 24) * total);
+            scales = (vec)((uvec)scales & ~0xffu);
+        }
     }
     return to_float((ivec)sum) * (scales * splat(x[SCALE_AT]));
 }
@@ -107,7 +117,13 @@ INLINE void tile(const format f, const size_t rows, const bool interleaved, cons
         const size_t lines = ceil_div(smaller(size, inputs - first), line_inputs(f));
         const uint8_t *line = weights + scale_bytes(f);
         const float *at = x + first / step_inputs(f);
-        prefetch(&ahead, scale_bytes(f) / 64, interleaved);
+        _Alignas(64) float widened[PANEL];
+        if (f == MXFP4) widen_scales(weights, widened);
+        const uint8_t *scales = f == MXFP4 ? (const uint8_t *)widened : weights;
+        if (f != MXFP4)
+            prefetch(&ahead, scale_bytes(f) / 64, interleaved);
+        else if (group % 2 == 0) /* interleaving needs pairs of cache lines, and these scales fill only one */
+            prefetch(&ahead, 2, interleaved);
         for (size_t column = 0; column < HALF; column += vecs / 2 * LANES) {
             tile_sums part;
             UNROLLED for (size_t r = 0; r < rows; r++)
@@ -118,7 +134,7 @@ INLINE void tile(const format f, const size_t rows, const bool interleaved, cons
                 UNROLLED for (size_t v = 0; v < vecs; v++) {
                     size_t c = tile_column(column, v);
                     vec sum = part[r][v];
-                    if (is_scaled(f)) sum = scaled(f, zeros, sum, load(weights + c * 4), x + r * CHUNK, group);
+                    if (is_scaled(f)) sum = scaled(f, zeros, sum, load(scales + c * 4), x + r * CHUNK, group);
                     store(sums + r * PANEL + c, load(sums + r * PANEL + c) + sum);
                 }
         }
@@ -138,7 +154,7 @@ typedef void (*tile_kernel)(const matrix *, const float *, const uint8_t *, size
 #define EACH_HEIGHT(DO, f, i) DO(f, 1, i) DO(f, 2, i) DO(f, 3, i) DO(f, 4, i) DO(f, 5, i) DO(f, 6, i)
 #define TILES(f) EACH_HEIGHT(TILE, f, 0) EACH_HEIGHT(TILE, f, 1)
 #define ENTRIES(f) EACH_HEIGHT(ENTRY, f, 0) EACH_HEIGHT(ENTRY, f, 1)
-#define EACH_FORMAT(DO) DO(FP32) DO(FP16) DO(BF16) DO(FP8) DO(INT8) DO(INT4) DO(FP4)
+#define EACH_FORMAT(DO) DO(FP32) DO(FP16) DO(BF16) DO(FP8) DO(INT8) DO(INT4) DO(FP4) DO(MXFP4)
 EACH_FORMAT(TILES)
 static const tile_kernel tiles[][TILE_ROWS][2] = {EACH_FORMAT(ENTRIES)};
 

@@ -17,6 +17,13 @@ INLINE vec load_fp8(const void *p) {
     uint16x4_t shifted = vshl_n_u16(vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vcreate_s8(four)))), 7);
     return vcvt_f32_f16(vreinterpret_f16_u16(vbic_u16(shifted, vdup_n_u16(0x4000))));
 }
+/* 2^(byte - 127). A byte is the float's exponent field, except that 0 gives a subnormal. */
+INLINE vec load_e8m0(const void *p) {
+    uint32_t four;
+    memcpy(&four, p, sizeof four);
+    uint32x4_t shifted = vshlq_n_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four)))), 23);
+    return vreinterpretq_f32_u32(vmaxq_u32(shifted, vdupq_n_u32(1 << 22)));
+}
 INLINE vec look_up(const uint8_t table[16], vec bytes) {
     return vreinterpretq_f32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_f32(bytes)));
 }

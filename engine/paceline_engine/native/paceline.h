@@ -23,7 +23,7 @@ enum {
     MAX_EXPERTS = 2048,
 };
 
-typedef enum { FP32, FP16, BF16, FP8, INT8, INT4, FP4 } format;
+typedef enum { FP32, FP16, BF16, FP8, INT8, INT4, FP4, MXFP4 } format;
 
 static inline size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
@@ -34,14 +34,16 @@ static inline size_t value_bits(format f) { return f == FP32 ? 32 : f < FP8 ? 16
 static inline size_t value_bytes(format f) { return value_bits(f) / 8; }
 static inline size_t line_inputs(format f) { return f >= INT4 ? 8 : f == INT8 ? 2 : 1; }
 static inline size_t line_bytes(format f) { return PANEL * line_inputs(f) * value_bits(f) / 8; }
-static inline size_t scale_bytes(format f) { return is_scaled(f) ? PANEL * sizeof(float) : 0; }
+static inline size_t scale_bytes(format f) { return f == MXFP4 ? PANEL : is_scaled(f) ? PANEL * sizeof(float) : 0; }
 
 /* A weight, stored [panel][line][PANEL][inputs of a line] so that a product reads it as one stream.
  * BF16 pairs column c with column c + 32 in a 32-bit word: a shift and a mask widen both.
  * FP8 is E4M3, read as 1/256 of its value. A 4-bit word holds inputs 0, 2, 4, 6, 1, 3, 5, 7, lowest first.
  * FP4 is E2M1, coded by rank: 0 is -6, 7 is 0 and 14 is 6. It is read as twice its value plus 12.
  * The scaled formats have PANEL float scales before each group of inputs. With `zeros`, a scale's lowest byte
- * is an int8 to subtract from the group's values. */
+ * is an int8 to subtract from the group's values.
+ * MXFP4 has FP4's codes, and PANEL E8M0 bytes in place of the floats: a weight is its E2M1 value times
+ * 2^(byte - 127). It has `zeros`, but they are all 12 and are not stored. */
 typedef struct {
     format format;
     size_t outputs, inputs;

@@ -11,11 +11,10 @@ from paceline_engine.quant.scheme import Stored, Width, unpacked
 from paceline_engine.quant.weight import QuantizedWeight
 
 NVFP4 = Width("fp4", 16)  # an E4M3 scale times the matrix's global scale needs a float32
-MXFP4 = Width("fp4", 32, scale_bits=16)  # bfloat16 holds every E8M0 scale
-MXFP8 = Width("fp8", 32, scale_bits=16)
+MXFP4 = Width("fp4", 32, scale_bits=8)
+MXFP8 = Width("fp8", 32, scale_bits=16)  # bfloat16 holds every E8M0 scale
 
 _E8M0_NAN = 0xFF
-_E8M0_VALUES = torch.tensor([2.0 ** (exponent - 127) for exponent in range(_E8M0_NAN)], dtype=torch.float32)
 
 
 def read_nvfp4(
@@ -46,7 +45,28 @@ def e8m0_values(stored: Stored, leaf: str, exponents: torch.Tensor) -> torch.Ten
     """The float32 powers of two for these bytes, which come from the tensor named `leaf`."""
     if exponents.max() == _E8M0_NAN:
         raise stored.fault(leaf, "holds values that are not finite")
-    return _E8M0_VALUES[exponents.int()]
+    return from_e8m0(exponents)
+
+
+def from_e8m0(exponents: torch.Tensor) -> torch.Tensor:
+    """float32 2 ** (byte - 127). A byte is the float's exponent field, except that 0 gives a subnormal."""
+    return (exponents.int() << 23).clamp_(min=1 << 22).view(torch.float32)
+
+
+def to_e8m0(scales: torch.Tensor) -> torch.Tensor:
+    """The bytes for powers of two. E8M0 has no 0, so the scales of a row of padding become 1."""
+    return (scales.float().masked_fill(scales == 0, 1).view(torch.int32) >> 23).to(torch.uint8)
+
+
+def is_mxfp4(weight: QuantizedWeight) -> bool:
+    """Whether it is fp4, and `to_e8m0` of its scales leaves every weight as it is.
+
+    Only the values are consulted, so the answer holds however a matrix has been cut, joined or padded.
+    """
+    if weight.kind != "fp4" or weight.scales.is_meta:
+        return False
+    changed = (from_e8m0(to_e8m0(weight.scales)) != weight.scales).any(dim=1)
+    return not (weight.scales[changed].any() or weight.codes[changed].any())
 
 
 def _fp4_codes(stored: Stored, leaf: str) -> torch.Tensor:

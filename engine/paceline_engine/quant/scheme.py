@@ -96,11 +96,12 @@ class Width:
 
     kind: QuantFormat
     group_size: int = 128  # the inputs that share a scale
-    scale_bits: int = 32  # of the narrowest float that is sure to hold its scales exactly
+    scale_bits: int = 32  # of the narrowest type that is sure to hold its scales exactly; 8 is E8M0
 
     def bits(self, *, float32_scales: bool) -> float:
-        """For each weight. The CPU's kernels keep every scale in 32 bits; other backends narrow them."""
-        return BITS[self.kind] + (32 if float32_scales else self.scale_bits) / self.group_size
+        """For each weight. `float32_scales` is for the CPU's kernels, which have no 16-bit scales."""
+        scale_bits = 32 if float32_scales and self.scale_bits == 16 else self.scale_bits
+        return BITS[self.kind] + scale_bits / self.group_size
 
 
 @dataclass(frozen=True)

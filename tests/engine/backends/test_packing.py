@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from paceline_engine.backends.cpu.modules import PackedLinear
 from paceline_engine.backends.cpu.packing import Packer
 from paceline_engine.models.projections import insert_placeholders
-from paceline_engine.quant.weight import QuantizedWeight, quantise
+from paceline_engine.quant.weight import QuantizedWeight, quantise, stacked
 from tests.engine.running import assert_close, assert_same_bits
 
 FORMATS = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
@@ -143,6 +145,46 @@ def test_every_code_in_groups_of_any_size_gives_the_product_of_its_values(native
             native.use_variant(name)
             for rows in range(1, 8):
                 assert_same_bits(product(native, matrix, x[:rows], outputs), whole[:rows])
+
+
+def random_mxfp4(outputs, inputs, size=32, exponents=(-9, 0), *, shuffled=False):
+    weight = random_coded("fp4", outputs, inputs, size, zeros=False, shuffled=shuffled)
+    return replace(weight, scales=(2.0 ** torch.randint(*exponents, weight.scales.shape).double()).float())
+
+
+@pytest.mark.parametrize("exponents", [(-9, 0), (-127, -123), (100, 116)], ids=["usual", "tiny", "huge"])
+def test_e8m0_scales_give_the_bits_that_float_scales_give(native, variant, exponents):
+    for outputs, inputs, size, shuffled in [(65, 263, 32, False), (7, 13, 8, False), (70, 300, 128, True)]:
+        weight = random_mxfp4(outputs, inputs, size, exponents, shuffled=shuffled)
+        # One more row, whose scales are not powers of two, makes all scales floats.
+        other = replace(weight, codes=weight.codes[:1], scales=weight.scales[:1] * 3)
+        small, large, x = Packer(), Packer(), torch.randn(15, inputs)
+        with_bytes, with_floats = small.pack(weight), large.pack(stacked([weight, other]))
+        assert small.packed_bytes < large.packed_bytes
+        expected = product(native, with_floats, x, outputs + 1)[:, :outputs].copy()
+        assert np.isfinite(expected).all()
+        assert expected.any(axis=0).all()
+        for rows in (*range(1, 8), 15):
+            assert_same_bits(product(native, with_bytes, x[:rows], outputs), expected[:rows])
+
+
+@pytest.mark.parametrize(
+    ("form", "scale_bytes", "e8m0", "message"),
+    [(5, 1, True, "only fp4"), (6, 4, True, "dimension 1 of data"), (6, 1, False, "dimension 1 of data")],
+)
+def test_e8m0_scales_must_match_the_format_and_the_data(native, form, scale_bytes, e8m0, message):
+    data = np.zeros((1, 64 * (16 + scale_bytes)), dtype=np.uint8)
+    with pytest.raises(ValueError, match=message):
+        native.matrix(data, form, 64, 32, None, 32, True, None, e8m0)
+
+
+def test_mxfp4_keeps_its_size_when_gate_and_up_are_padded(native, variant):
+    weight, packer, x = random_mxfp4(40, 256), Packer(), torch.randn(3, 256)
+    halves = product(native, packer.pack_gated(weight, weight), x, 128).reshape(3, 2, 2, 32)
+    assert packer.packed_bytes == 128 * 256 * 4.25 / 8
+    expected = np.pad(product(native, Packer().pack(weight), x, 40), ((0, 0), (0, 24)))
+    for half in range(2):
+        assert_same_bits(halves[:, :, half].reshape(3, 64), expected)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,16 @@ from paceline_engine.backends.cuda.kernels.experts import apply_experts, route
 from paceline_engine.backends.cuda.matrix import pack, pack_experts
 from paceline_engine.quant.weight import Unstackable, columns
 from tests.engine.cuda.compiling import check_compiles
-from tests.engine.cuda.test_products import BF16, FP16, FP32, META, dense, meta_weight, random_weight
+from tests.engine.cuda.test_products import (
+    BF16,
+    FP16,
+    FP32,
+    META,
+    dense,
+    meta_weight,
+    random_mxfp4,
+    random_weight,
+)
 
 pytestmark = pytest.mark.triton
 
@@ -135,6 +144,13 @@ def test_experts_may_differ_in_all_but_their_kind(device):
     check_experts(unlike(80, 250), unlike(250, 40), random_choices(2, 4, 4), BF16, device)
 
 
+def test_experts_keep_e8m0_scales_only_if_all_have_them(device):
+    ups = [random_mxfp4(80, 100) for _ in range(2)]
+    downs = [random_mxfp4(100, 40), random_weight("fp4", 100, 40, 32, BF16)]
+    assert [pack_experts(each, device, BF16).scales.dtype for each in (ups, downs)] == [torch.uint8, BF16]
+    check_experts(ups, downs, random_choices(3, 2, 2), BF16, device)
+
+
 @pytest.mark.parametrize("other", [None, "int8"])
 def test_experts_of_different_kinds_are_refused(device, other):
     with pytest.raises(Unstackable):
@@ -165,6 +181,7 @@ def real_launches():
     """Each kind and each tile once: dense layers of Llama 3.1 8B and Qwen2.5 14B, Mixtral and Qwen3-MoE."""
     for weight, rows, dtype, out_dtype in [
         (meta_weight("fp4", 27648, 5120, 64, BF16), 16, BF16, None),
+        (meta_weight("fp4", 5760, 2880, 32, torch.uint8), 8, BF16, None),  # MXFP4, in gpt-oss's shape
         (meta_weight("int8 with zeros", 6144, 4096, 32), 32, FP16, None),
         (meta_weight("fp8", 5120, 13824, 128, FP32), 128, BF16, None),
         (meta_weight("int4", 4096, 14336, 16), 2048, BF16, None),

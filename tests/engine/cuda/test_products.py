@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from paceline_engine.backends.cuda.kernels import hardware, products
+from paceline_engine.backends.cuda.kernels.dequantize import widened
 from paceline_engine.backends.cuda.kernels.products import multiply
 from paceline_engine.backends.cuda.matrix import pack
 from paceline_engine.quant.scheme import Stored
-from paceline_engine.quant.weight import BITS, QuantizedWeight, columns, quantise
+from paceline_engine.quant.weight import BITS, QuantizedWeight, columns, quantise, stacked
 
 pytestmark = pytest.mark.triton
 
@@ -34,6 +35,11 @@ def random_weight(kind, outputs, inputs, size=128, scales=FP32, act_order=False)
         groups[torch.randperm(inputs)] if act_order else groups,
         torch.randint(low, high, shape, dtype=torch.int8) if "zeros" in kind else None,
     )
+
+
+def random_mxfp4(outputs, inputs, size=32, exponents=(-9, -3)):
+    weight = random_weight("fp4", outputs, inputs, size)
+    return replace(weight, scales=(2.0 ** torch.randint(*exponents, weight.scales.shape).double()).float())
 
 
 def meta_weight(kind, outputs, inputs, size=128, scales=FP16, act_order=False):
@@ -89,9 +95,33 @@ def test_a_product_matches_the_dequantised_weights(device, kind, dtype):
 def test_every_code_is_decoded_exactly(device, kind, dtype, size):
     weight = random_weight(kind, 64, 128, size)
     weight = replace(weight, scales=2.0 ** torch.randint(-4, 4, weight.scales.shape))
+    weight.scales[0] *= -1  # or fp4's would be held as E8M0
     inputs = torch.randperm(128)[: 32 if dtype == FP32 else 128]
     result = multiply(torch.eye(128)[inputs].to(device, dtype), pack(weight, None, device, dtype), FP32)
     assert torch.equal(result.cpu(), weight.dense().T[inputs])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "exponents"),
+    [
+        (BF16, 32, (-9, 9)),
+        (BF16, 32, (-102, -95)),  # the kernel decodes these weights as subnormals
+        (BF16, 128, (-127, -124)),
+        (FP16, 32, (-27, -18)),
+        (FP32, 32, (-127, -124)),
+    ],
+)
+def test_e8m0_scales_give_the_bits_that_float_scales_give(device, dtype, size, exponents):
+    weight, x = random_mxfp4(20, 200, size, exponents), (torch.randn(3, 200) * 1024).to(device, dtype)
+    # One more row, whose scales are negative, makes all scales floats.
+    other = replace(weight, codes=weight.codes[:1], scales=-weight.scales[:1])
+    with_bytes, with_floats = (pack(each, None, device, dtype) for each in (weight, stacked([weight, other])))
+    assert (with_bytes.scales.itemsize, with_floats.scales.itemsize) == (1, 2)
+    assert torch.equal(with_bytes.dense(slice(None)).cpu(), weight.dense(dtype))
+    assert torch.equal(widened(with_bytes), widened(with_floats)[:20])
+    expected = multiply(x, with_floats, FP32)[:, :20]
+    assert expected.any()
+    assert torch.equal(multiply(x, with_bytes, FP32), expected)
 
 
 @pytest.mark.parametrize("size", [32, 128])

@@ -73,7 +73,7 @@ static float random_value(const matrix *m, uint8_t *group, size_t i, size_t colu
     uint8_t *line = group + scale_bytes(f) + i / line_inputs(f) * line_bytes(f);
     int8_t level = (int8_t)((int)below(255) - 127);
     float value = level * scale;
-    uint32_t bits, code = below(f == FP4 ? 15 : f == INT4 ? 16 : 127);
+    uint32_t bits, code = below(f >= FP4 ? 15 : f == INT4 ? 16 : 127);
     memcpy(&bits, &value, 4);
     uint16_t brain = (uint16_t)(bits >> 16);
     uint16_t half = level ? (uint16_t)((brain & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10))) : 0;
@@ -87,12 +87,13 @@ static float random_value(const matrix *m, uint8_t *group, size_t i, size_t colu
     }
     if (f >= INT4) {
         line[column * 4 + i % 2 * 2 + i % 8 / 4] |= (uint8_t)(code << i / 2 % 2 * 4);
-        value = (f == FP4 ? 2 * fp4[code] : (float)((int)code - zero)) * scale;
+        value = (f >= FP4 ? 2 * fp4[code] : (float)((int)code - zero)) * scale;
     }
     scale *= f == FP8 ? 256 : 1;
     memcpy(&bits, &scale, 4);
     bits |= (uint8_t)zero;
-    if (is_scaled(f)) memcpy(group + column * 4, &bits, 4);
+    if (f == MXFP4) group[column] = (uint8_t)(ilogbf(2 * scale) + 127);
+    else if (is_scaled(f)) memcpy(group + column * 4, &bits, 4);
     return value;
 }
 
@@ -112,7 +113,7 @@ static weight random_weight(format f, size_t outputs, size_t inputs) {
         for (size_t i = 0; i < stored; i++) {
             uint8_t *start = data + o / PANEL * panel_bytes(m, stored) + i / group * panel_bytes(m, group);
             float scale = 1.f / (float)((f >= INT4 ? 32 : 512) << (o + i / group) % 3);
-            int8_t zero = (int8_t)(f == FP4 ? 12 : m->zeros ? (int)((o * 7 + i / group) % 17) - (f == INT8) * 8 : 0);
+            int8_t zero = (int8_t)(f >= FP4 ? 12 : m->zeros ? (int)((o * 7 + i / group) % 17) - (f == INT8) * 8 : 0);
             w.values[o * stored + i] = random_value(m, start, i % group, o % PANEL, scale, zero);
         }
     return w;
@@ -167,6 +168,23 @@ static void check_linear(format f, size_t rows, size_t outputs, size_t inputs) {
         expect(tested->linear(&w.packed, n, x, rows, softcap, out), "linear's status");
         compare("linear", out, expected, rows * outputs, tolerance(f, 1e-5));
     }
+    free_all();
+}
+
+/* Output o has the scale byte o and one weight, 0.5, which meets a 1. The other input makes the rounding step 1. */
+static void check_e8m0(void) {
+    enum { OUTPUTS = 255 };
+    matrix m = {MXFP4, OUTPUTS, 8, .group = 32, .zeros = true, .stored_inputs = 8};
+    uint8_t *data = take(ceil_div(OUTPUTS, PANEL), panel_bytes(&m, 8));
+    for (size_t o = 0; o < OUTPUTS; o++) {
+        uint8_t *panel = data + o / PANEL * panel_bytes(&m, 8);
+        panel[o % PANEL] = (uint8_t)o;
+        memcpy(panel + PANEL + o % PANEL * 4, (uint8_t[]){0x78, 0x77, 0x77, 0x77}, 4);
+    }
+    m.data = data;
+    float x[8] = {1, INT16_MAX}, *out = take(OUTPUTS, sizeof *out);
+    expect(tested->linear(&m, (norm){0}, x, 1, 0, out), "linear's status");
+    for (int o = 0; o < OUTPUTS; o++) expect(out[o] == ldexpf(0.5f, o - 127), "an E8M0 scale");
     free_all();
 }
 
@@ -549,13 +567,14 @@ int main(int argc, char **argv) {
                                 {5, 200, 7}, {6, 33, 300},  {13, 31, 33}, {97, 70, 131}, {200, 5, 3}};
     const size_t vocabularies[] = {1, 15, 17, 1001};
     const sampling ways[] = {{0, 0, 1, 0, 0}, {0.7f, 0, 1, 1, 2}, {1, 3, 1, 3, 4}, {2, 0, 0.8f, 5, 6}, {1, 50, 0.9f, ~0ull, 8}};
-    for (format f = FP32; f <= FP4; f++) {
+    for (format f = FP32; f <= MXFP4; f++) {
         expect(set_threads(4 - f % 4) == 4 - f % 4, "the number of threads");
         for (size_t i = 0; i < COUNT(shapes); i++) check_linear(f, shapes[i][0], shapes[i][1], shapes[i][2]);
         check_blocks(f, f % 2 == 0);
         check_experts(f, 1);
         check_experts(f, 101);
     }
+    check_e8m0();
     for (format f = FP32; f <= FP8; f = f == FP16 ? FP8 : f + 1) {
         set_threads(2 + f % 2);
         check_attend(random_attention(f, 7, 1, 16, 0));

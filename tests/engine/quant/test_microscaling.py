@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from transformers import AutoConfig
 
 from paceline_engine.backends.cpu.packing import Packer
 from paceline_engine.backends.cuda.matrix import pack
+from paceline_engine.backends.reference.modules import _StoredWeight
 from paceline_engine.errors import ModelError
-from paceline_engine.quant.microscaling import MXFP4, MXFP8, NVFP4
+from paceline_engine.quant.microscaling import MXFP4, MXFP8, NVFP4, from_e8m0, is_mxfp4, to_e8m0
 from paceline_engine.quant.scheme import Stored, Width
+from paceline_engine.quant.weight import columns, stacked
 from tests.engine.checkpoints import (
     HERE,
     dequantised_model,
@@ -147,8 +150,31 @@ def test_modelopt_names_modules_by_wildcard_and_experts_by_layer():
     assert scheme.width("model.layers.2.mlp.up_proj") == NVFP4  # perhaps renamed, so the narrowest
 
 
-@pytest.mark.parametrize(("name", "width"), [(MODELOPT, NVFP4), (COMPRESSED_MX, MXFP4)])
-def test_a_width_gives_the_bits_that_the_backends_hold(name, width):
+def test_every_e8m0_byte_is_its_power_of_two():
+    exponents, powers = torch.arange(255).byte(), torch.tensor([2.0**power for power in range(-127, 128)])
+    assert torch.equal(from_e8m0(exponents), powers)
+    assert torch.equal(to_e8m0(powers), exponents)
+
+
+def test_mxfp4_is_recognised_after_it_is_cut_or_joined():
+    weight = read(COMPRESSED_MX, Q)
+    assert is_mxfp4(columns(weight, slice(20, 50)))
+    assert is_mxfp4(stacked([weight, weight]))
+    assert not is_mxfp4(stacked([weight, replace(weight, scales=weight.scales * 3)]))
+    assert not is_mxfp4(replace(weight, kind="int4"))
+
+
+@pytest.mark.parametrize("scale", [0, -1, 1.5, 1 + 2**-23, 2**-128, 3 * 2**-128])
+def test_one_scale_that_e8m0_lacks_keeps_all_scales_floats(scale):
+    weight = read(COMPRESSED_MX, Q)
+    weight.scales[-1, -1] = scale
+    assert not is_mxfp4(weight)
+    weight.scales[-1] = scale
+    assert not is_mxfp4(weight)
+
+
+@pytest.mark.parametrize(("name", "width", "bits"), [(MODELOPT, NVFP4, 6), (COMPRESSED_MX, MXFP4, 4.25)])
+def test_a_width_gives_the_bits_that_the_backends_hold(name, width, bits):
     settings_for("packed")  # skips without the kernels
     # Twice as wide, which fills a tile of the CUDA layout.
     tensors = {
@@ -161,6 +187,10 @@ def test_a_width_gives_the_bits_that_the_backends_hold(name, width):
     assert 8 * packer.packed_bytes == width.bits(float32_scales=True) * 64 * 128
     assert 8 * (matrix.codes.nbytes + matrix.scales.nbytes) == width.bits(float32_scales=False) * 64 * 128
     assert torch.equal(matrix.dense(slice(None)), weight.dense(torch.bfloat16))
+    reference = _StoredWeight(weight, torch.device("cpu"), torch.float32)
+    assert 8 * (reference.codes.nbytes + reference.scales.nbytes) == bits * 64 * 128
+    assert torch.equal(reference.dense(), weight.dense())
+    assert width.bits(float32_scales=True) == width.bits(float32_scales=False) == bits
 
 
 @pytest.mark.parametrize(
@@ -169,8 +199,8 @@ def test_a_width_gives_the_bits_that_the_backends_hold(name, width):
         # Llama 2 7B has 2.15e9 weights in attention, 4.33e9 in its MLPs and 0.26e9 in embeddings.
         ("fused", {"quant_algo": "NVFP4"}, 5.4),
         ("fused", {"quant_algo": "NVFP4", "ignore": ["*self_attn*"]}, 8.1),
-        ("fused", {"quant_algo": "MXFP4"}, 4.6),
-        ("reference", {"quant_algo": "MXFP4"}, 4.7),  # 4.5 bits, and embeddings in float32
+        ("fused", {"quant_algo": "MXFP4"}, 4.0),
+        ("reference", {"quant_algo": "MXFP4"}, 4.5),  # 4.25 bits, and embeddings in float32
     ],
 )
 def test_the_estimate_counts_scales_and_unquantised_modules(

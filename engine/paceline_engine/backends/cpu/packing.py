@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from paceline_engine.allocation import Arena
 from paceline_engine.kernels import native
 from paceline_engine.models.projections import Embedding
+from paceline_engine.quant.microscaling import is_mxfp4, to_e8m0
 from paceline_engine.quant.weight import BITS, QuantizedWeight, Weight, by_rows
 
 Floats = NDArray[np.float32]
@@ -92,10 +93,12 @@ class Packer:
         (outputs, inputs), layout = weight.shape, _lay_out(weight)
         line, bits = _LINE_INPUTS[weight.kind], BITS[weight.kind]
         stored = inputs if layout.order is None else len(layout.order)
-        data = self._take(outputs, -(-stored // line) * line * bits // 8 + 4 * len(layout.groups))
+        e8m0 = is_mxfp4(weight)
+        scale_bytes, scales_of = (1, _scale_exponents) if e8m0 else (4, _scale_words)
+        data = self._take(outputs, -(-stored // line) * line * bits // 8 + scale_bytes * len(layout.groups))
         for index, to in enumerate(data.split(_PANELS_AT_ONCE)):
             rows = slice(index * _PANELS_AT_ONCE * _PANEL, (index + 1) * _PANELS_AT_ONCE * _PANEL)
-            parts = (_scale_words(weight, rows, layout), _lines(weight, rows, layout))
+            parts = (scales_of(weight, rows, layout), _lines(weight, rows, layout))
             # [rows, groups, items] to [panels, groups, items, PANEL], as bytes
             panels = (
                 _pad_rows(part, _PANEL).unflatten(0, (-1, _PANEL)).permute(0, 2, 3, 1) for part in parts
@@ -106,7 +109,7 @@ class Packer:
         zeros = bits == 4 or weight.zeros is not None
         form = _FORMATS[weight.kind]
         padded = _padded_bias(bias)
-        return native.matrix(data.numpy(), form, outputs, inputs, padded, layout.size, zeros, order)
+        return native.matrix(data.numpy(), form, outputs, inputs, padded, layout.size, zeros, order, e8m0)
 
     def _take(self, outputs: int, row_bytes: int) -> torch.Tensor:
         panels = -(-outputs // _PANEL)
@@ -151,13 +154,18 @@ def _scale_words(weight: QuantizedWeight, rows: slice, layout: _Layout) -> torch
     return words[:, :, None]
 
 
+def _scale_exponents(weight: QuantizedWeight, rows: slice, layout: _Layout) -> torch.Tensor:
+    """uint8 [rows of whole panels, groups, 1]. Padding has a scale of 1: byte 0 is a slow subnormal."""
+    return to_e8m0(_pad_rows(weight.scales[rows][:, layout.groups], _PANEL))[:, :, None]
+
+
 def _lines(weight: QuantizedWeight, rows: slice, layout: _Layout) -> torch.Tensor:
     """[rows, groups, lines of a group], in a type as wide as a row's part of a line."""
     codes = weight.codes[rows]
     if layout.order is not None:
         codes = codes.index_select(1, layout.order.clamp(min=0))
     if weight.kind == "fp4":
-        codes = _FP4_RANKS[codes.int()]
+        codes = _FP4_RANKS[_pad_rows(codes, _PANEL).int()]  # padded first, because rank 0 is not 0
     codes = F.pad(codes, (0, -codes.shape[1] % layout.size)).contiguous()
     if BITS[weight.kind] == 4:
         eights = codes.view(len(codes), -1, 2, 2, 2)  # input 4a + 2b + c goes to byte 2c + a, nibble b

@@ -7,6 +7,8 @@ Codes are stored in tiles of TILE inputs, as int32 words. Each half of a word ha
 fields. With W words to a tile, field f of half h of word w is input 2 * (W * f + w) + h. One shift and one
 mask then give two neighbouring inputs, which is what a tensor core wants in a register. Rows are
 interleaved every CHUNK words, so that a warp's reads of shared memory fall in different banks.
+
+Scales are in the narrowest float that holds them exactly. MXFP4's stay E8M0 bytes, as uint8.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paceline_engine.quant.microscaling import from_e8m0, is_mxfp4, to_e8m0
 from paceline_engine.quant.weight import BITS, FP4_VALUES, QuantFormat, QuantizedWeight, Unstackable, Weight
 
 TILE = 128
@@ -87,7 +90,7 @@ class DeviceMatrix:
         codes = _from_words(by_row(self.codes), self.kind)[:, places]
         groups = (places // self.group_size).clamp(max=self.scales.shape[1] - 1)
         zeros = None if self.zeros is None else (by_row(self.zeros) ^ OFFSET).view(torch.int8)
-        weight = QuantizedWeight(self.kind, codes, by_row(self.scales).float(), groups, zeros)
+        weight = QuantizedWeight(self.kind, codes, _as_floats(by_row(self.scales)).float(), groups, zeros)
         return weight.dense(self.dtype, FP4_VALUES.to(codes.device))
 
 
@@ -107,6 +110,7 @@ def pack(weight: Weight, bias: Tensor | None, device: torch.device, dtype: torch
     def by_group(values: Tensor) -> Tensor:
         return F.pad(values[:, groups].T, (0, -outputs % _OUTPUT_ALIGNMENT)).contiguous()[None]
 
+    scales = to_e8m0(weight.scales) if is_mxfp4(weight) else _narrowest([weight.scales], dtype)[0]
     zeros = None if weight.zeros is None else weight.zeros.to(device).view(torch.uint8) ^ OFFSET
     return DeviceMatrix(
         weight.kind,
@@ -115,7 +119,7 @@ def pack(weight: Weight, bias: Tensor | None, device: torch.device, dtype: torch
         dtype,
         _packed_codes(weight, order, device)[None],
         counters,
-        scales=by_group(_narrowest([weight.scales], dtype)[0].to(device)),
+        scales=by_group(scales.to(device)),
         zeros=None if zeros is None else by_group(zeros),
         order=None if order is None else order.int()[None],
         group_size=size,
@@ -235,6 +239,9 @@ def _from_words(words: Tensor, kind: QuantFormat) -> Tensor:
 
 def _narrowest(scales: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """In one type that holds them all exactly. The activations' own type saves the kernel a conversion."""
+    if all(each.dtype == torch.uint8 for each in scales):
+        return scales
+    scales = [_as_floats(each) for each in scales]
     if scales[0].is_meta:
         common = reduce(torch.promote_types, (each.dtype for each in scales))
         return [each.to(common) for each in scales]
@@ -242,6 +249,10 @@ def _narrowest(scales: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
         if all(each.dtype == narrow or torch.equal(each.to(narrow).float(), each.float()) for each in scales):
             return [each.to(narrow) for each in scales]
     return [each.float() for each in scales]
+
+
+def _as_floats(scales: Tensor) -> Tensor:
+    return from_e8m0(scales) if scales.dtype == torch.uint8 else scales
 
 
 def _copied(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

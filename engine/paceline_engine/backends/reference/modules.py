@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from paceline_engine.models.projections import Experts, Projection
+from paceline_engine.quant.microscaling import from_e8m0, is_mxfp4, to_e8m0
 from paceline_engine.quant.weight import (
     BITS,
     FP4_VALUES,
@@ -82,7 +83,7 @@ class _StoredWeight(nn.Module):
     """A weight on its device, at its stored size. Its tensors are buffers, so that they are counted."""
 
     codes: torch.Tensor
-    scales: torch.Tensor
+    scales: torch.Tensor  # floats, or E8M0 as uint8
     groups: torch.Tensor
     zeros: torch.Tensor | None
     fp4_values: torch.Tensor
@@ -98,8 +99,11 @@ class _StoredWeight(nn.Module):
         if BITS[weight.kind] == 4:
             codes = F.pad(codes, (0, codes.shape[1] % 2))
             codes = codes[:, ::2] | codes[:, 1::2] << 4
-        exact = (scales.to(narrow) for narrow in (torch.float16, torch.bfloat16))
-        scales = next((narrow for narrow in exact if torch.equal(narrow.float(), scales)), scales)
+        if is_mxfp4(weight):
+            scales = to_e8m0(scales)
+        else:
+            exact = (scales.to(narrow) for narrow in (torch.float16, torch.bfloat16))
+            scales = next((narrow for narrow in exact if torch.equal(narrow.float(), scales)), scales)
         kept = {"codes": codes, "scales": scales, "groups": weight.groups.int(), "zeros": weight.zeros}
         for name, tensor in (kept | {"fp4_values": FP4_VALUES}).items():
             self.register_buffer(name, None if tensor is None else tensor.to(device, copy=True))
@@ -120,5 +124,6 @@ class _StoredWeight(nn.Module):
         codes, zeros = self.codes[rows], None if self.zeros is None else self.zeros[rows]
         if BITS[kind] == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, : len(self.groups)]
-        weight = QuantizedWeight(kind, codes, self.scales[rows], self.groups, zeros)
+        scales = from_e8m0(self.scales[rows]) if self.scales.dtype == torch.uint8 else self.scales[rows]
+        weight = QuantizedWeight(kind, codes, scales, self.groups, zeros)
         return weight.dense(self._dtype, self.fp4_values)

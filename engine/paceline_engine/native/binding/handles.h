@@ -44,9 +44,10 @@ static bool read_order(borrowed *b, PyObject *object, matrix *m) {
 
 static PyObject *py_matrix(PyObject *self, PyObject *args) {
     PyObject *data, *bias, *order = Py_None;
-    int kind, outputs, inputs, group = CHUNK, zeros = false;
-    if (!PyArg_ParseTuple(args, "OiiiO|ipO", &data, &kind, &outputs, &inputs, &bias, &group, &zeros, &order) ||
+    int kind, outputs, inputs, group = CHUNK, zeros = false, e8m0 = false;
+    if (!PyArg_ParseTuple(args, "OiiiO|ipOp", &data, &kind, &outputs, &inputs, &bias, &group, &zeros, &order, &e8m0) ||
         !require(kind >= FP32 && kind <= FP4, "unknown weight format") ||
+        !require(!e8m0 || kind == FP4, "only fp4 can have E8M0 scales") ||
         !require(outputs > 0 && inputs > 0, "a matrix cannot be empty") ||
         !require(group == CHUNK || (is_scaled((format)kind) && group >= 8 && CHUNK % group == 0), "the group size is wrong") ||
         !require(kind == INT8 || zeros == (kind >= INT4), "the format decides whether there are zeros"))
@@ -54,7 +55,7 @@ static PyObject *py_matrix(PyObject *self, PyObject *args) {
     handle *h = calloc(1, sizeof *h);
     if (!h) return PyErr_NoMemory();
     matrix *m = &h->matrix;
-    *m = (matrix){.format = (format)kind, .outputs = (size_t)outputs, .inputs = (size_t)inputs,
+    *m = (matrix){.format = e8m0 ? MXFP4 : (format)kind, .outputs = (size_t)outputs, .inputs = (size_t)inputs,
                   .group = (size_t)group, .zeros = zeros, .stored_inputs = (size_t)inputs};
     if (!read_order(&h->borrowed, order, m)) return seal(h, "matrix", false);
     size_t panels = ceil_div(m->outputs, PANEL);

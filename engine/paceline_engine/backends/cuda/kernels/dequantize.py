@@ -114,8 +114,11 @@ def load_tile(
     columns: tl.constexpr = 2 if scaled and group_size == TILE else TILE // group_size
     at = output[:, None] + (tl.arange(0, columns) * (TILE // columns) // group_size)[None, :] * group_stride
     scale = _load_narrow(scales + group, at)
+    e8m0: tl.constexpr = scales.dtype.element_ty == tl.uint8
+    if e8m0:
+        scale = tl.maximum(scale << 23, 1 << 22).to(tl.float32, bitcast=True)  # byte 0 is a subnormal
     zero = None if zeros is None else _load_narrow(zeros + group, at)
-    fits: tl.constexpr = scales.dtype.element_ty == dtype
+    fits: tl.constexpr = e8m0 or scales.dtype.element_ty == dtype  # a power of two leaves no remainder
     return _decode(words, zero, scale if scaled else None, kind, dtype, fits), scale
 
 
