@@ -10,8 +10,10 @@ if not Path("/dev/nvidiactl").exists():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
-def pytest_collection_finish():
-    # Loading a model collects garbage, and would walk all of torch and transformers each time.
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Loading a model collects garbage, and would walk all that has been imported so far each time."""
+    gc.collect()
     gc.freeze()
 
 

@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import torch
 
@@ -8,11 +6,9 @@ from paceline_engine import kernels
 
 @pytest.fixture(autouse=True, scope="module")
 def _process_wide_settings():
-    """Loading a model resizes both thread pools. It also collects garbage, which freezing makes quick."""
+    """Loading a model resizes both thread pools."""
     threads = torch.get_num_threads()
-    gc.freeze()
     yield
-    gc.unfreeze()
     torch.set_num_threads(threads)
     if kernels.native:
         kernels.native.set_threads(1)
