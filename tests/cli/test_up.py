@@ -89,6 +89,7 @@ def test_up_turns_ready_behind_keys_and_tls_and_shows_no_key(tmp_path):
         assert "sk-" not in up.output + " ".join(psutil.Process(up.children()["gateway"]).cmdline())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "number", "status"),
     [
@@ -114,6 +115,7 @@ def test_a_bad_pair_is_refused_before_any_service_starts():
     assert list(up.children()) == ["check"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
