@@ -9,5 +9,7 @@ from paceline_engine.settings import EngineSettings
 class ProposerSettings:
     models: tuple[str, ...]
     engine: EngineSettings = field(default_factory=EngineSettings)
+    # Drafts for any verifier whose target has another tokenizer, whether it asks for that or not.
+    translate_drafts: bool = False
     # After this many seconds a step counts as stalled.
     step_timeout: float = 120.0

@@ -32,6 +32,11 @@ class VerifierSettings:
     # "auto" drafts ahead with proposers that do not compete with the verifier for cores.
     speculate_ahead: Literal["auto", "on", "off"] = "auto"
     prompt_lookup: bool = True
+    # Drafts from earlier prompts and answers under the same cache salt, of which it keeps this many tokens.
+    draft_history: bool = False
+    draft_history_tokens: int = 1_000_000
+    # Asks proposers for their drafts with another tokenizer too.
+    translate_drafts: bool = False
     acceptance: Literal["coupled", "rejection"] = "coupled"
     # The most seconds that a token waits for a draft.
     max_draft_wait: float = 2.0

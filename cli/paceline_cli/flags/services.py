@@ -183,6 +183,8 @@ ENGINE_FILES = ENGINE.only("download_dir", "trust_remote_code", "revision", "tok
 # The flags that a command with a target and drafts applies to the drafts too. The rest describe one model.
 ENGINE_SHARED = ENGINE.only("download_dir", "trust_remote_code", "load_format", "enforce_eager")
 
+TRANSLATE_DRAFTS = Flag("translate_drafts", bool, None, "Allow drafts whose tokenizer is not the target's.")
+
 VERIFIER = FlagGroup(
     VerifierSettings,
     Flag("tensor_parallel_size", _COUNT, "N", "The ranks that share each layer.", short="-tp"),
@@ -196,6 +198,9 @@ VERIFIER = FlagGroup(
     _choice_flag("speculation_budget", "fixed drafts to the ceiling, whether that pays or not."),
     _choice_flag("speculate_ahead", "Draft during the target's step; auto does so on separate cores."),
     Flag("prompt_lookup", bool, None, "Draft from repeated text in the request; on by default."),
+    Flag("draft_history", bool, None, "Draft from earlier prompts and answers under the same cache salt."),
+    Flag("draft_history_tokens", size, "N", "The most tokens that --draft-history keeps."),
+    TRANSLATE_DRAFTS,
     _choice_flag("acceptance", "rejection trusts the proposers, and applies to requests without a seed."),
     Flag("max_proposers", _COUNT, "N", "The most addresses of one --proposer name to use."),
     Flag("max_draft_wait", seconds, "SECONDS", "The longest that a token waits for a draft."),
@@ -205,6 +210,7 @@ VERIFIER = FlagGroup(
 
 PROPOSER = FlagGroup(
     ProposerSettings,
+    TRANSLATE_DRAFTS,
     Flag("step_timeout", duration, "SECONDS", "After this a step has stalled, and health checks fail."),
 )
 
