@@ -163,6 +163,9 @@ def test_the_port_variables_that_kubernetes_injects_are_ignored(started, monkeyp
         (["up", "m", "--speculative-config", "{"], "not JSON"),
         (["up", "m", "--speculative-config", '{"method": "eagle", "model": "d"}'], "eagle"),
         (["up", "m", "--speculative-config", '{"model": "d", "quantization": "fp8"}'], "quantization"),
+        (["up", "m", "--speculative-config", '{"method": []}'], "use draft_model, ngram or suffix"),
+        (["up", "m", "--speculative-config", '{"method": "ngram", "model": "d"}'], "does not support model"),
+        (["up", "m", "--no-draft-history", "--speculative-config", '{"method": "suffix"}'], "disagree"),
     ],
 )
 def test_a_command_line_that_cannot_work_is_refused_with_the_cause(started, arguments, message):
@@ -284,6 +287,17 @@ def test_a_vllm_command_line_works_with_one_warning(started):
     assert warning.endswith(": --swap-space")
     assert verifier.engine.enforce_eager
     assert proposer.engine.enforce_eager
+
+
+def test_vllms_methods_without_a_model_turn_on_lookup_and_history(started):
+    ngram = '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}'
+    result = paceline("up", "m", "--speculative-config", ngram)
+    assert result.stderr.endswith(": prompt_lookup_max in --speculative-config\n")
+    assert started.pop().verifier == ["--num-speculative-tokens=5", "--prompt-lookup", "--", "m"]
+    paceline("up", "--speculative-config", '{"method": "suffix"}')
+    plan = started.pop()
+    assert "--draft-history" in plan.verifier
+    assert not plan.proposer
 
 
 def test_the_command_line_and_the_gateway_import_no_model_library():

@@ -21,6 +21,7 @@ from paceline_cli.flags.services import (
     SERVER,
     VERIFIER,
 )
+from paceline_cli.flags.speculative_config import speculative_config
 from paceline_cli.launch.local_stack import StackPlan, run_stack
 from paceline_cli.launch.supervisor import supervise
 from paceline_engine.settings import EngineSettings
@@ -49,9 +50,7 @@ _EXIT_SECONDS = 10.0
     multiple=True,
     help="A draft model. Repeatable.",
 )
-@option(
-    "--speculative-config", type=vllm.speculative_config, metavar="JSON", help="vLLM's way to name a draft."
-)
+@option("--speculative-config", type=speculative_config, metavar="JSON", help="vLLM's way to choose drafts.")
 @listed_keys_option
 @GATEWAY.options(defaults=DEFAULT_PORTS["gateway"])
 @SERVER.options(defaults=DEFAULT_PORTS["gateway"])
@@ -80,12 +79,12 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
     drafts = list(parameters["drafts"])
     verifier = VERIFIER.given(parameters)
     if config := parameters["speculative_config"]:
-        drafts.append(config["model"])
-        depth = config.get("num_speculative_tokens")
-        if depth is not None and verifier.setdefault("num_speculative_tokens", depth) != depth:
-            raise click.UsageError("--num-speculative-tokens and --speculative-config give different depths")
+        drafts += [config.draft] if config.draft else []
+        for flag in VERIFIER.only(*config.settings).flags:
+            if verifier.setdefault(flag.field, config.settings[flag.field]) != config.settings[flag.field]:
+                raise click.UsageError(f"{flag.spelling()} and --speculative-config disagree")
     if not target:
-        target, drafts = DEFAULT_TARGET, drafts or [DEFAULT_DRAFT]
+        target, drafts = DEFAULT_TARGET, drafts or ([] if config else [DEFAULT_DRAFT])
     drafts = list(dict.fromkeys(drafts))
 
     engine, draft_engine = ENGINE.given(parameters), ENGINE.given(parameters, "draft_")
@@ -98,7 +97,7 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
         _divide_gpu(engine, draft_engine, ranks)
         proposer = [*ENGINE.arguments(draft_engine), "--", *drafts]
         files = [*ENGINE_FILES.arguments(engine), *ENGINE_FILES.arguments(draft_engine, "draft_")]
-        check = [*files, "--", target, *drafts]
+        check = [*files, *VERIFIER.only("translate_drafts").arguments(verifier), "--", target, *drafts]
     elif unused := [flag.spelling("draft_") for flag in ENGINE.flags if flag.field in draft_engine]:
         raise click.UsageError(f"{unused[0]} is for the proposer, and there is none without --draft MODEL")
     return StackPlan(

@@ -1,6 +1,5 @@
 """Understands a vLLM or Aphrodite command line."""
 
-import json
 from typing import Any
 
 import click
@@ -51,6 +50,8 @@ def ignored_options(command: F) -> F:
 
 def warn_of_ignored(parameters: dict[str, Any]) -> None:
     given = [flag for flag in IGNORED_FLAGS if parameters[flag[2:].replace("-", "_")]]
+    if config := parameters["speculative_config"]:
+        given += [f"{key} in --speculative-config" for key in config.ignored_keys]
     if given:
         click.echo(f"Warning: ignoring flags that mean nothing to Paceline: {', '.join(given)}", err=True)
 
@@ -75,23 +76,3 @@ def named_target(argument: str | None) -> str | None:
 
 def api_keys(text: str) -> tuple[str, ...]:
     return tuple(map(secret, text.split(",")))
-
-
-def speculative_config(text: str) -> dict[str, Any]:
-    """Parse --speculative-config. A key that would have no effect is refused."""
-    try:
-        config = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise ValueError('it must be a JSON object, such as {"model": "NAME", "num_speculative_tokens": 5}')
-    if (method := config.pop("method", "draft_model")) != "draft_model":
-        raise ValueError(f"the method {method!r} is not supported; only draft_model is")
-    if unknown := sorted(config.keys() - {"model", "num_speculative_tokens"}):
-        raise ValueError(f"only model and num_speculative_tokens are supported, not {', '.join(unknown)}")
-    if not isinstance(config.get("model"), str) or not config["model"]:
-        raise ValueError("model must name the draft model")
-    depth = config.get("num_speculative_tokens", 0)
-    if type(depth) is not int or depth < 0:
-        raise ValueError(f"num_speculative_tokens must be a whole number of at least 0, got {depth!r}")
-    return config
