@@ -212,10 +212,7 @@ async def test_a_proposer_drafts_on_without_a_grammar_that_hangs_or_crashes(stac
     await eventually(lambda: not working(stack.draft_grammars))
 
 
-async def test_a_draft_guesses_under_the_grammar(stack, monkeypatch):
-    monkeypatch.setattr("paceline_proposer.drafter._MASK_WAIT_ALONE", 20)
-    monkeypatch.setattr("paceline_verifier.inputs.compiling._DRAFT_SECONDS", 20)
-    monkeypatch.setattr(committing, "_MASK_WAIT_ALONE", 20)
+async def test_a_draft_guesses_under_the_grammar(stack, punctual_masks):
     answer = await stack.generate(PROMPT, **LETTERS)
     assert answer.speculation.accepted_tokens > 0.7 * len(answer.tokens)
 

@@ -171,7 +171,7 @@ async def test_unseeded_calls_differ_also_after_a_restart(tiny):
     assert len(answers) == 20
 
 
-async def test_a_draft_that_is_the_target_is_always_right_under_every_option(tiny):
+async def test_a_draft_that_is_the_target_is_always_right_under_every_option(tiny, punctual_masks):
     options = {"temperature": 1, "seed": 5, "min_p": 0.1, "repetition_penalty": 1.5, "frequency_penalty": 1}
     options |= {"logit_bias": {EOS: 100, 5: 4}, "min_tokens": 21, "max_tokens": 21}
     async with fixed_drafting(tiny(), tiny(), speculative_width=1) as stack:

@@ -94,7 +94,7 @@ async def test_a_form_that_could_go_on_may_end_with_eos(stack):
     assert (len(choice.text), choice.token_ids[3:]) == (3, [EOS])
 
 
-async def test_forced_tokens_are_drafts_that_need_no_proposer(tiny):
+async def test_forced_tokens_are_drafts_that_need_no_proposer(tiny, punctual_masks):
     async with drafting(tiny(), num_speculative_tokens=16) as stack:
         speculation = {"return_spans": True}
         answer = await stack.stub.Generate(request(PROMPT, speculation=speculation, **JSON))
@@ -102,7 +102,7 @@ async def test_forced_tokens_are_drafts_that_need_no_proposer(tiny):
     assert "temperature" in "".join(span.text for span in answer.choices[0].spans if span.source == "grammar")
 
 
-async def test_drafts_that_break_the_grammar_or_run_past_its_end_change_nothing(tiny):
+async def test_drafts_that_break_the_grammar_or_run_past_its_end_change_nothing(tiny, punctual_masks):
     async with (
         scripted() as fake,
         fixed_drafting(tiny(), proposers=[fake], num_speculative_tokens=7) as stack,
