@@ -98,6 +98,27 @@ async def test_status_shows_why_a_proposer_was_refused():
     assert verifier["proposers"][0]["state"] == "PROPOSER_STATE_REFUSED"
 
 
+async def test_status_has_a_row_for_each_source_unless_the_verifier_is_too_old_to_say():
+    used = {"rounds": 40, "acceptance_rate": 0.5, "tokens_per_round": 2.5, "estimated_speedup": 1.75}
+    sources = [{"name": "small\x1b", **used}, {"name": "unasked", "estimated_speedup": 1.0}]
+    fake = FakeVerifier(
+        backend="kernels",
+        speculation=pb.SpeculationStatus(total=used, sources=sources),
+        recurrent_states_used=1,
+        recurrent_states_total=9,
+    )
+    rows = [" ".join(line.split()) for line in (await paceline(fake, "status")).stdout.splitlines()]
+    assert "1 of 9 recurrent states in use" in rows
+    assert rows[-3:] == [
+        "40 50% 2.50 1.75x small\\x1b",
+        "0 - - 1.00x unasked",
+        "40 50% 2.50 1.75x all together",
+    ]
+    (verifier,) = json.loads((await paceline(fake, "status", "--json")).stdout)["verifiers"]
+    assert verifier["speculation"]["sources"][0]["estimated_speedup"] == 1.75
+    assert "drafting" not in (await paceline(FakeVerifier(backend="kernels"), "status")).stdout
+
+
 async def test_bench_reports_as_a_table_and_as_json():
     fake = FakeVerifier(weight_bytes=10**9, kv_bytes_used=10**8, resident_memory_bytes=2 * 10**9)
     table = (await paceline(fake, "bench")).stdout

@@ -35,7 +35,8 @@ def started(monkeypatch):
         calls.append((target, draft, settings, draft_settings))
         if draft == "alien":
             raise ModelError("the tokenizers differ")
-        return ["a special token is renamed"]
+        size = SimpleNamespace(weight_bytes=1, weight_format="int8")
+        return SimpleNamespace(target=size, draft=size, share=1, warnings=lambda _: ["a token is renamed"])
 
     async def run_stack(plan, supervisor):
         calls.append(plan)

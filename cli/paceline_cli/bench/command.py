@@ -12,7 +12,9 @@ import click
 import grpc
 
 from paceline import AsyncClient, Client, Model, PacelineError
+from paceline.v1 import generation_pb2 as pb
 from paceline_cli.bench import plot, report
+from paceline_cli.bench.advice import advise
 from paceline_cli.bench.comparison import Batch, Comparison, Request, build_requests, compare
 from paceline_cli.bench.prompt_files import read_prompts
 from paceline_cli.bench.prompts import PROMPTS, Prompt, select
@@ -81,7 +83,7 @@ def bench(
     json_path: Path | None,
     plot_path: Path | None,
 ) -> None:
-    """Compare speculation on with off, on a running stack."""
+    """Compare speculation on with off, on a running stack, and say what to change if it does not pay."""
     if num_prompts and num_prompts < concurrency:
         raise click.UsageError(f"--concurrency {concurrency} needs --num-prompts of at least {concurrency}")
     _check_outputs(source, json_path, plot_path)
@@ -96,22 +98,34 @@ def bench(
             for prompt, request in zip(prompts, requests, strict=True):
                 if cause := _refusal(client, served, request):
                     raise Failure(f"{source}, line {prompt.line}: {cause}")
+        before = _verifiers(client, served)
         result = asyncio.run(_measure(endpoint, requests, concurrency))
+        after = _verifiers(client, served)
+    advice = advise(
+        result, before, after, prompts=len(prompts), concurrency=concurrency, temperature=temperature
+    )
 
     prompt_file = str(source) if source else None
     workload = Workload(served.id, prompt_file, len(prompts), concurrency, max_tokens, temperature)
-    document = json.dumps(asdict(workload) | asdict(result), indent=2)
+    fields = asdict(workload) | asdict(result) | {"advice": [asdict(each) for each in advice]}
+    document = json.dumps(fields, indent=2)
     if as_json:
         click.echo(document)
     else:
         click.echo(f"\n{workload}")
         report.show(result)
+        report.show_advice(result, advice)
     if json_path:
         with _writing(json_path):
             json_path.write_text(f"{document}\n")
     if plot_path:
         with _writing(plot_path):
             plot.draw(result, str(workload), plot_path)
+
+
+def _verifiers(client: Client, model: Model) -> list[pb.VerifierStatus]:
+    fleet = client.status(timeout=QUERY_TIMEOUT)
+    return [each for each in fleet.verifiers if each.ready and each.model == model.id]
 
 
 @contextmanager

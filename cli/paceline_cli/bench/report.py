@@ -1,11 +1,14 @@
 """Shows a comparison to a person."""
 
+import textwrap
+
 import click
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from paceline_cli.bench.advice import Advice
 from paceline_cli.bench.comparison import Category, Comparison
 from paceline_cli.client.timing import ratio
 from paceline_services.telemetry.logs import printable
@@ -33,6 +36,23 @@ def show(result: Comparison) -> None:
             f"  Peak memory: {_gb(use.resident_bytes)} resident, "
             f"with weights of {_gb(use.weight_bytes)} and {_gb(use.kv_bytes)} of KV in use."
         )
+
+
+def show_advice(result: Comparison, advice: list[Advice]) -> None:
+    if not advice:
+        return
+    if result.decode_speedup is None:
+        click.echo("\nDecode speed could not be compared. What to change:")
+    else:
+        click.echo(
+            f"\nSpeculation gains little or nothing here ({result.decode_speedup:.2f}x). What to change:"
+        )
+    # Flags and models' names stay whole, so that they can be copied.
+    wrapper = textwrap.TextWrapper(
+        100, initial_indent="- ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    for each in advice:
+        click.echo(wrapper.fill(printable(each.text)))
 
 
 def _table(result: Comparison) -> Table:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import click
+from rich.filesize import decimal
 
 from paceline_cli.failures import startup_errors
 from paceline_cli.flags import vllm
@@ -31,6 +32,12 @@ from paceline_services.settings import ServerSettings
 from paceline_services.telemetry.logs import configure_logging, printable
 from paceline_services.telemetry.tracing import exporting_spans
 from paceline_verifier.settings import VerifierSettings
+
+# The flags of `check`. Each model's choose its files, and decide the size of its weights in memory.
+CHECK_MODEL = ENGINE.only(
+    *(flag.field for flag in ENGINE_FILES.flags), "device", "backend", "dtype", "quantization"
+)
+CHECK_PAIR = VERIFIER.only("translate_drafts")
 
 
 def server_settings(parameters: dict[str, Any]) -> ServerSettings:
@@ -136,21 +143,30 @@ def proposer(models: tuple[str, ...], **parameters: Any) -> None:
 @click.command()
 @click.argument("target")
 @click.argument("drafts", metavar="DRAFT...", nargs=-1, required=True)
-@ENGINE_FILES.options()
-@ENGINE_FILES.options(prefix="draft_", note="The drafts' {}.")
+@CHECK_PAIR.options()
+@CHECK_MODEL.options()
+@CHECK_MODEL.options(prefix="draft_", note="The drafts' {}.")
 @startup_errors()
 def check(target: str, drafts: tuple[str, ...], **parameters: Any) -> None:
     """Say whether both models can be served and DRAFT can draft for TARGET, without loading weights.
 
-    Exits with 0 if so, and otherwise with 1 and the reason. --download-dir and --trust-remote-code apply to
-    all the models. The other flags are the target's, and their --draft- forms the drafts'.
+    Exits with 0 if so, and otherwise with 1 and the reason. It also compares their sizes, and warns of a
+    draft that is too large to pay. --download-dir and --trust-remote-code apply to all the models. The other
+    model flags are the target's, and their --draft- forms the drafts'.
     """
     configure_logging("check")
     from paceline_engine.loading.pairing import check_pair
 
-    settings = EngineSettings(**ENGINE_FILES.given(parameters))
-    for_drafts = EngineSettings(**ENGINE_SHARED.given(parameters) | ENGINE_FILES.given(parameters, "draft_"))
+    settings = EngineSettings(**CHECK_MODEL.given(parameters))
+    for_drafts = EngineSettings(**ENGINE_SHARED.given(parameters) | CHECK_MODEL.given(parameters, "draft_"))
     for draft in drafts:
-        for warning in check_pair(target, draft, settings, for_drafts):
-            click.echo(printable(f"Warning: {warning}"), err=True)
+        pairing = check_pair(target, draft, settings, for_drafts, **CHECK_PAIR.given(parameters))
+        ours, theirs, share = pairing.target, pairing.draft, pairing.share
+        relative = f"{share:.1%} of" if share < 1 else f"{share:,.1f} times"
         click.echo(printable(f"{draft} is compatible with {target}."))
+        click.echo(
+            f"  A draft step reads {decimal(theirs.weight_bytes)} of weights ({theirs.weight_format}): "
+            f"{relative} the target's {decimal(ours.weight_bytes)} ({ours.weight_format})."
+        )
+        for warning in pairing.warnings(draft):
+            click.echo(printable(f"Warning: {warning}"), err=True)

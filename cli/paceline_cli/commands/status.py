@@ -23,7 +23,7 @@ from paceline_services.telemetry.logs import printable
 @endpoint_options
 @option("--json", "as_json", is_flag=True, help="Print the GetStatus response as JSON.")
 def status(endpoint: Endpoint, as_json: bool) -> None:
-    """Show the verifiers and proposers as a gateway sees them."""
+    """Show the verifiers and proposers as a gateway sees them, and what each draft source gains."""
     with connect(endpoint) as client:
         fleet = client.status(timeout=QUERY_TIMEOUT)
     if as_json:
@@ -75,6 +75,10 @@ def _describe(verifier: pb.VerifierStatus) -> Iterator[str]:
             f"  KV cache  {verifier.kv_pages_used} of {verifier.kv_pages_total} pages in use, "
             f"{verifier.kv_pages_cached} more with cached prefixes"
         )
+        if total := verifier.sliding_pages_total:
+            yield f"            {verifier.sliding_pages_used} of {total} sliding-window pages in use"
+        if total := verifier.recurrent_states_total:
+            yield f"            {verifier.recurrent_states_used} of {total} recurrent states in use"
         yield (
             f"  memory    {decimal(verifier.resident_memory_bytes)} resident; "
             f"weights {decimal(verifier.weight_bytes)}, KV in use {decimal(verifier.kv_bytes_used)}"
@@ -85,3 +89,17 @@ def _describe(verifier: pb.VerifierStatus) -> Iterator[str]:
         yield f"  proposer  {proposer.address}: {state}{drafts}"
         for line in proposer.detail.splitlines():
             yield f"            {line}"
+    if verifier.HasField("speculation"):
+        yield from _describe_speculation(verifier.speculation)
+
+
+def _describe_speculation(speculation: pb.SpeculationStatus) -> Iterator[str]:
+    if not speculation.total.HasField("estimated_speedup"):
+        yield "  drafting  no figures until a request with speculation has ended"
+        return
+    yield "  drafting  rounds  accepted  tokens a round  estimated speed-up  source"
+    for source in (*speculation.sources, speculation.total):
+        accepted = f"{source.acceptance_rate:.0%}" if source.rounds else "-"
+        tokens = f"{source.tokens_per_round:.2f}" if source.rounds else "-"
+        name = source.name or "all together"
+        yield f"{source.rounds:18}{accepted:>10}{tokens:>16}{source.estimated_speedup:19.2f}x  {name}"

@@ -1214,6 +1214,11 @@ class VerifierStatus(_message.Message):
     PROPOSERS_FIELD_NUMBER: _builtins.int
     KV_PAGES_CACHED_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
+    SLIDING_PAGES_USED_FIELD_NUMBER: _builtins.int
+    SLIDING_PAGES_TOTAL_FIELD_NUMBER: _builtins.int
+    RECURRENT_STATES_USED_FIELD_NUMBER: _builtins.int
+    RECURRENT_STATES_TOTAL_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where the gateway reaches it, as HOST:PORT."""
     ready: _builtins.bool
@@ -1246,9 +1251,21 @@ class VerifierStatus(_message.Message):
     """KV cache pages that no request holds, and that keep a prefix until they are needed."""
     fingerprint: _builtins.str
     """Names the weights, tokenizer, precision and sampling noise. A stream moves only between equal ones."""
+    sliding_pages_used: _builtins.int
+    """Pages of sliding-window layers that requests hold."""
+    sliding_pages_total: _builtins.int
+    """Pages of sliding-window layers in the pool. 0 if the model has no such pool."""
+    recurrent_states_used: _builtins.int
+    """Recurrent states that requests hold."""
+    recurrent_states_total: _builtins.int
+    """Recurrent states in the pool. 0 if the model has no recurrent layers."""
     @_builtins.property
     def proposers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposerStatus]:
         """The proposers that this verifier knows."""
+
+    @_builtins.property
+    def speculation(self) -> Global___SpeculationStatus:
+        """What speculation has done. Unset while the model loads, and from a verifier too old to report it."""
 
     def __init__(
         self,
@@ -1270,14 +1287,142 @@ class VerifierStatus(_message.Message):
         proposers: _abc.Iterable[Global___ProposerStatus] | None = ...,
         kv_pages_cached: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
+        speculation: Global___SpeculationStatus | None = ...,
+        sliding_pages_used: _builtins.int = ...,
+        sliding_pages_total: _builtins.int = ...,
+        recurrent_states_used: _builtins.int = ...,
+        recurrent_states_total: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "detail", b"detail", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "kv_bytes_used", b"kv_bytes_used", "kv_pages_cached", b"kv_pages_cached", "kv_pages_total", b"kv_pages_total", "kv_pages_used", b"kv_pages_used", "max_model_len", b"max_model_len", "model", b"model", "proposers", b"proposers", "ready", b"ready", "resident_memory_bytes", b"resident_memory_bytes", "running_requests", b"running_requests", "waiting_requests", b"waiting_requests", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "detail", b"detail", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "kv_bytes_used", b"kv_bytes_used", "kv_pages_cached", b"kv_pages_cached", "kv_pages_total", b"kv_pages_total", "kv_pages_used", b"kv_pages_used", "max_model_len", b"max_model_len", "model", b"model", "proposers", b"proposers", "ready", b"ready", "recurrent_states_total", b"recurrent_states_total", "recurrent_states_used", b"recurrent_states_used", "resident_memory_bytes", b"resident_memory_bytes", "running_requests", b"running_requests", "sliding_pages_total", b"sliding_pages_total", "sliding_pages_used", b"sliding_pages_used", "speculation", b"speculation", "waiting_requests", b"waiting_requests", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifierStatus: _TypeAlias = VerifierStatus  # noqa: Y015
+
+@_typing.final
+class SpeculationStatus(_message.Message):
+    """What speculation has done on one verifier since it started. A request counts once it has ended, and only
+    if it allowed speculation.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    CHEAP_ROWS_FIELD_NUMBER: _builtins.int
+    step_seconds: _builtins.float
+    """The time that the target's step takes now, for one token and a short context."""
+    cheap_rows: _builtins.int
+    """How many tokens a step can take and last at most 1.5 times `step_seconds`. Requests and their draft
+    tokens share these rows.
+    """
+    @_builtins.property
+    def total(self) -> Global___SourceStatus:
+        """All sources together. Its name is empty."""
+
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___SourceStatus]:
+        """One entry for each source that has had a guess verified, and for each draft model that a request could
+        have used, sorted by name.
+        """
+
+    def __init__(
+        self,
+        *,
+        total: Global___SourceStatus | None = ...,
+        sources: _abc.Iterable[Global___SourceStatus] | None = ...,
+        step_seconds: _builtins.float = ...,
+        cheap_rows: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cheap_rows", b"cheap_rows", "sources", b"sources", "step_seconds", b"step_seconds", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SpeculationStatus: _TypeAlias = SpeculationStatus  # noqa: Y015
+
+@_typing.final
+class SourceStatus(_message.Message):
+    """What one draft source has done. A token that several sources guessed counts for the most confident one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ROUNDS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTANCE_RATE_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_ROUND_FIELD_NUMBER: _builtins.int
+    ESTIMATED_SPEEDUP_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    DELAY_SECONDS_FIELD_NUMBER: _builtins.int
+    MISSED_DEADLINES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """A draft model's name, or that of a built-in source such as `lookup`."""
+    rounds: _builtins.int
+    """Times that a step verified at least one of its tokens for a request."""
+    drafted_tokens: _builtins.int
+    """Its tokens that were verified."""
+    accepted_tokens: _builtins.int
+    """Its tokens that became output."""
+    acceptance_rate: _builtins.float
+    """`accepted_tokens` over `drafted_tokens`. Unset before the first round."""
+    tokens_per_round: _builtins.float
+    """`accepted_tokens` over `rounds`, plus the target's own token. Unset before the first round."""
+    estimated_speedup: _builtins.float
+    """Decode speed with its accepted tokens and its costs, over that with no drafts. Its costs are the measured
+    waits for it and the estimated time of its rows. Unset until a request has decoded.
+    """
+    step_seconds: _builtins.float
+    """For a draft model, the time of one of its steps, when a request last could have used it."""
+    delay_seconds: _builtins.float
+    """For a draft model, what network and queueing then added to each reply from its proposer."""
+    missed_deadlines: _builtins.int
+    """Times that a step gave up waiting for its guesses for a request."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        rounds: _builtins.int = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
+        acceptance_rate: _builtins.float | None = ...,
+        tokens_per_round: _builtins.float | None = ...,
+        estimated_speedup: _builtins.float | None = ...,
+        step_seconds: _builtins.float | None = ...,
+        delay_seconds: _builtins.float | None = ...,
+        missed_deadlines: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_acceptance_rate", b"_acceptance_rate", "_delay_seconds", b"_delay_seconds", "_estimated_speedup", b"_estimated_speedup", "_step_seconds", b"_step_seconds", "_tokens_per_round", b"_tokens_per_round", "acceptance_rate", b"acceptance_rate", "delay_seconds", b"delay_seconds", "estimated_speedup", b"estimated_speedup", "step_seconds", b"step_seconds", "tokens_per_round", b"tokens_per_round"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_acceptance_rate", b"_acceptance_rate", "_delay_seconds", b"_delay_seconds", "_estimated_speedup", b"_estimated_speedup", "_step_seconds", b"_step_seconds", "_tokens_per_round", b"_tokens_per_round", "acceptance_rate", b"acceptance_rate", "accepted_tokens", b"accepted_tokens", "delay_seconds", b"delay_seconds", "drafted_tokens", b"drafted_tokens", "estimated_speedup", b"estimated_speedup", "missed_deadlines", b"missed_deadlines", "name", b"name", "rounds", b"rounds", "step_seconds", b"step_seconds", "tokens_per_round", b"tokens_per_round"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__acceptance_rate: _TypeAlias = _typing.Literal["acceptance_rate"]  # noqa: Y015
+    _WhichOneofArgType__acceptance_rate: _TypeAlias = _typing.Literal["_acceptance_rate", b"_acceptance_rate"]  # noqa: Y015
+    _WhichOneofReturnType__delay_seconds: _TypeAlias = _typing.Literal["delay_seconds"]  # noqa: Y015
+    _WhichOneofArgType__delay_seconds: _TypeAlias = _typing.Literal["_delay_seconds", b"_delay_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__estimated_speedup: _TypeAlias = _typing.Literal["estimated_speedup"]  # noqa: Y015
+    _WhichOneofArgType__estimated_speedup: _TypeAlias = _typing.Literal["_estimated_speedup", b"_estimated_speedup"]  # noqa: Y015
+    _WhichOneofReturnType__step_seconds: _TypeAlias = _typing.Literal["step_seconds"]  # noqa: Y015
+    _WhichOneofArgType__step_seconds: _TypeAlias = _typing.Literal["_step_seconds", b"_step_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__tokens_per_round: _TypeAlias = _typing.Literal["tokens_per_round"]  # noqa: Y015
+    _WhichOneofArgType__tokens_per_round: _TypeAlias = _typing.Literal["_tokens_per_round", b"_tokens_per_round"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__acceptance_rate) -> _WhichOneofReturnType__acceptance_rate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__delay_seconds) -> _WhichOneofReturnType__delay_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__estimated_speedup) -> _WhichOneofReturnType__estimated_speedup | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step_seconds) -> _WhichOneofReturnType__step_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens_per_round) -> _WhichOneofReturnType__tokens_per_round | None: ...
+
+Global___SourceStatus: _TypeAlias = SourceStatus  # noqa: Y015
 
 @_typing.final
 class ProposerStatus(_message.Message):

@@ -1,23 +1,67 @@
 """Checks a target and a draft as loading and the handshake do, but offline and without weights."""
 
+from dataclasses import dataclass
+
+from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.skeleton import skeleton_of
-from paceline_engine.quant.formats import scheme_of
+from paceline_engine.loading.step_size import StepSize, step_size
 from paceline_engine.settings import EngineSettings
 from paceline_engine.vocabulary import Vocabulary, compare
 
+# A draft that costs this share of the target's step, and is right 70% of the time, gains at most 1.7 / 1.5.
+_DOUBTFUL_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """A draft that can guess for a target."""
+
+    target: StepSize
+    draft: StepSize
+    tokenizer_warnings: list[str]
+
+    @property
+    def share(self) -> float:
+        """The size of the draft's step over that of the target's."""
+        return self.draft.weight_bytes / self.target.weight_bytes
+
+    def warnings(self, draft_name: str) -> list[str]:
+        if self.share < _DOUBTFUL_SHARE:
+            return self.tokenizer_warnings
+        verdict, cost = ("cannot", "as long") if self.share >= 1 else ("is unlikely to", "half as long")
+        too_large = (
+            f"the draft {draft_name} is too large, and {verdict} pay: on the same hardware, guessing a token "
+            f"takes at least {cost} as generating it. Choose a draft under a fifth of the target's size, or none"
+        )
+        return [*self.tokenizer_warnings, too_large]
+
 
 def check_pair(
-    target: str, draft: str, settings: EngineSettings, draft_settings: EngineSettings | None = None
-) -> list[str]:
-    """Returns warnings if `draft` can guess for `target`, and raises ModelError if it cannot."""
-    return compare(target, _checked(target, settings), draft, _checked(draft, draft_settings or settings))
+    target: str,
+    draft: str,
+    settings: EngineSettings,
+    draft_settings: EngineSettings | None = None,
+    *,
+    translate_drafts: bool = False,
+) -> Pairing:
+    """Raises ModelError if `draft` cannot guess for `target`."""
+    target_vocabulary, target_size = _checked(target, settings, draft=False)
+    draft_vocabulary, draft_size = _checked(draft, draft_settings or settings, draft=True)
+    try:
+        warnings = compare(target, target_vocabulary, draft, draft_vocabulary)
+    except ModelError:
+        if not translate_drafts:
+            raise
+        warnings = [
+            f"the draft {draft} and the target {target} have different tokenizers, so drafts will be "
+            "translated. Expect fewer to be accepted than from a draft with the target's tokenizer"
+        ]
+    return Pairing(target_size, draft_size, warnings)
 
 
-def _checked(name: str, settings: EngineSettings) -> Vocabulary:
-    """The vocabulary of a model whose architecture and quantisation can be served."""
+def _checked(name: str, settings: EngineSettings, *, draft: bool) -> tuple[Vocabulary, StepSize]:
+    """Of a model whose architecture and quantisation can be served."""
     checkpoint = Checkpoint(name, settings)
-    skeleton_of(checkpoint, settings)
-    with checkpoint.reading("config"):
-        scheme_of(checkpoint.config, checkpoint.folder)
-    return checkpoint.vocabulary
+    size = step_size(checkpoint, skeleton_of(checkpoint, settings), settings, draft=draft)
+    return checkpoint.vocabulary, size

@@ -95,7 +95,7 @@ def assert_serves_the_text_of(model, folder, backend=None):
 )
 def test_a_wrappers_text_gets_the_logits_of_transformers(tmp_path, model_type, backend, options):
     assert_serves_the_text_of(save_wrapper(tmp_path, model_type, **options), tmp_path, backend)
-    assert check_pair(str(tmp_path), str(tmp_path), small_settings()) == []
+    assert check_pair(str(tmp_path), str(tmp_path), small_settings()).tokenizer_warnings == []
 
 
 def test_mistral_small_keeps_its_own_head_though_its_config_leaves_tying_at_the_default(tmp_path):

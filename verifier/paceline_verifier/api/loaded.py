@@ -13,6 +13,7 @@ from paceline_engine.grammar.masks import Grammars
 from paceline_services.errors import RequestError, internal
 from paceline_verifier.api.places import Places
 from paceline_verifier.api.resuming import cannot_continue, replay, replay_grammars
+from paceline_verifier.api.speculation_status import speculation_status
 from paceline_verifier.core.fairness import TenantThreads
 from paceline_verifier.core.loop import EngineLoop
 from paceline_verifier.inputs.admission import Admission
@@ -94,6 +95,11 @@ class Loaded:
             kv_bytes_used=sum((each.used + each.idle) * size for each, size in sizes.items()),
             weight_bytes=runner.weight_bytes,
             proposers=self.proposers.statuses(),
+            speculation=speculation_status(self.loop.speculator.ledger, self.loop.cost),
+            sliding_pages_used=pages.sliding.used,
+            sliding_pages_total=pages.sliding.total,
+            recurrent_states_used=pages.states.used,
+            recurrent_states_total=pages.states.total,
         )
 
     def sequences(self, choices: list[Request]) -> list[Sequence]:

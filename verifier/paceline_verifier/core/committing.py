@@ -87,6 +87,7 @@ class Committer:
                 sequence.drafted_tokens += len(draft.tree)
                 sequence.accepted_tokens += len(path)
                 self._metrics.count_round(draft.sources, path)
+                self._speculator.ledger.verified(sequence, draft.sources, path)
             if committed := sequence.tokens[trunk:]:
                 self._report(sequence, committed)
 

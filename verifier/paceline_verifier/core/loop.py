@@ -60,7 +60,7 @@ class EngineLoop:
     ) -> None:
         self.runner = runner
         self.speculator = speculator
-        self._cost = cost
+        self.cost = cost
         self._thread = ThreadPoolExecutor(1, "forward")  # its own, so that it never queues behind tokenizing
         self._step_timeout = settings.step_timeout
         self._watchdog = watchdog
@@ -113,7 +113,7 @@ class EngineLoop:
     async def _plan(self) -> list[_Work]:
         scheduler, decoding = self.scheduler, self.scheduler.decoding()
         seconds = _PREFILL_SECONDS_SHARED if decoding else _PREFILL_SECONDS_ALONE
-        prefill = max(self._cost.prefill_rows(seconds, scheduler.prefill_start()), 4 * self._cost.free_rows)
+        prefill = max(self.cost.prefill_rows(seconds, scheduler.prefill_start()), 4 * self.cost.free_rows)
         await self.speculator.gather(decoding, min(prefill, scheduler.prefill_backlog()))
 
         if min(prefill, scheduler.max_tokens) > MOST_SCORED_ROWS and scheduler.scoring():
@@ -130,7 +130,7 @@ class EngineLoop:
 
         await _announce(plan)
         step = [_work(sequence, count, drafts.get(sequence, _NO_DRAFT)) for sequence, count in plan.items()]
-        self.speculator.step_started(plan, drafts, self._cost.seconds_of([work.span for work in step]))
+        self.speculator.step_started(plan, drafts, self.cost.seconds_of([work.span for work in step]))
         return step
 
     async def _run(self, step: list[_Work]) -> None:
@@ -162,7 +162,7 @@ class EngineLoop:
             partial(self.runner.step, spans, requests, self.allocator.moves), step
         )
         seconds = time.perf_counter() - start
-        self._cost.observe(spans, seconds)
+        self.cost.observe(spans, seconds)
         self.speculator.step_ended(seconds)
         self._metrics.step.observe(seconds)
         return outputs
@@ -177,7 +177,7 @@ class EngineLoop:
                     await self._in_thread(partial(score_prompt, sequence, work.span, samples), [work])
             if not (sequence.uncached or sequence.finish_reason or sequence in self._committer.pending):
                 due[sequence] = work.draft, samples
-        seconds = self._cost.seconds_of([work.span for work in step])
+        seconds = self.cost.seconds_of([work.span for work in step])
         await self._committer.commit(due, seconds, alone=self.scheduler.one_request)
 
     async def _in_thread(self, function: Callable[[], T], step: list[_Work]) -> T:

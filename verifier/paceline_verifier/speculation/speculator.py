@@ -15,6 +15,7 @@ from paceline_verifier.sequence import Sequence
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation import budget, policy
 from paceline_verifier.speculation.draft import Draft, merge
+from paceline_verifier.speculation.ledger import Ledger
 from paceline_verifier.speculation.snapshot import Candidate, Quote, SequenceState, Snapshot
 from paceline_verifier.speculation.source import DraftSource, ModelSource, Provider, SourceFactory
 
@@ -55,6 +56,7 @@ class Speculator:
         self._drafts: dict[Sequence, Draft] = {}  # this round's, as far as they have been merged
         self._waited = 0.0  # seconds, for this round's drafts
         self._token_seconds = 0.0  # what a token would cost without drafts, in the latest step
+        self.ledger = Ledger()
 
     def source_names(self) -> set[str]:
         return {name for provider in self._providers for name in provider.names()}
@@ -72,6 +74,7 @@ class Speculator:
             cut = sequence.finish_reason not in ("stop", "tool_calls")
             self._state = self._state.after_answer(sequence.produced, cut=cut)
         self._drafts.pop(sequence, None)
+        self.ledger.close(sequence)
         for source in self._sources.pop(sequence).opened.values():
             source.close()
 
@@ -81,6 +84,8 @@ class Speculator:
         self._open_sources(decoding)
         if not (quotes := self._quotes(decoding)):
             return
+        for (_, name), (_, quote) in quotes.items():
+            self.ledger.quoted(name, quote.cost.floor, quote.overhead)
         self._drafts = {each: self._merged(each) for each in decoding}
         states = [_state_of(each, draft.values) for each, draft in self._drafts.items()]
         snapshot, before = self._snapshot(decoding, states, quotes, prefill_rows), self._state
@@ -100,7 +105,9 @@ class Speculator:
         self._waited, self._drafts = time.monotonic() - start, {}
         self._metrics.draft_wait.observe(self._waited)
         self._metrics.spent.inc(self._waited)
-        for source in awaited:
+        share = self._waited / len(awaited)
+        for source, reply in awaited.items():
+            self.ledger.waited(source.sequence, source.name, share, in_vain=not reply.done())
             source.on_wait_over()
 
     def choose(self, plan: Mapping[Sequence, int], spare_rows: int) -> dict[Sequence, Draft]:
@@ -120,10 +127,7 @@ class Speculator:
         self, plan: Mapping[Sequence, int], drafts: Mapping[Sequence, Draft], seconds: float
     ) -> None:
         """Sets draft models to work while the step runs, which should take `seconds`."""
-        if nodes := sum(len(draft.tree) for draft in drafts.values()):
-            cost, rows = self._cost_at(plan), sum(plan.values())
-            self._metrics.spent.inc(max(0.0, cost.seconds(rows + nodes) - cost.seconds(rows)))
-            self._token_seconds = self._cost_at(drafts).seconds(len(drafts)) / len(drafts)
+        self._price_step(plan, drafts)
         running = list(plan)
         self._open_sources(running)
         quotes = self._quotes(running)
@@ -144,6 +148,20 @@ class Speculator:
             except Exception:
                 self._drop(source)
         self._metrics.saved.inc((len(tokens) - 1) * self._token_seconds)
+
+    def _price_step(self, plan: Mapping[Sequence, int], drafts: Mapping[Sequence, Draft]) -> None:
+        """Estimates what a token of this step would cost without drafts, and what the drafts' rows add."""
+        decoding = [each for each in plan if each.decoding]
+        if not (speculating := [each for each in decoding if each.request.max_depth]):
+            return
+        self._token_seconds = self._cost_at(decoding).seconds(len(decoding)) / len(decoding)
+        node_seconds = 0.0
+        if nodes := sum(len(draft.tree) for draft in drafts.values()):
+            cost, rows = self._cost_at(plan), sum(plan.values())
+            added = max(0.0, cost.seconds(rows + nodes) - cost.seconds(rows))
+            self._metrics.spent.inc(added)
+            node_seconds = added / nodes
+        self.ledger.step_started(speculating, self._token_seconds, node_seconds)
 
     def _open_sources(self, sequences: list[Sequence]) -> None:
         """Every round, because a proposer may bring a new draft at any time."""
