@@ -27,7 +27,7 @@ def verifier(*, address="v:1", state=pb.PROPOSER_STATE_READY, cheap_rows=8, **dr
     lookup = {"name": "lookup", "rounds": 40, "accepted_tokens": 1}
     return pb.VerifierStatus(
         address=address,
-        proposers=[{"address": "p:1", "state": state}] if state else [],
+        proposers=[{"address": "p:1", "state": state, "drafts": [(good | draft)["name"]]}] if state else [],
         speculation={"sources": [lookup, good | draft], "step_seconds": 0.1, "cheap_rows": cheap_rows},
     )
 
@@ -77,6 +77,11 @@ def test_a_draft_is_judged_by_this_run_unless_it_had_no_part_in_it():
     ]
     assert causes(measured(), verifier(rounds=1040, accepted_tokens=130), before=[poor]) == ["unknown"]
     assert causes(measured(), poor, before=[poor]) == ["low_acceptance"]
+
+
+def test_a_draft_that_has_gone_is_not_blamed_for_its_old_figures():
+    gone = verifier(state=pb.PROPOSER_STATE_UNREACHABLE, step_seconds=1, delay_seconds=1)
+    assert causes(measured(), gone) == ["proposer_unreachable"]
 
 
 def test_replicas_share_the_requests_and_a_fault_of_both_is_named_once():

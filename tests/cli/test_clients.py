@@ -127,6 +127,8 @@ async def test_bench_reports_as_a_table_and_as_json():
     assert "bound" not in table
     report = json.loads((await paceline(fake, "bench", "--json", "--concurrency=4")).stdout)
     assert (report["model"], report["num_prompts"], report["outputs_identical"]) == ("tiny", 8, True)
+    pays = report["decode_speedup"] >= 1.2  # by chance, as the fake takes no time
+    assert [each["cause"] for each in report["advice"]] == ([] if pays else ["short_answers", "no_draft"])
     assert (report["on"]["acceptance_rate"], report["off"]["acceptance_rate"]) == (0.5, None)
     assert [(use["bound_bytes"], use["within_bound"]) for use in report["memory"]] == [(1_900_000_000, False)]
 

@@ -7,7 +7,7 @@ from tests.stack.harness import LARGE_TARGET, drafting
 from tests.stack.models import endless
 
 
-@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("batch", [1, pytest.param(3, marks=pytest.mark.slow)])
 async def test_the_estimated_speed_up_is_the_ratio_of_the_steps_costs_off_and_on(tiny, batch):
     target, draft = tiny(tokenizer=endless()), tiny(tokenizer=endless(), noise=0.01)
     async with drafting(target, draft, prompt_lookup=True) as stack:

@@ -37,7 +37,7 @@ def advise(
     tokens = result.off.completion_tokens / prompts
     short = Advice(
         "short_answers",
-        f"The answers had a mean length of {tokens:.0f}, too few tokens for drafts to help. "
+        f"The answers are too short for drafts to help (mean length in tokens: {tokens:.0f}). "
         "Raise --max-tokens, or use prompts with longer answers.",
     )
     if result.decode_speedup is None:
@@ -48,8 +48,8 @@ def advise(
     for verifier in after:
         found += _proposers(verifier)
         if verifier.HasField("speculation"):
-            found += _drafts(earlier.get(verifier.address, pb.SpeculationStatus()), verifier.speculation)
             found += _target(verifier.speculation.cheap_rows, -(-concurrency // len(after)))
+            found += _drafts(earlier.get(verifier.address, pb.SpeculationStatus()), verifier)
     if temperature > 0 and (result.on.tokens_per_round or 0) < 2 and result.on.acceptance_rate is not None:
         text = (
             f"Tokens sampled at temperature {temperature:g} are harder to guess. Compare with "
@@ -83,10 +83,12 @@ def _proposers(verifier: pb.VerifierStatus) -> Iterator[Advice]:
             )
 
 
-def _drafts(before: pb.SpeculationStatus, after: pb.SpeculationStatus) -> Iterator[Advice]:
-    earlier = {each.name: each for each in before.sources}
+def _drafts(before: pb.SpeculationStatus, verifier: pb.VerifierStatus) -> Iterator[Advice]:
+    """About the draft models that are on offer now. The status also remembers those that have gone."""
+    earlier, after = {each.name: each for each in before.sources}, verifier.speculation
+    ready = [each for each in verifier.proposers if each.state == pb.PROPOSER_STATE_READY]
     for draft in after.sources:
-        if not draft.HasField("step_seconds"):
+        if not any(draft.name in proposer.drafts for proposer in ready):
             continue
         target = f"the target's step takes {_milliseconds(after.step_seconds)}"
         if draft.step_seconds >= _COSTLY_STEP * after.step_seconds:
@@ -108,9 +110,9 @@ def _drafts(before: pb.SpeculationStatus, after: pb.SpeculationStatus) -> Iterat
         if missed > max(1, _MANY_MISSES * (draft.rounds - start.rounds)):
             yield Advice(
                 "late_drafts",
-                f"The verifier gave up waiting for {draft.name} {missed} times. Its proposer is overloaded or "
-                "stalls: give it cores of its own, or add a replica. If the verifier's --max-draft-wait was "
-                "lowered, raise it.",
+                f"The verifier gave up waiting for {draft.name} {missed} times. Its proposer is overloaded "
+                "or stalls: give it cores of its own, or add a replica. If the verifier's --max-draft-wait "
+                "was lowered, raise it.",
             )
         tokens = _tokens_a_round(start, draft)
         if tokens is not None and tokens < _POOR_TOKENS_A_ROUND:

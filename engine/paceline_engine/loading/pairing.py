@@ -32,7 +32,8 @@ class Pairing:
         verdict, cost = ("cannot", "as long") if self.share >= 1 else ("is unlikely to", "half as long")
         too_large = (
             f"the draft {draft_name} is too large, and {verdict} pay: on the same hardware, guessing a token "
-            f"takes at least {cost} as generating it. Choose a draft under a fifth of the target's size, or none"
+            f"takes at least {cost} as generating it. Choose a draft under a fifth of the target's size, "
+            "or none"
         )
         return [*self.tokenizer_warnings, too_large]
 

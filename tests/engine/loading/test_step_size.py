@@ -42,7 +42,8 @@ def test_a_step_reads_only_the_chosen_experts_and_no_per_layer_embedding(tmp_pat
 
 def test_a_quantised_checkpoint_counts_at_its_stored_size(request):
     folder = request.path.parents[1] / "checkpoints/llama-gptq"
-    stored = saved_bytes(folder, lambda name: "embed_tokens" not in name and "g_idx" not in name)
+    stored = saved_bytes(folder, lambda name: "g_idx" not in name)
+    stored += 293 * 64 * 2  # the output head, which this file leaves out
     assert size(folder).weight_bytes == pytest.approx(stored, rel=0.05)
     assert size(folder).weight_format == "4-bit gptq"
     with pytest.raises(ModelError, match="it is quantised with gptq"):
