@@ -290,6 +290,12 @@ def test_a_vllm_command_line_works_with_one_warning(started):
     assert proposer.engine.enforce_eager
 
 
+def test_up_checks_the_pair_as_it_will_be_served(started):
+    paceline("up", "m", "--draft", "d", "-q", "int4", "--draft-dtype", "half", "--translate-drafts")
+    expected = ["--quantization=int4", "--draft-dtype=float16", "--translate-drafts", "--", "m", "d"]
+    assert started.pop().check == expected
+
+
 def test_vllms_methods_without_a_model_turn_on_lookup_and_history(started):
     ngram = '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}'
     result = paceline("up", "m", "--speculative-config", ngram)

@@ -11,9 +11,10 @@ from paceline_cli.failures import startup_errors
 from paceline_cli.flags import vllm
 from paceline_cli.flags.keys import gateway_settings, listed_keys_option
 from paceline_cli.flags.services import (
+    CHECK_MODEL,
+    CHECK_PAIR,
     DEFAULT_PORTS,
     ENGINE,
-    ENGINE_FILES,
     ENGINE_SHARED,
     GATEWAY,
     GATEWAY_PEERS,
@@ -32,12 +33,6 @@ from paceline_services.settings import ServerSettings
 from paceline_services.telemetry.logs import configure_logging, printable
 from paceline_services.telemetry.tracing import exporting_spans
 from paceline_verifier.settings import VerifierSettings
-
-# The flags of `check`. Each model's choose its files, and decide the size of its weights in memory.
-CHECK_MODEL = ENGINE.only(
-    *(flag.field for flag in ENGINE_FILES.flags), "device", "backend", "dtype", "quantization"
-)
-CHECK_PAIR = VERIFIER.only("translate_drafts")
 
 
 def server_settings(parameters: dict[str, Any]) -> ServerSettings:

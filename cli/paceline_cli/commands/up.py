@@ -13,9 +13,10 @@ from paceline_cli.flags import vllm
 from paceline_cli.flags.keys import gateway_settings, listed_keys_option
 from paceline_cli.flags.options import option
 from paceline_cli.flags.services import (
+    CHECK_MODEL,
+    CHECK_PAIR,
     DEFAULT_PORTS,
     ENGINE,
-    ENGINE_FILES,
     ENGINE_SHARED,
     GATEWAY,
     SERVER,
@@ -96,8 +97,8 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
         ranks = verifier.get("tensor_parallel_size", 1) * verifier.get("pipeline_parallel_size", 1)
         _divide_gpu(engine, draft_engine, ranks)
         proposer = [*ENGINE.arguments(draft_engine), "--", *drafts]
-        files = [*ENGINE_FILES.arguments(engine), *ENGINE_FILES.arguments(draft_engine, "draft_")]
-        check = [*files, *VERIFIER.only("translate_drafts").arguments(verifier), "--", target, *drafts]
+        models = [*CHECK_MODEL.arguments(engine), *CHECK_MODEL.arguments(draft_engine, "draft_")]
+        check = [*models, *CHECK_PAIR.arguments(verifier), "--", target, *drafts]
     elif unused := [flag.spelling("draft_") for flag in ENGINE.flags if flag.field in draft_engine]:
         raise click.UsageError(f"{unused[0]} is for the proposer, and there is none without --draft MODEL")
     return StackPlan(

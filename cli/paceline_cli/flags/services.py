@@ -178,8 +178,11 @@ ENGINE = FlagGroup(
     Flag("hf_overrides", json_object, "JSON|FILE", "Changes to the fields of the model's config.json."),
 )
 
-# The flags that matter where only a model's configuration and tokenizer are read.
-ENGINE_FILES = ENGINE.only("download_dir", "trust_remote_code", "revision", "tokenizer", "hf_overrides")
+# The flags that `check` takes for each model: they choose its files, and the size of its weights in memory.
+CHECK_MODEL = ENGINE.only(
+    *("download_dir", "trust_remote_code", "revision", "tokenizer", "hf_overrides"),
+    *("device", "backend", "dtype", "quantization"),
+)
 # The flags that a command with a target and drafts applies to the drafts too. The rest describe one model.
 ENGINE_SHARED = ENGINE.only("download_dir", "trust_remote_code", "load_format", "enforce_eager")
 
@@ -207,6 +210,8 @@ VERIFIER = FlagGroup(
     Flag("step_timeout", duration, "SECONDS", "After this a step has stalled: requests and health fail."),
     Flag("max_waiting_requests", click.IntRange(min=0), "N", "The queue's length, beyond --max-num-seqs."),
 )
+
+CHECK_PAIR = VERIFIER.only("translate_drafts")
 
 PROPOSER = FlagGroup(
     ProposerSettings,

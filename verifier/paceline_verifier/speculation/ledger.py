@@ -61,9 +61,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self.ended = Totals()
-        self.quotes: dict[
-            str, tuple[float, float]
-        ] = {}  # each draft model's latest step and delay, in seconds
+        # Each draft model's latest step and delay, in seconds.
+        self.quotes: dict[str, tuple[float, float]] = {}
         self._running: defaultdict[Hashable, Totals] = defaultdict(Totals)
         self._token_seconds = self._node_seconds = 0.0
 
