@@ -1,13 +1,18 @@
-"""A tokenizer's id-to-token map, and whether a draft's agrees with a target's."""
+"""A tokenizer's id-to-token map, and whether a draft's agrees with a target's or can be translated."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
+from typing import Any
 
 from paceline_engine.errors import ModelError
+
+MAX_VOCABULARY = 1 << 22
+MAX_TOKENIZER_BYTES = 64 << 20  # of a tokenizer.json, or of an id-to-token map, that is sent to a proposer
+SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece writes a space as this
 
 _SHOWN = 5
 
@@ -46,7 +51,8 @@ def compare(target_name: str, target: Vocabulary, draft_name: str, draft: Vocabu
     if differing:
         raise ModelError(
             f"the draft {draft_name} and the target {target_name} have different tokenizers: "
-            f"{_describe(differing)}. Choose a draft that shares the target's tokenizer"
+            f"{_describe(differing)}. Choose a draft that shares the target's tokenizer, "
+            "or pass --translate-drafts"
         )
     if renamed:
         return [
@@ -54,6 +60,43 @@ def compare(target_name: str, target: Vocabulary, draft_name: str, draft: Vocabu
             + _describe(renamed)
         ]
     return []
+
+
+def check_translatable(name: str, tokenizer: object) -> None:
+    """Raises ModelError if drafts cannot be translated to or from this transformers tokenizer."""
+    text = tokenizer_json(tokenizer)
+    is_byte_level(name, json.loads(text or "{}"))
+    if len(text.encode()) > MAX_TOKENIZER_BYTES:
+        raise ModelError(
+            f"cannot translate drafts: the tokenizer of {name} is over {MAX_TOKENIZER_BYTES >> 20} MiB"
+        )
+
+
+def tokenizer_json(tokenizer: object) -> str:
+    """A transformers tokenizer in the format of tokenizer.json; empty if it has no such form."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    return str(backend.to_str()) if backend else ""
+
+
+def is_byte_level(name: str, description: Mapping[str, Any]) -> bool:
+    """Of a tokenizer.json: True for byte-level BPE, False for SentencePiece. Others raise ModelError."""
+    parts = [each for key in ("normalizer", "pre_tokenizer") for each in components(description.get(key))]
+    if any(each["type"] == "ByteLevel" for each in parts):
+        return True
+    if any(SPACE_MARK in (each.get("replacement"), each.get("content")) for each in parts):
+        return False
+    raise ModelError(
+        f"cannot translate drafts: the tokenizer of {name} is not a byte-level BPE or SentencePiece "
+        "tokenizer that the tokenizers library runs"
+    )
+
+
+def components(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """A tokenizer.json's normalizer or pre-tokenizer, and those nested in it."""
+    if part:
+        yield part
+        for each in part.get("normalizers") or part.get("pretokenizers") or ():
+            yield from components(each)
 
 
 def _describe(differences: list[tuple[int, str, str]]) -> str:

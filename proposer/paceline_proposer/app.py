@@ -15,6 +15,7 @@ from paceline_proposer.drafter import Drafter
 from paceline_proposer.grpc_api import ProposerApi
 from paceline_proposer.metrics import DraftMetrics, ProposerMetrics
 from paceline_proposer.settings import ProposerSettings
+from paceline_proposer.translators import Translators
 from paceline_proposer.worker import Worker
 from paceline_services.serving.process import run_service, volunteer_for_oom_kill
 from paceline_services.serving.server import Server
@@ -27,8 +28,9 @@ class Proposer:
         self._lifecycle = server.lifecycle
         self._metrics = ProposerMetrics(server.registry)
         self.worker = Worker(server.lifecycle, settings.step_timeout)
+        self._translators = Translators(always=settings.translate_drafts)
         server.add_servicer(
-            ProposerApi(self.worker, server.lifecycle, self._metrics),
+            ProposerApi(self.worker, server.lifecycle, self._metrics, self._translators),
             draft_pb2_grpc.add_ProposerServiceServicer_to_server,
             draft_pb2.DESCRIPTOR.services_by_name["ProposerService"],
         )
@@ -38,6 +40,7 @@ class Proposer:
             for name in dict.fromkeys(self._settings.models):
                 engine = self._next_engine()
                 checkpoint, size = await asyncio.to_thread(_open, name, engine)
+                self._translators.draft_tokenizers[name] = checkpoint.tokenizer
                 grammars = await stack.enter_async_context(
                     running_grammars(checkpoint.tokenizer, size, quick_only=True)
                 )

@@ -10,7 +10,8 @@ from paceline_engine.drafting.calibration import CLASSES
 from paceline_engine.drafting.goals import AheadGoal, Goal
 from paceline_engine.drafting.growth import Limits
 from paceline_engine.drafting.rejection import DrawnGoal
-from paceline_engine.drafting.session import Options
+from paceline_engine.drafting.session import DraftSession, Options
+from paceline_engine.drafting.translation.session import TranslatedSession
 from paceline_engine.grammar.masks import Grammars
 from paceline_engine.sampling.processors import LogitsProcessors, Penalties
 from paceline_engine.sampling.sampler import Sampling
@@ -59,7 +60,7 @@ class Stream:
         _, scheduled = self._sessions.get(number, (None, None))
         if (
             scheduled
-            and scheduled.session.length == request.known_length
+            and scheduled.session.known_length == request.known_length
             and request.known_length + len(request.tokens)
         ):
             tokens = list(request.tokens)
@@ -73,7 +74,7 @@ class Stream:
         drafter = self._terms.drafters.get(request.open.draft)
         if not drafter:
             raise ValueError("the draft is not on offer")
-        session = drafter.new_session(_options(request, drafter.grammars), self._terms.vocabulary_size)
+        session = self._new_session(drafter, request)
         scheduled = ScheduledSession(
             session, self, partial(self._deliver, number), partial(self._declined, number)
         )
@@ -84,6 +85,17 @@ class Stream:
                 "draft", request.open.request_id, request.open.traceparent
             )
             record.fields |= {"model": drafter.name, "trees": 0}
+
+    def _new_session(self, drafter: Drafter, request: pb.TreeRequest) -> DraftSession:
+        given, size = request.open, self._terms.vocabulary_size
+        if not (translator := self._terms.translators.get(drafter.name)):
+            return drafter.new_session(_options(request, drafter.grammars), size)
+        # A grammar describes bytes, so it holds for the draft too, unless it names the target's token ids.
+        options = _options(request, None if "<[" in given.grammar else drafter.grammars)
+        prompt = request.tokens[: given.prompt_length]
+        return TranslatedSession(
+            drafter.runner, drafter.allocator, options, size, translator, prompt, given.end_tokens
+        )
 
     def _close(self, number: int) -> None:
         if number in self._sessions:
@@ -108,7 +120,7 @@ class Stream:
             pb.TreeReply(
                 session=number,
                 outcome=pb.TREE_OUTCOME_OK,
-                prefix_length=session.length,
+                prefix_length=session.known_length,
                 prefix_hash=scheduled.prefix_hash,
                 tree=pb.DraftTree(tokens=tree.tokens, parents=tree.parents, probabilities=tree.probabilities),
                 ahead=not session.goal.awaited,

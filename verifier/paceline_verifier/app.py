@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
@@ -16,6 +16,7 @@ from paceline_engine.loading.loader import follow_steps, load_runner
 from paceline_engine.parallel.config import SINGLE_RANK, ParallelConfig
 from paceline_engine.parallel.group import Group
 from paceline_engine.runner import Runner
+from paceline_engine.vocabulary import tokenizer_json
 from paceline_services.errors import RequestError
 from paceline_services.network.discovery import follow_addresses, resolve_host
 from paceline_services.network.placement import own_placement
@@ -104,7 +105,15 @@ class Verifier:
     ) -> Loaded:
         settings, metrics, size = self._settings, self._metrics, runner.vocabulary_size
         placement = own_placement(runner.backend.threads, runner.backend.gpu, usable_cores())
-        target = Target(settings.model, checkpoint.vocabulary, size, placement, settings.drafts)
+        target = Target(
+            settings.model,
+            checkpoint.vocabulary,
+            size,
+            placement,
+            settings.drafts,
+            settings.translate_drafts,
+            cache(partial(tokenizer_json, checkpoint.tokenizer)),
+        )
         proposers = Proposers(target, settings.max_draft_wait, metrics, self._credentials)
         providers = local_providers(settings) + ([remote_provider(proposers)] if settings.proposers else [])
         speculator = Speculator(providers, cost, size, settings, metrics)

@@ -1,7 +1,7 @@
 """A draft model's growing tree, and which of its leaves to grow next. Needs no model and no pages."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from paceline_engine.drafting.calibration import node_class
@@ -100,18 +100,22 @@ def _ranked_children(parent: Ranked, limits: Limits) -> Iterator[Ranked]:
 def gains(root: Node, limits: Limits) -> list[tuple[float, Node]]:
     """The leaves whose best child would probably enter the tree, each with the value that would add."""
     best = best_nodes(root, limits)
-    # A new node must be worth an extra row, or more than the worst node, which it would displace.
-    displaced = min(limits.least_value(len(best)), best[-1].value) if best else 0.0
+    displaced = displaced_value(best, limits)
     return [
         (gain, ranked.node)
         for ranked in best
         if ranked.node.children is None
         and ranked.depth < limits.max_depth
-        and (gain := _expected_excess(ranked.value, displaced)) > 0
+        and (gain := expected_excess(ranked.value, displaced)) > 0
     ]
 
 
-def _expected_excess(value: float, bar: float) -> float:
+def displaced_value(best: Sequence[Ranked], limits: Limits) -> float:
+    """A new node must be worth an extra row, or more than the worst node, which it would displace."""
+    return min(limits.least_value(len(best)), best[-1].value) if best else 0.0
+
+
+def expected_excess(value: float, bar: float) -> float:
     """By how much a leaf's best child is expected to exceed the value `bar`."""
     return sum(max(0.0, value * chance - bar) for chance in _TYPICAL_CHANCES) / len(_TYPICAL_CHANCES)
 
@@ -145,11 +149,24 @@ def likely_outcomes(root: Node, verifying: Tree, limits: Limits) -> list[tuple[f
 
 def leaves_to_grow_ahead(root: Node, verifying: Tree, limits: Limits, width: int) -> list[Node]:
     """The leaves that add the most to the next round's tree, weighed by the chance of their outcome."""
-    candidates = []
-    for chance, outcome in likely_outcomes(root, verifying, limits):
-        below = [(1.0, outcome)] if outcome.children is None else gains(outcome, limits)
-        candidates += [(chance * gain, node) for gain, node in below if chance * gain >= _LEAST_VALUE_AHEAD]
+
+    def below(outcome: Node) -> list[tuple[float, Node]]:
+        return [(1.0, outcome)] if outcome.children is None else gains(outcome, limits)
+
+    candidates = gains_ahead(root, verifying, limits, below)
     return [node for _, node in heapq.nlargest(width, candidates, key=lambda entry: entry[0])]
+
+
+def gains_ahead(
+    root: Node, verifying: Tree, limits: Limits, below: Callable[[Node], list[tuple[float, Node]]]
+) -> list[tuple[float, Node]]:
+    """The gains `below` each likely outcome, times its chance."""
+    return [
+        (chance * gain, node)
+        for chance, outcome in likely_outcomes(root, verifying, limits)
+        for gain, node in below(outcome)
+        if chance * gain >= _LEAST_VALUE_AHEAD
+    ]
 
 
 def breadth_first(root: Node) -> list[Node]:

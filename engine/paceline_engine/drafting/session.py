@@ -52,6 +52,11 @@ class DraftSession:
         self._growing: list[Node] = []  # the nodes of the planned step
 
     @property
+    def known_length(self) -> int:
+        """How many tokens `advance` has been given."""
+        return self.length
+
+    @property
     def backlog(self) -> int:
         """The tokens of the window that have yet to be run."""
         return len(self._window) - self.table.cached
@@ -101,11 +106,12 @@ class DraftSession:
             rows - len(trunk), self.table.reach - self.slots_needed, self.table.most_nodes - len(self._run)
         )
         deepest = self._runner.max_model_len - len(self._window)
-        leaves = [] if trunk else self.goal.leaves(self._root, width)
+        leaves, tip = self._leaves(trunk, width)
         leaves = [leaf for leaf in leaves if leaf.depth <= deepest][:room]
         if not (trunk or leaves):
             return None
-        tip = leaves[0] if leaves else self._root
+        if tip not in leaves:
+            tip = leaves[0] if leaves else self._root
         # One short of `width`: the last free row already costs a little, and a lookahead is mostly wrong.
         spare = min(min(room, width - 1 - len(trunk)) - len(leaves), deepest - tip.depth)
         self._growing = leaves + self._ngram_lookahead(tip, spare)
@@ -131,14 +137,13 @@ class DraftSession:
         return None
 
     def absorb(self, span: Span, samples: Samples) -> None:
-        assert self.goal
         nodes = self._sampled(span)
         self.table.fill(self._window, span.trunk)
         for row, node in enumerate(nodes):
             if node is not self._root:
                 self._run.append(node)
             if node is self._root or node.join():
-                self.goal.branch(node, samples, row)
+                self._branch(node, samples, row)
 
     def proposal(self) -> tuple[Tree, list[Distribution]]:
         assert self.goal
@@ -148,6 +153,16 @@ class DraftSession:
         self._forget()
         if self._grammar:
             self._grammar.close()
+
+    def _leaves(self, trunk: Sequence[int], width: int) -> tuple[list[Node], Node]:
+        """The nodes to run after `trunk`, parents first, and the one that is likeliest to be continued."""
+        assert self.goal
+        leaves = [] if trunk else self.goal.leaves(self._root, width)
+        return leaves, leaves[0] if leaves else self._root
+
+    def _branch(self, node: Node, samples: Samples, row: int) -> None:
+        assert self.goal
+        self.goal.branch(node, samples, row)
 
     def _span(self, trunk: list[int], nodes: list[Node], outputs: int) -> Span:
         table, parents = self.table, growth.parent_indices(self._run + nodes)

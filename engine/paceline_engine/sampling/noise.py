@@ -30,8 +30,13 @@ def noise_stream(key: int, position: int) -> int:
 
 def gumbel(key: int, position: int, size: int) -> NDArray[np.float64]:
     """The noise for token ids 0 to size - 1, when sampling the token at `position`."""
+    return gumbel_of(key, position, np.arange(size, dtype=np.uint32))
+
+
+def gumbel_of(key: int, position: int, tokens: NDArray[np.uint32]) -> NDArray[np.float64]:
+    """The same for these token ids alone."""
     high, low = divmod(noise_stream(key, position), 2**32)
-    bits = _scramble(_scramble(np.arange(size, dtype=np.uint32) + np.uint32(low)) ^ np.uint32(high))
+    bits = _scramble(_scramble(tokens + np.uint32(low)) ^ np.uint32(high))
     # Strictly inside (0, 1). Floats are densest near 0, so that end gives the rare, large noise.
     uniform = np.minimum((bits >> 1 | 1).astype(np.float32).astype(np.float64) * 2.0**-31, 1 - 2.0**-24)
     noise: NDArray[np.float64] = -np.log(-np.log1p(-uniform))

@@ -56,6 +56,7 @@ class DraftRequest(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """The first message."""
@@ -68,18 +69,23 @@ class DraftRequest(_message.Message):
     def work(self) -> Global___Work:
         """Requests for drafts."""
 
+    @_builtins.property
+    def tokenizer(self) -> Global___TokenizerChunk:
+        """A part of the answer to TokenizerWanted."""
+
     def __init__(
         self,
         *,
         hello: Global___Hello | None = ...,
         vocabulary: Global___VocabularyChunk | None = ...,
         work: Global___Work | None = ...,
+        tokenizer: Global___TokenizerChunk | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "kind", b"kind", "vocabulary", b"vocabulary", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "kind", b"kind", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "kind", b"kind", "vocabulary", b"vocabulary", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "kind", b"kind", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "vocabulary", "work"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "vocabulary", "work", "tokenizer"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -94,6 +100,7 @@ class DraftResponse(_message.Message):
     OFFER_FIELD_NUMBER: _builtins.int
     AGREEMENT_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
+    TOKENIZER_WANTED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def offer(self) -> Global___Offer:
         """The first message."""
@@ -106,18 +113,23 @@ class DraftResponse(_message.Message):
     def results(self) -> Global___Results:
         """Drafts. Also sent without any, about once a second, to report load."""
 
+    @_builtins.property
+    def tokenizer_wanted(self) -> Global___TokenizerWanted:
+        """Sent only to a verifier whose Hello has `sends_tokenizer`."""
+
     def __init__(
         self,
         *,
         offer: Global___Offer | None = ...,
         agreement: Global___Agreement | None = ...,
         results: Global___Results | None = ...,
+        tokenizer_wanted: Global___TokenizerWanted | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agreement", b"agreement", "kind", b"kind", "offer", b"offer", "results", b"results"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agreement", b"agreement", "kind", b"kind", "offer", b"offer", "results", b"results", "tokenizer_wanted", b"tokenizer_wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agreement", b"agreement", "kind", b"kind", "offer", b"offer", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agreement", b"agreement", "kind", b"kind", "offer", b"offer", "results", b"results", "tokenizer_wanted", b"tokenizer_wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["offer", "agreement", "results"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["offer", "agreement", "results", "tokenizer_wanted"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -134,6 +146,8 @@ class Hello(_message.Message):
     VOCABULARY_DIGEST_FIELD_NUMBER: _builtins.int
     VOCABULARY_SIZE_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    TRANSLATE_DRAFTS_FIELD_NUMBER: _builtins.int
+    SENDS_TOKENIZER_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """Changes only when a peer of the previous version could not work with this one."""
     target: _builtins.str
@@ -142,6 +156,10 @@ class Hello(_message.Message):
     """SHA-256 of the target tokenizer's id-to-token map."""
     vocabulary_size: _builtins.int
     """Draft tokens must be below this."""
+    translate_drafts: _builtins.bool
+    """Asks for drafts with another tokenizer too, translated."""
+    sends_tokenizer: _builtins.bool
+    """Whether the verifier answers TokenizerWanted. Older verifiers do not."""
     @_builtins.property
     def drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The drafts that the verifier wants. Empty means all."""
@@ -154,10 +172,12 @@ class Hello(_message.Message):
         vocabulary_digest: _builtins.bytes = ...,
         vocabulary_size: _builtins.int = ...,
         drafts: _abc.Iterable[_builtins.str] | None = ...,
+        translate_drafts: _builtins.bool = ...,
+        sends_tokenizer: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "protocol_version", b"protocol_version", "target", b"target", "vocabulary_digest", b"vocabulary_digest", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "protocol_version", b"protocol_version", "sends_tokenizer", b"sends_tokenizer", "target", b"target", "translate_drafts", b"translate_drafts", "vocabulary_digest", b"vocabulary_digest", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -306,6 +326,49 @@ class VocabularyChunk(_message.Message):
 Global___VocabularyChunk: _TypeAlias = VocabularyChunk  # noqa: Y015
 
 @_typing.final
+class TokenizerWanted(_message.Message):
+    """Asks for the target's tokenizer, to translate a draft that has another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenizerWanted: _TypeAlias = TokenizerWanted  # noqa: Y015
+
+@_typing.final
+class TokenizerChunk(_message.Message):
+    """Consecutive bytes of the target's tokenizer.json, at most 64 MiB in all. None, if it has no such form."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """Those that follow the ones already sent."""
+    last: _builtins.bool
+    """True on the final chunk."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "last", b"last"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenizerChunk: _TypeAlias = TokenizerChunk  # noqa: Y015
+
+@_typing.final
 class Agreement(_message.Message):
     """The drafts that fit the target."""
 
@@ -314,6 +377,7 @@ class Agreement(_message.Message):
     DRAFTS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    TRANSLATED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Their names. Never empty."""
@@ -326,16 +390,23 @@ class Agreement(_message.Message):
     def load(self) -> Global___Load:
         """What the proposer reports with every Results, to start from."""
 
+    @_builtins.property
+    def translated(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of `drafts` that are translated. They take no `branching`, and their costs are for as many steps
+        as one of the target's tokens takes.
+        """
+
     def __init__(
         self,
         *,
         drafts: _abc.Iterable[_builtins.str] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         load: Global___Load | None = ...,
+        translated: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "load", b"load", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "load", b"load", "translated", b"translated", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

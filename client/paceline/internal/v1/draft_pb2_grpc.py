@@ -50,8 +50,9 @@ class ProposerServiceServicer:
         """One stream carries all the work between a verifier and a proposer.
 
         It opens with the handshake: Hello, Offer, the target's vocabulary if any offered digest differs from
-        its own, then Agreement. If no draft fits the target, the call ends with FAILED_PRECONDITION and the
-        reason. After the handshake, Work flows one way and Results the other. Sessions end with the stream.
+        its own, TokenizerWanted and the target's tokenizer if a draft is to be translated, then Agreement. If no
+        draft fits the target, the call ends with FAILED_PRECONDITION and the reason. After the handshake, Work
+        flows one way and Results the other, always in the target's token ids. Sessions end with the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

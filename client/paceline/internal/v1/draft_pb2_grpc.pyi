@@ -37,8 +37,9 @@ class ProposerServiceStub:
     """One stream carries all the work between a verifier and a proposer.
 
     It opens with the handshake: Hello, Offer, the target's vocabulary if any offered digest differs from
-    its own, then Agreement. If no draft fits the target, the call ends with FAILED_PRECONDITION and the
-    reason. After the handshake, Work flows one way and Results the other. Sessions end with the stream.
+    its own, TokenizerWanted and the target's tokenizer if a draft is to be translated, then Agreement. If no
+    draft fits the target, the call ends with FAILED_PRECONDITION and the reason. After the handshake, Work
+    flows one way and Results the other, always in the target's token ids. Sessions end with the stream.
     """
 
 @_typing.type_check_only
@@ -50,8 +51,9 @@ class ProposerServiceAsyncStub(ProposerServiceStub):
     """One stream carries all the work between a verifier and a proposer.
 
     It opens with the handshake: Hello, Offer, the target's vocabulary if any offered digest differs from
-    its own, then Agreement. If no draft fits the target, the call ends with FAILED_PRECONDITION and the
-    reason. After the handshake, Work flows one way and Results the other. Sessions end with the stream.
+    its own, TokenizerWanted and the target's tokenizer if a draft is to be translated, then Agreement. If no
+    draft fits the target, the call ends with FAILED_PRECONDITION and the reason. After the handshake, Work
+    flows one way and Results the other, always in the target's token ids. Sessions end with the stream.
     """
 
 class ProposerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -66,8 +68,9 @@ class ProposerServiceServicer(metaclass=_abc_1.ABCMeta):
         """One stream carries all the work between a verifier and a proposer.
 
         It opens with the handshake: Hello, Offer, the target's vocabulary if any offered digest differs from
-        its own, then Agreement. If no draft fits the target, the call ends with FAILED_PRECONDITION and the
-        reason. After the handshake, Work flows one way and Results the other. Sessions end with the stream.
+        its own, TokenizerWanted and the target's tokenizer if a draft is to be translated, then Agreement. If no
+        draft fits the target, the call ends with FAILED_PRECONDITION and the reason. After the handshake, Work
+        flows one way and Results the other, always in the target's token ids. Sessions end with the stream.
         """
 
 def add_ProposerServiceServicer_to_server(servicer: ProposerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,5 +1,7 @@
 """The verifier's side of the handshake."""
 
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -12,6 +14,7 @@ from paceline_services.protocol.drafts import PROTOCOL_VERSION
 Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.DraftRequest, pb.DraftResponse]"
 
 _CHUNK_TOKENS = 16384
+_CHUNK_BYTES = 1 << 20
 
 
 class Refused(Exception):
@@ -25,6 +28,8 @@ class Target:
     vocabulary_size: int
     placement: pb.Placement
     wanted_drafts: tuple[str, ...]
+    translate_drafts: bool = False
+    tokenizer_json: Callable[[], str] | None = None  # called only if a proposer asks, as it takes a while
 
 
 async def shake_hands(call: Call, target: Target) -> tuple[pb.Offer, pb.Agreement]:
@@ -35,6 +40,8 @@ async def shake_hands(call: Call, target: Target) -> tuple[pb.Offer, pb.Agreemen
         vocabulary_digest=vocabulary.digest,
         vocabulary_size=target.vocabulary_size,
         drafts=target.wanted_drafts,
+        translate_drafts=target.translate_drafts,
+        sends_tokenizer=target.tokenizer_json is not None,
     )
     await call.write(pb.DraftRequest(hello=hello))
     offer = (await _read(call, "offer")).offer
@@ -51,11 +58,20 @@ async def shake_hands(call: Call, target: Target) -> tuple[pb.Offer, pb.Agreemen
                 last=end >= len(vocabulary.tokens),
             )
             await call.write(pb.DraftRequest(vocabulary=chunk))
-    return offer, (await _read(call, "agreement")).agreement
+    message = await _read(call, "agreement", "tokenizer_wanted")
+    if message.HasField("tokenizer_wanted"):
+        data = (await asyncio.to_thread(target.tokenizer_json)).encode() if target.tokenizer_json else b""
+        for start in range(0, len(data) or 1, _CHUNK_BYTES):
+            part = pb.TokenizerChunk(
+                data=data[start : start + _CHUNK_BYTES], last=start + _CHUNK_BYTES >= len(data)
+            )
+            await call.write(pb.DraftRequest(tokenizer=part))
+        message = await _read(call, "agreement")
+    return offer, message.agreement
 
 
-async def _read(call: Call, kind: str) -> pb.DraftResponse:
+async def _read(call: Call, kind: str, *others: str) -> pb.DraftResponse:
     message = await call.read()
-    if not isinstance(message, pb.DraftResponse) or message.WhichOneof("kind") != kind:
+    if not isinstance(message, pb.DraftResponse) or message.WhichOneof("kind") not in (kind, *others):
         raise Refused(f"the proposer sent no {kind} in the handshake")
     return message

@@ -41,6 +41,7 @@ class ProposerLink:
         self.status = public.ProposerStatus(address=address, state=public.PROPOSER_STATE_CONNECTING)
         self.costs: dict[str, StepCost] = {}  # of the drafts that can be used now
         self.context_lengths: dict[str, int] = {}
+        self.translated: frozenset[str] = frozenset()  # the drafts that have another tokenizer
         self.competes = False  # for this verifier's cores
         self.heard = False  # whether a handshake has ever ended, either way
         self.health = LinkHealth(time.monotonic())
@@ -145,6 +146,7 @@ class ProposerLink:
         self.metrics.handshakes.labels("accepted").inc()
         self.competes = compete(self.target.placement, offer.placement)
         self.context_lengths = {draft.name: draft.context_length for draft in offer.drafts}
+        self.translated = frozenset(agreement.translated)
         self.heard, self.health = True, LinkHealth(time.monotonic())
         self._note_load(agreement.load, drafts)
         self.status = public.ProposerStatus(
@@ -153,7 +155,8 @@ class ProposerLink:
             drafts=drafts,
             detail="\n".join(agreement.warnings),
         )
-        log.info("proposer %s drafts with %s", self.address, ", ".join(drafts))
+        names = (f"{name} (translated)" if name in self.translated else name for name in drafts)
+        log.info("proposer %s drafts with %s", self.address, ", ".join(names))
         for warning in agreement.warnings:
             log.warning("proposer %s: %s", self.address, warning)
 

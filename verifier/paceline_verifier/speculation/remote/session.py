@@ -101,6 +101,8 @@ class Session:
             opening = self._opening
             known, prefix_hash = len(self._sequence.request.prompt), opening.prompt_hash
             request.open.CopyFrom(_options(self._draft, self._sequence.request))
+            if self._sequence.request.rejection and self._draft in self.link.translated:
+                request.open.temperature = 0  # the target shares no noise, so the likeliest guess is the best
         tokens = self._sequence.tokens[known:]
         request.tokens.extend(tokens)
         self._sent = known + len(tokens)

@@ -25,7 +25,6 @@ class RemoteDraft(ModelSource):
         super().__init__(name, sequence, calibration)
         self._proposers = proposers
         self._opening = opening
-        self._session_type = DrawnSession if sequence.request.rejection else Session
         self._session: Session | None = None
 
     def propose(self) -> Guess:
@@ -50,7 +49,7 @@ class RemoteDraft(ModelSource):
             cost=link.costs[self.name],
             overhead=link.health.overhead,
             competes=link.competes,
-            works_ahead=self._session_type.works_ahead,
+            works_ahead=self._session_type(link).works_ahead,
             backlog=backlog,
             context=link.window(self.name, length - skipped),
             has_tree_ahead=bool(session and session.drafted_ahead and session.tree),
@@ -74,6 +73,11 @@ class RemoteDraft(ModelSource):
         if self._session:
             self._session.end()
 
+    def _session_type(self, link: ProposerLink) -> type[Session]:
+        """A translated tree has no exact distribution, so rejection sampling treats it like a lookup's."""
+        drawn = self.sequence.request.rejection and self.name not in link.translated
+        return DrawnSession if drawn else Session
+
     def _live_session(self) -> Session | None:
         """A session stays on its replica for as long as that answers in time."""
         if session := self._session:
@@ -87,7 +91,7 @@ class RemoteDraft(ModelSource):
         # Chosen again, because the batch's earlier sessions have changed the loads.
         link = self._proposers.choose(self.name) or order.candidate.quote.host
         assert isinstance(link, ProposerLink)
-        self._session = self._session_type(link, self.name, self.sequence, self._opening)
+        self._session = self._session_type(link)(link, self.name, self.sequence, self._opening)
         return self._session
 
 
