@@ -15,6 +15,14 @@ from paceline_cli.client.timing import Timing, summarize, time_request
 from paceline_cli.commands.up import DEFAULT_DRAFT, DEFAULT_TARGET
 
 _SECOND_DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_THE_DRAFT = "the draft"  # in a mode's options, stands for --draft
+
+
+@dataclass(frozen=True)
+class Pair:
+    target: str = DEFAULT_TARGET
+    draft: str = DEFAULT_DRAFT
+    flags: tuple[str, ...] = ()  # of every verifier
 
 
 @dataclass(frozen=True)
@@ -22,12 +30,15 @@ class Mode:
     flags: tuple[str, ...] = ()  # a mode with flags has a verifier of its own
     options: dict[str, Any] = field(default_factory=dict)  # of the request
 
+    def options_for(self, draft: str) -> dict[str, Any]:
+        return self.options | ({"drafts": [draft]} if self.options.get("drafts") == [_THE_DRAFT] else {})
+
 
 MODES = {
     "off": Mode(options={"enabled": False}),
     "greedy": Mode(),
     "sampled": Mode(options={"temperature": 0.7}),
-    "no-lookup": Mode(options={"drafts": [DEFAULT_DRAFT]}),
+    "no-lookup": Mode(options={"drafts": [_THE_DRAFT]}),
     "lookup-only": Mode(options={"drafts": ["lookup"]}),
     "chains": Mode(("--speculative-width=1",)),
     "fixed-chain": Mode(
@@ -44,18 +55,18 @@ MODES = {
 
 
 async def measure(
-    prompts: dict[str, list[str]], names: list[str], max_tokens: int
+    prompts: dict[str, list[str]], names: list[str], max_tokens: int, pair: Pair
 ) -> dict[str, dict[str, list[Timing]]]:
     served = {name: name if MODES[name].flags else "default" for name in names}
     timings: dict[str, dict[str, list[Timing]]] = defaultdict(lambda: defaultdict(list))
     async with services() as fleet:
         # With no prefix cache, the draft reads each prompt anew in every mode, at the decoding's expense.
-        drafts = [DEFAULT_DRAFT, *([_SECOND_DRAFT] if "two-drafts" in names else [])]
+        drafts = [pair.draft, *([_SECOND_DRAFT] if "two-drafts" in names else [])]
         proposer = fleet.start("proposer", *drafts, "--no-enable-prefix-caching")
         flags = {model: MODES[name].flags for name, model in served.items()}
         stub = await fleet.gateway(
             [
-                fleet.verifier(model, DEFAULT_TARGET, [proposer], f"--draft={DEFAULT_DRAFT}", *own)
+                fleet.verifier(model, pair.target, [proposer], f"--draft={pair.draft}", *pair.flags, *own)
                 for model, own in flags.items()
             ]
         )
@@ -64,7 +75,7 @@ async def measure(
             shift = turn % len(names)
             for name in names[shift:] + names[:shift]:
                 request = workloads.request(
-                    served[name], prompt, max_tokens=max_tokens, **MODES[name].options
+                    served[name], prompt, max_tokens=max_tokens, **MODES[name].options_for(pair.draft)
                 )
                 timings[task][name].append(await time_request(stub, request))
             latest = {name: each[-1] for name, each in timings[task].items()}
@@ -89,9 +100,23 @@ async def measure(
 @click.option(
     "--mode", "modes", type=click.Choice(list(MODES)[1:]), multiple=True, default=["greedy", "sampled"]
 )
-def main(workload: workloads.Workload, modes: tuple[str, ...]) -> None:
+@click.option("--target", default=DEFAULT_TARGET, show_default=True)
+@click.option("--draft", default=DEFAULT_DRAFT, show_default=True)
+@click.option(
+    "--verifier-flag",
+    "flags",
+    multiple=True,
+    help="For every verifier, as in --verifier-flag=--translate-drafts.",
+)
+def main(
+    workload: workloads.Workload, modes: tuple[str, ...], target: str, draft: str, flags: tuple[str, ...]
+) -> None:
     prompts, max_tokens = workload.prompts, workload.max_tokens
-    timings = asyncio.run(measure(prompts | {"editing": workloads.EDITS}, ["off", *modes], max_tokens))
+    timings = asyncio.run(
+        measure(
+            prompts | {"editing": workloads.EDITS}, ["off", *modes], max_tokens, Pair(target, draft, flags)
+        )
+    )
 
     def speed_up(task: str, mode: str) -> float:
         on, off = (summarize(timings[task][name]).decode_tokens_per_second or 0 for name in (mode, "off"))

@@ -15,7 +15,7 @@ _TARGETS_KEPT = 4
 
 
 class Translators:
-    """A tokenizer takes about a second to read, so it is read when first needed, and verifiers share it."""
+    """A tokenizer can take seconds to read, so it is read when first needed, and verifiers share it."""
 
     def __init__(self, *, always: bool = False) -> None:
         self.always = always  # whether to translate for verifiers that do not ask for it

@@ -70,8 +70,8 @@ class ByteTokenizer:
     def encode_after(self, before: bytes, text: bytes) -> list[int] | None:
         """The tokens of `text` amid a longer text, or None if one token would span `before` and `text`."""
         whole, tokens = before + text, None
-        if whole[-1:].isspace():
-            # Many tokenizers split white space otherwise at a text's end, and a word is likelier to follow.
+        if whole.endswith((b"\n", b"\t")):
+            # Many tokenizers split a run of these otherwise at a text's end, and a word is likelier to follow.
             tokens = self.encode(whole + b"a")
             tokens = tokens[:-1] if self.size(tokens[-1]) == 1 else None
         tokens = tokens or self.encode(whole)

@@ -18,8 +18,10 @@ _NOT_CANONICAL = 0.05
 # The draft's later choices count if they are this likely. Noise can promote an unlikely one.
 _LEAST_GREEDY, _LEAST_SAMPLED = 0.03, 0.01
 _CHILDREN_KEPT = 4
-# At the greatest depth, another step can only correct how the last token ends.
-_LAST_TOKEN_GAIN = 0.25
+# The chance that another step changes a leaf's last token: at least, and if it may go on, as "." to ".\n".
+_LEAST_UNFINISHED, _GOES_ON = 0.05, 0.4
+# A draft of this many steps a token spells out words, whose starts may be a few more tokens than the whole.
+_SPELLING_STEPS, _EXTRA_TOKENS = 1.5, 4
 
 
 @dataclass(eq=False)
@@ -102,18 +104,32 @@ class Projection:
         """Like `growth.gains` for the tree under `top`, but the leaves are the draft's."""
         best = growth.best_nodes(top, self._limits)
         displaced = growth.displaced_value(best, self._limits)
-        found = []
+        found, steps = [], self._translator.steps_per_token
         for ranked in (growth.Ranked(-1.0, 0, top), *best):
             node = ranked.node
             assert isinstance(node, TargetNode)
-            worth = _LAST_TOKEN_GAIN if ranked.depth == self._limits.max_depth else 1.0
-            for leaf, mass in node.leaves.items():
-                value = ranked.value * min(1.0, mass / node.mass) if node.mass > 0 else 0.0
-                # A full tree's worst node is not displaced by a correction of itself.
-                bar = min(displaced, self._limits.least_value(len(best) - 1)) if worth < 1 else displaced
-                if (gain := worth * growth.expected_excess(value, bar)) > 0:
+            deepest = ranked.depth == self._limits.max_depth
+            leaves = self._leaves_in_word(node) if deepest and steps >= _SPELLING_STEPS else node.leaves
+            if not leaves or node.mass <= 0:
+                continue
+            unfinished = _GOES_ON if ranked.depth and self._translator.may_go_on(node.token) else 0.0
+            for leaf, mass in leaves.items():
+                value = ranked.value * min(1.0, mass / node.mass)
+                if deepest:  # a step can only correct the last token
+                    gain = value * max(unfinished, 1 - 1 / steps, _LEAST_UNFINISHED)
+                else:
+                    gain = value * unfinished + growth.expected_excess(value, displaced)
+                if gain > 0:
                     found.append((gain, leaf))
         return found
+
+    def _leaves_in_word(self, node: TargetNode, depth: int = _EXTRA_TOKENS) -> dict[Node, float]:
+        """The node's leaves, and those below it whose text has not come to a space since."""
+        leaves = dict(node.leaves)
+        for token, child in node.below.items():
+            if depth and not self._translator.target_piece(token)[:1].isspace():
+                leaves |= self._leaves_in_word(child, depth - 1)
+        return leaves
 
     def _add(self, node: Node, data: bytes, mass: float) -> None:
         tokens, canonical = self._translator.guess(self._before, data)

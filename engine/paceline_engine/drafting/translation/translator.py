@@ -38,6 +38,7 @@ class Translator:
         self._for_draft = _respelled(target, draft, _FOR_THE_DRAFT)
         self._for_target = _respelled(draft, target, _FOR_THE_TARGET)
         self._draft_tokens = self._target_tokens = 16.0  # read lately; a weak prior of one for one
+        self.may_go_on = lru_cache(_GUESSES_CACHED)(self._may_go_on)
         self.guess = lru_cache(_GUESSES_CACHED)(self._guess)
 
     @property
@@ -65,6 +66,11 @@ class Translator:
         """The draft's one token for this one, if it has one."""
         tokens = self.draft.encode(self.for_draft(target_token))
         return tokens[0] if len(tokens) == 1 and tokens[0] != UNSPELLED else None
+
+    def _may_go_on(self, target_token: int) -> bool:
+        """Whether the target joins a line break or a digit to this token where the draft does not."""
+        longer = (self.target_piece(target_token) + more for more in (b"\n", b"0"))
+        return any(len(self.target.encode(text)) == 1 < len(self.draft.encode(text)) for text in longer)
 
     def _guess(self, before: bytes, text: bytes) -> tuple[tuple[int, ...], bool]:
         """The target's tokens for `text`, and whether its tokenizer would end a token after `before`."""

@@ -1,0 +1,77 @@
+"""A draft with another tokenizer and its sessions, without a socket."""
+
+import random
+from unittest.mock import patch
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from paceline.internal.v1 import draft_pb2 as pb
+from paceline_engine.drafting.translation.byte_tokenizer import ByteTokenizer
+from paceline_engine.drafting.translation.translator import Translator
+from paceline_proposer.handshake import Terms
+from paceline_proposer.metrics import ProposerMetrics
+from paceline_proposer.stream import Stream
+from paceline_verifier.speculation.remote.validation import read_tree
+from tests.engine.drafting.translation.test_translation import bytes_of, random_text
+from tests.proposer.test_drafter import ask, drafter_of, work
+from tests.trained_tokenizers import TEXT, ids_of, trained
+
+SIZE = len(trained("llama3"))
+CHAIN = {"max_depth": 2, "max_nodes": 2, "max_children": 1}
+
+
+def connect(drafter):
+    translators = {"draft": Translator(bytes_of("llama3"), bytes_of("gpt2"))}
+    terms = Terms("target", SIZE, {"draft": drafter}, [], translators)
+    return Stream(terms, ProposerMetrics(CollectorRegistry()))
+
+
+async def test_a_session_that_grew_in_rounds_guesses_what_a_fresh_one_does(tiny):
+    drafter, rng = drafter_of(tiny(tokenizer=trained("gpt2"))), random.Random(0)
+    stream, tokens, known = connect(drafter), ids_of("llama3", random_text(rng, parts=10)), 0
+    while (length := known + rng.randint(1, 5)) < len(tokens):
+        ask(stream, 1, tokens[known:length], known, limits=CHAIN)
+        ask(stream, 2, tokens[:length], limits=CHAIN)
+        await work(drafter)
+        old, fresh = (read_tree(stream.outbox.pop(number).tree, SIZE, 2) for number in (1, 2))
+        assert old.tokens[0] == fresh.tokens[0]
+        known = length
+    stream.close()
+    assert drafter.allocator.usage == 0
+
+
+async def test_a_round_takes_no_more_work_in_a_long_context(tiny):
+    drafter = drafter_of(tiny(tokenizer=trained("gpt2"), max_position_embeddings=2048))
+    stream, tokens = connect(drafter), ids_of("llama3", " " + TEXT * 14)
+    known = len(tokens) - 40
+    assert known > 700
+    ask(stream, 1, tokens[:known], options={"prompt_length": known}, limits=CHAIN)
+    await work(drafter)
+    with (
+        patch.object(ByteTokenizer, "encode", autospec=True, side_effect=ByteTokenizer.encode) as encode,
+        patch.object(drafter.runner, "step", wraps=drafter.runner.step) as step,
+    ):
+        for start in range(known, len(tokens), 2):
+            ask(stream, 1, tokens[start : start + 2], start, limits=CHAIN)
+            await work(drafter)
+            assert stream.outbox.pop(1).tree.tokens
+    assert max(len(call.args[1]) for call in encode.call_args_list) < 100
+    assert max(len(call.args[0][0].tokens) for call in step.call_args_list) < 24
+
+
+@pytest.mark.parametrize(
+    "tokens", [[SIZE + 5], [trained("llama3").convert_tokens_to_ids("<|begin_of_text|>")]]
+)
+async def test_a_context_that_spells_nothing_gets_a_tree(tiny, tokens):
+    drafter = drafter_of(tiny(tokenizer=trained("gpt2")))
+    ask(stream := connect(drafter), 1, tokens)
+    await work(drafter)
+    assert read_tree(stream.outbox[1].tree, SIZE, 12)
+
+
+async def test_a_request_for_draws_is_declined(tiny):
+    drafter = drafter_of(tiny(tokenizer=trained("gpt2")))
+    ask(stream := connect(drafter), 1, [5, 6], limits={"branching": [2, 1]})
+    assert stream.outbox[1].outcome == pb.TREE_OUTCOME_DECLINED
+    assert not drafter.sessions
