@@ -9,12 +9,15 @@ from prometheus_client import CollectorRegistry
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.drafting.translation.byte_tokenizer import ByteTokenizer
 from paceline_engine.drafting.translation.translator import Translator
+from paceline_engine.tree import MAX_TREE_NODES, Tree
 from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import ProposerMetrics
 from paceline_proposer.stream import Stream
 from paceline_verifier.speculation.remote.validation import read_tree
 from tests.engine.drafting.translation.test_translation import bytes_of, random_text
+from tests.hybrids import HYBRIDS
 from tests.proposer.test_drafter import ask, drafter_of, work
+from tests.tiny import save_tiny
 from tests.trained_tokenizers import TEXT, ids_of, trained
 
 SIZE = len(trained("llama3"))
@@ -44,7 +47,7 @@ async def test_a_session_that_grew_in_rounds_guesses_what_a_fresh_one_does(tiny)
 async def test_a_round_takes_no_more_work_in_a_long_context(tiny):
     drafter = drafter_of(tiny(tokenizer=trained("gpt2"), max_position_embeddings=2048))
     stream, tokens = connect(drafter), ids_of("llama3", " " + TEXT * 14)
-    known = len(tokens) - 40
+    known = len(tokens) - 16
     assert known > 700
     ask(stream, 1, tokens[:known], options={"prompt_length": known}, limits=CHAIN)
     await work(drafter)
@@ -68,6 +71,36 @@ async def test_a_context_that_spells_nothing_gets_a_tree(tiny, tokens):
     ask(stream := connect(drafter), 1, tokens)
     await work(drafter)
     assert read_tree(stream.outbox[1].tree, SIZE, 12)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+async def test_any_tokens_options_and_limits_get_a_valid_tree(tmp_path, family):
+    config = {"max_position_embeddings": 64} | HYBRIDS.get(family, {})
+    drafter = drafter_of(save_tiny(tmp_path, tokenizer=trained("gpt2"), **config))
+    stream, rng = connect(drafter), random.Random(family)
+    for session in range(8):
+        bias = {rng.randrange(SIZE): rng.choice([-1e38, -3, 9, 1e38]) for _ in range(rng.choice([0, 40]))}
+        options = {
+            "temperature": rng.choice([0, 1e-5, 0.7, 1e300]),
+            "top_k": rng.choice([0, 1]),
+            "top_p": rng.choice([1, 0.1]),
+            "prompt_length": rng.randrange(5),
+            "end_tokens": [3, SIZE + 9],
+            "penalties": {"logit_bias": bias, "min_tokens": 20},
+        }
+        known, tree = 0, Tree()
+        for _ in range(5):
+            tokens = [*rng.choice(tree.paths()), *rng.choices(range(SIZE), k=rng.choice([1, 1, 1, 60]))]
+            limits = {name: rng.choice([0, 1, 3, 6]) for name in CHAIN}
+            ahead = {"seconds": 0.005} if rng.random() < 0.3 else None
+            fields = {"limits": limits, "ahead": ahead, "max_catch_up": rng.choice([0, 0, 5])}
+            ask(stream, session, tokens, known, options=options, **fields)
+            await work(drafter)
+            reply, known = stream.outbox.pop(session), known + len(tokens)
+            assert (reply.outcome, reply.prefix_length) == (pb.TREE_OUTCOME_OK, known)
+            tree = read_tree(reply.tree, SIZE, MAX_TREE_NODES if ahead else max(1, limits["max_nodes"]))
+        stream.close()
+    assert drafter.allocator.usage == 0
 
 
 async def test_a_request_for_draws_is_declined(tiny):

@@ -38,10 +38,11 @@ def no_reply_failed(stack):
 @pytest.mark.parametrize(
     ("target", "draft", "settings"),
     [
-        ("llama3", "gpt2", {}),
-        ("llama3", "bytes", {"acceptance": "rejection"}),
-        ("bytes", "sentencepiece", {}),
-        ("metaspace", "llama3", {"speculate_ahead": "on"}),
+        ("llama3", "gpt2", {"acceptance": "rejection"}),
+        pytest.param("llama3", "gpt2", {}, marks=pytest.mark.slow),
+        pytest.param("llama3", "bytes", {}, marks=pytest.mark.slow),
+        pytest.param("bytes", "sentencepiece", {}, marks=pytest.mark.slow),
+        pytest.param("metaspace", "llama3", {"speculate_ahead": "on"}, marks=pytest.mark.slow),
     ],
 )
 async def test_a_draft_that_knows_the_text_has_long_runs_accepted(tmp_path, target, draft, settings):
@@ -60,7 +61,7 @@ async def test_a_draft_that_knows_the_text_has_long_runs_accepted(tmp_path, targ
     ("target", "draft", "family", "config"),
     [
         ("llama3", "sentencepiece", "llama", {}),
-        ("metaspace", "gpt2", "gpt2", {"max_position_embeddings": 32}),
+        pytest.param("metaspace", "gpt2", "gpt2", {"max_position_embeddings": 32}, marks=pytest.mark.slow),
     ],
 )
 async def test_the_output_is_that_of_plain_decoding(tiny, target, draft, family, config):
@@ -113,6 +114,7 @@ async def test_a_tokenizer_that_cannot_be_translated_is_refused(tiny):
     assert f"cannot translate drafts: the tokenizer of {draft}" in status.detail
 
 
+@pytest.mark.slow
 async def test_the_proposers_flag_is_enough_and_its_cost_counts_every_step_of_a_token(tmp_path):
     target, draft = reciters(tmp_path, "llama3", "bytes")
     tokens = ids_of("llama3", RECITED)

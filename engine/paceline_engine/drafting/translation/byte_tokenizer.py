@@ -42,8 +42,10 @@ class ByteTokenizer:
         self.controls = {token.content for token in added.values()}
         self.pieces = [b""] * (max(ids.values()) + 1)  # each id's bytes
         for token, index in ids.items():
-            piece = token.encode() if index in added and not _BYTE_TOKEN.fullmatch(token) else None
-            piece = piece or (_byte_level_piece(token) if byte_level else _sentence_piece(token))
+            if byte_level:
+                piece = token.encode() if index in added else _byte_level_piece(token)
+            else:
+                piece = _sentence_piece(token)
             self.pieces[index] = piece if len(piece) <= _LONGEST_TOKEN else b""
         model = description["model"]
         unknown = ids.get(model.get("unk_token"), model.get("unk_id"))
@@ -71,7 +73,7 @@ class ByteTokenizer:
         """The tokens of `text` amid a longer text, or None if one token would span `before` and `text`."""
         whole, tokens = before + text, None
         if whole.endswith((b"\n", b"\t")):
-            # Many tokenizers split a run of these otherwise at a text's end, and a word is likelier to follow.
+            # Many tokenizers keep a run of these whole only at a text's end. Here a word will likely follow.
             tokens = self.encode(whole + b"a")
             tokens = tokens[:-1] if self.size(tokens[-1]) == 1 else None
         tokens = tokens or self.encode(whole)
@@ -135,7 +137,7 @@ def _verbatim(description: dict[str, Any]) -> dict[str, Any]:
         if each["type"] == "Metaspace":
             each["prepend_scheme"] = "never"
     for token in description["added_tokens"]:
-        token.update(lstrip=False, rstrip=False, normalized=False)
+        token.update(lstrip=False, rstrip=False)
     if "dropout" in description["model"]:
         description["model"]["dropout"] = None
     unused = dict.fromkeys(("truncation", "padding", "post_processor", "decoder"))

@@ -25,6 +25,7 @@ from paceline_engine.tree import Distribution, Tree
 _HELD_TOKENS = 8
 _CANDIDATES = 16  # of each row of the draft's logits; healing and the target's noise choose among them
 _TOKENS_BEFORE = 2  # of the target's, which decide how it would tokenize a guess
+_LARGEST_BIAS = 1e6  # keeps scores finite at any temperature
 _MOST_TWINS = 1024  # of the biased tokens; the others are biased only if the draft thinks of them
 
 
@@ -73,7 +74,7 @@ class TranslatedSession(DraftSession):
             [token for token in own_ends if token is not None],
             given.grammar,
         )
-        bias = {token: amount for token, amount in bias.items() if math.isfinite(amount)}
+        bias = {token: max(-_LARGEST_BIAS, min(_LARGEST_BIAS, amount)) for token, amount in bias.items()}
         first_end = options.prompt_length + given.penalties.min_tokens
         self._chooser = Chooser(options.sampling, bias, frozenset(end_tokens), first_end)
         own = Options(Sampling(), processors, len(own_prompt), options.salt)

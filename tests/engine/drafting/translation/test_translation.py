@@ -83,6 +83,12 @@ def test_bytes_that_are_not_text_are_spelled_too(kind):
         assert b"".join(tokenizer.pieces[token] for token in tokenizer.encode(data)) == data
 
 
+def test_sentencepieces_added_runs_of_spaces_spell_spaces():
+    backend = Tokenizer.from_str(tokenizer_json(trained("sentencepiece")))
+    backend.add_tokens(["▁" * 20])
+    assert ByteTokenizer("draft", backend.to_str()).pieces[backend.token_to_id("▁" * 20)] == b" " * 20
+
+
 def test_a_character_that_the_draft_cannot_spell_is_left_out():
     backend = Tokenizer(models.Unigram([("<unk>", 0), ("▁", -1), ("a", -1), ("▁ab", -1), ("b", -1)], 0))
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
