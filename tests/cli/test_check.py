@@ -3,6 +3,7 @@ from click.testing import CliRunner
 
 from paceline_cli.main import main
 from tests.stack.models import swapped
+from tests.trained_tokenizers import trained
 
 
 @pytest.fixture
@@ -30,7 +31,14 @@ def test_quantising_the_target_can_make_its_draft_too_large(check, tiny):
 
 
 def test_another_tokenizer_passes_only_with_translation(check, tiny):
-    pair = tiny(), tiny(tokenizer=swapped())
+    pair = tiny(), tiny(tokenizer=trained("bytes"))
     refused, translated = check(*pair), check(*pair, "--translate-drafts")
     assert (refused.exit_code, translated.exit_code) == (1, 0)
     assert "drafts will be translated" in translated.stderr
+
+
+def test_a_tokenizer_whose_tokens_are_not_bytes_is_refused_even_with_translation(check, tiny):
+    draft = tiny(tokenizer=swapped())
+    result = check(tiny(), draft, "--translate-drafts")
+    assert result.exit_code == 1
+    assert f"cannot translate drafts: the tokenizer of {draft}" in result.stderr

@@ -7,7 +7,7 @@ from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.skeleton import skeleton_of
 from paceline_engine.loading.step_size import StepSize, step_size
 from paceline_engine.settings import EngineSettings
-from paceline_engine.vocabulary import Vocabulary, compare
+from paceline_engine.vocabulary import check_translatable, compare
 
 # A draft that costs this share of the target's step, and is right 70% of the time, gains at most 1.7 / 1.5.
 _DOUBTFUL_SHARE = 0.5
@@ -47,22 +47,24 @@ def check_pair(
     translate_drafts: bool = False,
 ) -> Pairing:
     """Raises ModelError if `draft` cannot guess for `target`."""
-    target_vocabulary, target_size = _checked(target, settings, draft=False)
-    draft_vocabulary, draft_size = _checked(draft, draft_settings or settings, draft=True)
+    target_files, target_size = _checked(target, settings, draft=False)
+    draft_files, draft_size = _checked(draft, draft_settings or settings, draft=True)
     try:
-        warnings = compare(target, target_vocabulary, draft, draft_vocabulary)
+        warnings = compare(target, target_files.vocabulary, draft, draft_files.vocabulary)
     except ModelError:
         if not translate_drafts:
             raise
+        check_translatable(target, target_files.tokenizer)
+        check_translatable(draft, draft_files.tokenizer)
         warnings = [
             f"the draft {draft} and the target {target} have different tokenizers, so drafts will be "
-            "translated. Expect fewer to be accepted than from a draft with the target's tokenizer"
+            "translated"
         ]
     return Pairing(target_size, draft_size, warnings)
 
 
-def _checked(name: str, settings: EngineSettings, *, draft: bool) -> tuple[Vocabulary, StepSize]:
+def _checked(name: str, settings: EngineSettings, *, draft: bool) -> tuple[Checkpoint, StepSize]:
     """Of a model whose architecture and quantisation can be served."""
     checkpoint = Checkpoint(name, settings)
     size = step_size(checkpoint, skeleton_of(checkpoint, settings), settings, draft=draft)
-    return checkpoint.vocabulary, size
+    return checkpoint, size
