@@ -6,6 +6,8 @@ from paceline_engine.grammar.masks import Grammar
 from paceline_engine.sampling.processors import Penalties
 from paceline_engine.sampling.sampler import Sampling
 
+HISTORY = "history"  # the name of the source that --draft-history adds
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:

@@ -5,6 +5,7 @@ import time
 from typing import Literal
 
 from paceline_engine.cache.pages import PageTable
+from paceline_engine.drafting.ngram import NgramMatcher
 from paceline_engine.sampling.logprobs import Logprob
 from paceline_engine.sampling.processors import LogitsProcessors
 from paceline_verifier.failure import Cause, Failure
@@ -32,6 +33,7 @@ class Sequence:
             request.penalties, request.prompt, request.end_tokens, request.grammar
         )
         self.output = output
+        self.lookup: NgramMatcher | None = None  # set by prompt lookup, so that other sources can defer to it
         self.prompt_logprobs = [Logprob(self.tokens[0], None)]
         self.arrival = self.last_token_at = time.monotonic()
         self.cached_tokens: int | None = None  # set when it first runs

@@ -18,7 +18,7 @@ from paceline_verifier.inputs.chat import allows_parallel_calls, offered_tools
 from paceline_verifier.inputs.compiling import Compiled
 from paceline_verifier.inputs.prompter import Input, Prompter
 from paceline_verifier.outputs.markup import THINK
-from paceline_verifier.request import Request
+from paceline_verifier.request import HISTORY, Request
 from paceline_verifier.settings import VerifierSettings
 
 _UNREAD_ENTRIES = 250_000  # tokens and logprobs of one request
@@ -135,9 +135,10 @@ class Admission:
         if speculation.HasField("max_depth"):
             depth = min(depth, speculation.max_depth)
         if unknown := [name for name in speculation.drafts if name not in sources]:
+            needs = ", which needs a verifier started with --draft-history" if unknown[0] == HISTORY else ""
             raise invalid_argument(
                 "speculation.drafts",
-                f"names {unknown[0][:200]!r}; the sources are: {', '.join(sorted(sources))}",
+                f"names {unknown[0][:200]!r}{needs}; the sources are: {', '.join(sorted(sources))}",
             )
         return replace(
             request,

@@ -14,7 +14,7 @@ from paceline_verifier.speculation.source import DraftSource, Provider, SourceFa
 class Lookup(DraftSource):
     def __init__(self, index: NgramIndex, name: str, sequence: Sequence, calibration: Calibration) -> None:
         super().__init__(name, sequence, calibration)
-        self._matcher = NgramMatcher(sequence.tokens, index)
+        self._matcher = sequence.lookup = NgramMatcher(sequence.tokens, index)
 
     def tree(self) -> Tree:
         return self._matcher.guess(self.sequence.tokens, self.sequence.max_depth)
