@@ -143,7 +143,7 @@ async def test_the_output_is_unchanged_by_a_history_that_is_partly_right_and_ove
     prompts = [[*prompt_of(2, seed), *prompt_of(40)] for seed in range(2)]
     async with drafting(model, tiny(noise=0.05), draft_history=True, draft_history_tokens=500) as stack:
         for prompt in prompts:
-            await stack.generate([*prompt, *reference(model, prompt)[:10], *prompt_of(9)], max_tokens=1)
+            await stack.generate([*prompt, *reference(model, prompt)[:8], *prompt_of(9)], max_tokens=1)
             await indexed(stack)
             assert (await stack.generate(prompt)).tokens == reference(model, prompt)
             sampled = {"temperature": 0.5, "seed": 1}

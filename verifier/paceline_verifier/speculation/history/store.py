@@ -45,7 +45,7 @@ class Store:
     def __init__(self, capacity: int) -> None:
         """`capacity` is in tokens."""
         self.capacity = capacity
-        self._segment_tokens = min(max(capacity // _SEGMENT_SHARE, 4 * CONTEXT), _LARGEST_SEGMENT)
+        self._segment_tokens = min(max(capacity // _SEGMENT_SHARE, 8 * CONTEXT), _LARGEST_SEGMENT)
         self._by_salt: dict[bytes, tuple[Segment, ...]] = {}
         self._by_owner: dict[_Owner, dict[Segment, bytes]] = {}  # oldest first, each with its salt
         self._owners: dict[Segment, _Owner] = {}
@@ -66,7 +66,7 @@ class Store:
         text = _as_array([GAP] * (CONTEXT - start), prompt[max(0, start - CONTEXT) :], exchange.answer)
         keep = np.ones(len(text) - CONTEXT, bool)
         keep[: len(prompt) - start] = self._new(exchange.salt, text[: len(text) - len(exchange.answer)])
-        step = self._segment_tokens // 2
+        step = self._segment_tokens // 2 - 2 * CONTEXT  # so that two pieces, with their contexts, can merge
         for first in range(0, len(keep), step):
             if (marks := keep[first : first + step]).any():
                 piece = suffix_arrays.build(text[first : first + step + CONTEXT], marks)
