@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import click
+
 _CITIES = ("Lisbon", "Osaka", "Denver", "Nairobi", "Tallinn", "Quito", "Perth", "Leeds", "Pune", "Graz")
 _PEOPLE = ("Ana Ruiz", "Tom Becker", "Mei Lin", "Omar Haddad", "Ida Berg", "Raj Patel", "Zoe Clark")
 _PRODUCTS = ("desk lamp", "kettle", "backpack", "keyboard", "rain jacket", "blender", "tent", "monitor")
@@ -16,11 +18,10 @@ class Agent:
     task: Callable[[random.Random], str]
 
     def tasks(self, count: int, seed: int) -> list[str]:
-        """Raises ValueError if it lacks so many different ones."""
         rng = random.Random(seed)
         different = list(dict.fromkeys(self.task(rng) for _ in range(20 * count)))
         if len(different) < count:
-            raise ValueError(f"an agent has only {len(different)} different tasks")
+            raise click.UsageError(f"an agent has only {len(different)} different tasks; ask for fewer")
         return different[:count]
 
 

@@ -1,6 +1,6 @@
 """What --draft-history gains for agents that repeat themselves, and what it costs where nothing repeats.
 
-Two verifiers, one with the flag, take the same requests in turns. The history starts empty.
+Two verifiers, one with the flag, take the same requests in turns. No request equals an earlier one.
 """
 
 import asyncio
@@ -30,7 +30,13 @@ class Turn:
     workload: str
     prompt: str
     system: str = ""
-    first: bool = False  # of its agent, so that the history has nothing like it
+
+    def request(self, mode: str, max_tokens: int) -> pb.GenerateStreamRequest:
+        # The salt keeps the proposer from reusing what it read for the other mode.
+        request = workloads.request(mode, self.prompt, max_tokens=max_tokens, salt=mode)
+        if self.system:
+            request.chat.messages.insert(0, pb.ChatMessage(role="system", content=self.system))
+        return request
 
 
 @dataclass(frozen=True)
@@ -45,35 +51,42 @@ class Result:
         return timing.total_seconds - timing.first_token_seconds + indexing
 
 
+async def _fill(stub: Any, earlier: list[Turn], max_tokens: int) -> None:
+    """Both verifiers warm up and cache the system prompts. Only the one with a history needs the answers."""
+    for mode in _MODES:
+        await time_request(stub, Turn("", "Count to 20.").request(mode, 16))
+        for turn in earlier[: len(AGENTS)]:
+            await time_request(stub, Turn("", "Hello", turn.system).request(mode, 1))
+    click.echo(f"Answering {len(earlier)} earlier requests together", err=True)
+    await asyncio.gather(*(time_request(stub, turn.request("history", max_tokens)) for turn in earlier))
+
+
 async def _take(stub: Any, turn: Turn, modes: list[str], max_tokens: int, store: Store) -> Result:
-    timings = {}
-    for mode in modes:
-        # The salt keeps the proposer from reusing what it read for the other mode.
-        request = workloads.request(mode, turn.prompt, max_tokens=max_tokens, salt=mode)
-        if turn.system:
-            request.chat.messages.insert(0, pb.ChatMessage(role="system", content=turn.system))
-        timings[mode] = await time_request(stub, request)
+    timings = {mode: await time_request(stub, turn.request(mode, max_tokens)) for mode in modes}
     answer = timings["history"].token_ids
     if answer != timings["defaults"].token_ids:
         raise click.ClickException(f"history changed the answer to {turn.prompt!r}")
-    prompt = tuple((await stub.Tokenize(pb.TokenizeRequest(model="history", chat=request.chat))).token_ids)
+    chat = turn.request("history", max_tokens).chat
+    prompt = tuple((await stub.Tokenize(pb.TokenizeRequest(model="history", chat=chat))).token_ids)
     start = time.perf_counter()
     store.add(Exchange("", b"", prompt, answer))
     return Result(turn, timings, time.perf_counter() - start)
 
 
-async def measure(target: str, draft: str, turns: list[Turn], max_tokens: int) -> list[Result]:
+async def measure(
+    target: str, draft: str, earlier: list[Turn], turns: list[Turn], max_tokens: int
+) -> list[Result]:
     results, store = [], Store(VerifierSettings(model=target).draft_history_tokens)
     async with services() as fleet:
         proposers = [fleet.start("proposer", draft)] if draft else []
         stub = await fleet.gateway(
             [fleet.verifier(mode, target, proposers, *flags) for mode, flags in _MODES.items()]
         )
-        for mode in _MODES:
-            await time_request(stub, workloads.request(mode, "Count to 20.", max_tokens=24, salt="warm-up"))
+        await _fill(stub, earlier, max_tokens)
         for number, turn in enumerate(turns):
             modes = list(_MODES)[:: -1 if number % 2 else 1]
-            results.append(result := await _take(stub, turn, modes, max_tokens, store))
+            limit = max(2, max_tokens // 2) if turn.workload == _UNRELATED else max_tokens
+            results.append(result := await _take(stub, turn, modes, limit, store))
             seconds = ", ".join(f"{mode} {result.decode_seconds(mode):.2f} s" for mode in _MODES)
             tokens = len(result.timings["history"].token_ids)
             click.echo(f"[{number + 1}/{len(turns)}] {turn.workload}, {tokens} tokens; {seconds}", err=True)
@@ -105,25 +118,38 @@ def _report(name: str, results: list[Result]) -> None:
 @click.command(help=__doc__)
 @click.option("--target", default=DEFAULT_TARGET, show_default=True)
 @click.option("--draft", default=DEFAULT_DRAFT, show_default=True, help="Empty for none.")
-@click.option("--per-agent", type=click.IntRange(0, 24), default=7, show_default=True, help="Requests.")
+@click.option(
+    "--earlier",
+    type=click.IntRange(0),
+    default=6,
+    show_default=True,
+    help="Untimed requests of each agent, which fill the history.",
+)
+@click.option("--per-agent", type=click.IntRange(0), default=3, show_default=True, help="Timed requests.")
 @click.option(
     "--unrelated",
     type=click.IntRange(0, len(PROMPTS)),
-    default=len(PROMPTS),
+    default=4,
     show_default=True,
     help="Requests that have nothing in common.",
 )
-@click.option("--max-tokens", type=click.IntRange(2), default=96, show_default=True)
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(2),
+    default=96,
+    show_default=True,
+    help="Half as many for unrelated requests.",
+)
 @click.option("--seed", type=int, default=0, show_default=True, help="Chooses the agents' tasks.")
-def main(target: str, draft: str, per_agent: int, unrelated: int, max_tokens: int, seed: int) -> None:
-    tasks = {name: agent.tasks(per_agent, seed) for name, agent in AGENTS.items()}
-    turns = [
-        Turn(name, task, AGENTS[name].system, task == tasks[name][0])
-        for name, task in workloads.in_turns(tasks)
-    ]
+def main(
+    target: str, draft: str, earlier: int, per_agent: int, unrelated: int, max_tokens: int, seed: int
+) -> None:
+    tasks = {name: agent.tasks(earlier + per_agent, seed) for name, agent in AGENTS.items()}
+    turns = [Turn(name, task, AGENTS[name].system) for name, task in workloads.in_turns(tasks)]
+    untimed, turns = turns[: earlier * len(AGENTS)], turns[earlier * len(AGENTS) :]
     # These come last, when the history has the most text to mislead with.
     turns += [Turn(_UNRELATED, prompt) for prompt in list(PROMPTS.values())[:unrelated]]
-    results = asyncio.run(measure(target, draft, turns, max_tokens))
+    results = asyncio.run(measure(target, draft, untimed, turns, max_tokens))
 
     print("Speed with history against the defaults, indexing included. Pairs are without / with history.")
     header("Workload", "Requests", "Decode", "End to end", "Tokens a step", "Drafted", "Indexing, ms each")
@@ -131,7 +157,6 @@ def main(target: str, draft: str, per_agent: int, unrelated: int, max_tokens: in
     for name in AGENTS:
         _report(name, [each for each in agents if each.turn.workload == name])
     _report("All agents", agents)
-    _report("All agents, without each one's first request", [each for each in agents if not each.turn.first])
     _report(_UNRELATED, [each for each in results if each.turn.workload == _UNRELATED])
 
 

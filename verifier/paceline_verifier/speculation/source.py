@@ -16,6 +16,8 @@ from paceline_verifier.speculation.snapshot import Order, Quote
 class DraftSource:
     """One source's guesses for one sequence. A source that costs next to nothing implements `tree` alone."""
 
+    secondary = True  # see `Guess`
+
     def __init__(self, name: str, sequence: Sequence, calibration: Calibration) -> None:
         self.name = name
         self.sequence = sequence
@@ -30,7 +32,7 @@ class DraftSource:
         """What it has now. Never waits, and may be called several times a round."""
         if self._tree is None:
             self._tree = self.tree()
-        return Guess(self.name, self._tree, self.calibration.chances(self._tree), secondary=True)
+        return Guess(self.name, self._tree, self.calibration.chances(self._tree), secondary=self.secondary)
 
     def on_commit(self, committed: list[int]) -> None:
         """The sequence has just grown by these tokens."""

@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 
 from paceline_verifier.speculation.history.segment import CONTEXT, LEAST_MATCH, search
-from paceline_verifier.speculation.history.store import BYTES_PER_TOKEN, Exchange, Store, salt_key
+from paceline_verifier.speculation.history.store import Exchange, Store, salt_key
 
 ALL = 10**9
+BYTES_PER_TOKEN = 16  # as the manual says
 NEXT = 1  # a depth
 
 

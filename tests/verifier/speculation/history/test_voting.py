@@ -16,7 +16,7 @@ def test_the_tree_branches_where_the_matches_part_with_the_most_frequent_first()
 
 
 def test_a_longer_match_outvotes_several_short_ones():
-    guesses = first_guesses((20, [1]), *[(4, [2])] * 5)
+    guesses = first_guesses((16, [1]), *[(6, [2])] * 5)
     assert guesses[1] > 3 * guesses[2]
     assert sum(guesses.values()) < 1
 
@@ -34,3 +34,7 @@ def test_a_match_whose_text_has_ended_does_not_vote_against_the_others():
 
 def test_no_match_gives_no_tree():
     assert vote([], 4) == Tree()
+
+
+def test_a_tree_is_no_deeper_than_asked():
+    assert vote([Match(32, [1, 2, 3, 4])], 2).tokens == (1, 2)

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from paceline_verifier.speculation.history import segment as suffix_arrays
 from paceline_verifier.speculation.history.segment import CONTEXT, GAP, Segment, Tokens
 
-BYTES_PER_TOKEN = 16
 # A segment's objects and its salt's entries count as this many tokens, so many salts take no more memory.
 SEGMENT_OVERHEAD = 96
 # Text is evicted a segment at a time, so one holds at most this part of the bound, and this many tokens.

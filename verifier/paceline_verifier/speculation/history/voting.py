@@ -39,14 +39,15 @@ def vote(matches: Sequence[Match], depth: int) -> Tree:
                 heapq.heappush(frontier, (-worth, next(arrival), token, node, level + 1, probability, group))
 
     if matches:
-        expand(ROOT, 0, 1.0, [(float(length**2), length, tokens) for length, tokens in matches])
+        expand(ROOT, 0, 1.0, [(float(length**3), length, tokens) for length, tokens in matches])
     while frontier and len(nodes) < _NODES_PER_LEVEL * depth:
         loss, _, token, parent, level, probability, voters = heapq.heappop(frontier)
         nodes.append((token, parent, probability))
-        expand(len(nodes) - 1, level, -loss, voters)
+        if level < depth:
+            expand(len(nodes) - 1, level, -loss, voters)
     return Tree(*zip(*nodes, strict=True))
 
 
 def _novelty(length: int) -> float:
     """The odds against a single match of this length continuing. Calibration corrects them."""
-    return 8 / float(length**1.4)
+    return 6 / float(length**1.4)

@@ -10,12 +10,13 @@ from paceline_verifier.request import HISTORY, Request
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation.history.recorder import Recorder
+from paceline_verifier.speculation.history.rejoining import REACH, Follower
 from paceline_verifier.speculation.history.segment import Match, search
 from paceline_verifier.speculation.history.store import Exchange, Store, salt_key
 from paceline_verifier.speculation.history.voting import vote
 from paceline_verifier.speculation.source import DraftSource, Provider, SourceFactory
 
-MATCHES = 12  # that vote on a tree
+_MATCHES = 12  # that vote on a tree
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,17 @@ class _Shared:
 
 
 class History(DraftSource):
+    secondary = False  # no draft model has read this text
+
     def __init__(self, shared: _Shared, name: str, sequence: Sequence, calibration: Calibration) -> None:
         super().__init__(name, sequence, calibration)
         self._shared = shared
+        self._follower = Follower()
 
     def tree(self) -> Tree:
-        segments, depth = self._shared.store.segments(self._shared.salt), self.sequence.max_depth
-        matches = search(segments, self.sequence.tokens, depth, MATCHES)
+        tokens, depth = self.sequence.tokens, self.sequence.max_depth
+        segments = self._shared.store.segments(self._shared.salt)
+        matches = self._follower.extend(tokens, search(segments, tokens, depth + REACH, _MATCHES))
         return vote(matches, depth) if matches and not self._lookup_knows(matches) else Tree()
 
     def close(self) -> None:
@@ -57,7 +62,11 @@ class History(DraftSource):
         length, chain = self.sequence.lookup.continuation(self.sequence.tokens, self.sequence.max_depth)
         longest = matches[0].length
         best = (each.continuation for each in matches if each.length == longest)
-        return length >= longest and all(tokens == chain[: len(tokens)] for tokens in best)
+        return (
+            bool(chain)
+            and length >= longest
+            and all(tokens[: len(chain)] == chain[: len(tokens)] for tokens in best)
+        )
 
 
 def provider(settings: VerifierSettings) -> Provider | None:
