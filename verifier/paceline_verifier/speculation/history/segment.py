@@ -65,7 +65,8 @@ def context_hashes(text: Tokens) -> Hashes:
 
 def _joined(left: Hashes, right: Hashes) -> Hashes:
     mixed = (left + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    return ((mixed ^ (mixed >> np.uint64(29))) + right) * np.uint64(0xBF58476D1CE4E5B9)
+    joined: Hashes = ((mixed ^ (mixed >> np.uint64(29))) + right) * np.uint64(0xBF58476D1CE4E5B9)
+    return joined
 
 
 def build(text: Tokens, keep: NDArray[np.bool_]) -> Segment:
