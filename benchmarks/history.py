@@ -32,8 +32,10 @@ class Turn:
     system: str = ""
 
     def request(self, mode: str, max_tokens: int) -> pb.GenerateStreamRequest:
-        # The salt keeps the proposer from reusing what it read for the other mode.
-        request = workloads.request(mode, self.prompt, max_tokens=max_tokens, salt=mode)
+        # Salts keep the proposer from reusing what it read for the other mode, and unrelated requests from
+        # gaining by the agents' stock phrases, which would hide the cost.
+        salt = f"{mode} {self.workload == _UNRELATED}"
+        request = workloads.request(mode, self.prompt, max_tokens=max_tokens, salt=salt)
         if self.system:
             request.chat.messages.insert(0, pb.ChatMessage(role="system", content=self.system))
         return request
@@ -147,7 +149,6 @@ def main(
     tasks = {name: agent.tasks(earlier + per_agent, seed) for name, agent in AGENTS.items()}
     turns = [Turn(name, task, AGENTS[name].system) for name, task in workloads.in_turns(tasks)]
     untimed, turns = turns[: earlier * len(AGENTS)], turns[earlier * len(AGENTS) :]
-    # These come last, when the history has the most text to mislead with.
     turns += [Turn(_UNRELATED, prompt) for prompt in list(PROMPTS.values())[:unrelated]]
     results = asyncio.run(measure(target, draft, untimed, turns, max_tokens))
 
