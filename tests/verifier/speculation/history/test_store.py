@@ -165,3 +165,9 @@ def test_a_bound_too_small_for_anything_keeps_nothing():
     store = Store(1)
     store.add(Exchange("", b"s", [1, 2, 3], [4]))
     assert (store.used, store.segments(b"s")) == (0, ())
+
+
+def test_a_long_prompt_fills_whole_segments_so_that_a_search_reads_few():
+    store = Store(80_000)  # in segments of up to 10,000
+    store.add(Exchange("", b"s", text_of(39_000), [1]))
+    assert len(store.segments(b"s")) == 4

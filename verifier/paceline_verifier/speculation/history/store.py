@@ -65,7 +65,7 @@ class Store:
         text = _as_array([GAP] * (CONTEXT - start), prompt[max(0, start - CONTEXT) :], exchange.answer)
         keep = np.ones(len(text) - CONTEXT, bool)
         keep[: len(prompt) - start] = self._new(exchange.salt, text[: len(text) - len(exchange.answer)])
-        step = self._segment_tokens // 2 - 2 * CONTEXT  # so that two pieces, with their contexts, can merge
+        step = self._segment_tokens // 2 - 2 * CONTEXT - 1  # so that two pieces, with their padding, merge
         for first in range(0, len(keep), step):
             if (marks := keep[first : first + step]).any():
                 piece = suffix_arrays.build(text[first : first + step + CONTEXT], marks)
