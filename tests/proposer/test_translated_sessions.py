@@ -63,6 +63,17 @@ async def test_a_round_takes_no_more_work_in_a_long_context(tiny):
     assert max(len(call.args[0][0].tokens) for call in step.call_args_list) < 24
 
 
+async def test_a_prompt_of_long_tokens_is_read_only_as_far_as_the_draft_could_hold(tiny):
+    drafter = drafter_of(tiny(tokenizer=trained("gpt2")))
+    tokens = [trained("llama3").convert_tokens_to_ids("<|start_header_id|>")] * 5000
+    with patch.object(ByteTokenizer, "encode", autospec=True, side_effect=ByteTokenizer.encode) as encode:
+        ask(stream := connect(drafter), 1, tokens, options={"prompt_length": len(tokens)})
+    assert max(len(call.args[1]) for call in encode.call_args_list) <= 8 * drafter.runner.max_model_len
+    await work(drafter)
+    assert stream.outbox[1].prefix_length == len(tokens)
+    assert read_tree(stream.outbox[1].tree, SIZE, 12)
+
+
 @pytest.mark.parametrize(
     "tokens", [[SIZE + 5], [trained("llama3").convert_tokens_to_ids("<|begin_of_text|>")]]
 )

@@ -24,6 +24,7 @@ from paceline_engine.tree import Distribution, Tree
 
 _HELD_TOKENS = 8
 _CANDIDATES = 16  # of each row of the draft's logits; healing and the target's noise choose among them
+_MOST_BYTES_A_TOKEN = 8  # read for each token that the draft can hold; tokenizing stalls every session
 _TOKENS_BEFORE = 2  # of the target's, which decide how it would tokenize a guess
 _LARGEST_BIAS = 1e6  # keeps scores finite at any temperature
 _MOST_TWINS = 1024  # of the biased tokens; the others are biased only if the draft thinks of them
@@ -49,6 +50,7 @@ class TranslatedSession(DraftSession):
         self._guesses_below = target_vocabulary
         self._context = Retokenizer(translator.draft, min(_HELD_TOKENS, runner.max_model_len // 8))
         self._most_read = 2 * runner.max_model_len  # of the target's tokens at once; more could not fit
+        self._most_bytes = _MOST_BYTES_A_TOKEN * runner.max_model_len
         self._known = self._answered = 0
         self._last_pieces: list[bytes] = []
         self._held: list[int] = []
@@ -145,8 +147,10 @@ class TranslatedSession(DraftSession):
         """Returns the draft's tokens that these settle."""
         translator, held = self._translator, len(self._context.held)
         tokens = tokens[-self._most_read :]
-        settled = self._context.extend(b"".join(map(translator.for_draft, tokens)))
-        translator.observe(len(tokens), len(settled) + len(self._context.held) - held)
+        text = b"".join(map(translator.for_draft, tokens))
+        settled = self._context.extend(text[-self._most_bytes :])
+        if len(text) <= self._most_bytes:
+            translator.observe(len(tokens), len(settled) + len(self._context.held) - held)
         recent = map(translator.target_piece, tokens[-_HELD_TOKENS:])
         self._last_pieces = [*self._last_pieces, *recent][-_HELD_TOKENS:]
         return settled

@@ -26,6 +26,7 @@ _FOR_THE_TARGET: _Jobs = (((*_TURN_ENDS, *_TEXT_ENDS), (*_TURN_ENDS, *_TEXT_ENDS
 
 _GUESSES_CACHED = 4096
 _RATIO_MEMORY = 2000  # target tokens
+_MOST_OBSERVED = 250  # target tokens that one reading counts as, so that no one prompt sets the ratio
 _MOST_STEPS_PER_TOKEN = 8.0
 
 
@@ -47,9 +48,10 @@ class Translator:
         return min(max(1.0, self._draft_tokens / self._target_tokens), _MOST_STEPS_PER_TOKEN)
 
     def observe(self, target_tokens: int, draft_tokens: int) -> None:
-        kept = _RATIO_MEMORY / (_RATIO_MEMORY + target_tokens)
-        self._target_tokens = kept * (self._target_tokens + target_tokens)
-        self._draft_tokens = kept * (self._draft_tokens + draft_tokens)
+        weight = _MOST_OBSERVED / max(target_tokens, _MOST_OBSERVED)
+        kept = _RATIO_MEMORY / (_RATIO_MEMORY + weight * target_tokens)
+        self._target_tokens = kept * (self._target_tokens + weight * target_tokens)
+        self._draft_tokens = kept * (self._draft_tokens + weight * draft_tokens)
 
     def target_piece(self, token: int) -> bytes:
         return self.target.pieces[token] if token < len(self.target.pieces) else b""

@@ -107,6 +107,17 @@ def test_chat_markup_reaches_the_draft_in_its_own_control_tokens():
         assert translator.guess(b"", spelled)[0] == (trained("llama3").convert_tokens_to_ids(expected),)
 
 
+def test_one_long_prompt_does_not_set_the_drafts_cost_for_every_request():
+    translator = Translator(bytes_of("llama3"), bytes_of("gpt2"))
+    for _ in range(50):
+        translator.observe(100, 100)
+    translator.observe(16_000, 64_000)
+    assert translator.steps_per_token < 1.5
+    for _ in range(40):
+        translator.observe(16_000, 64_000)
+    assert translator.steps_per_token == pytest.approx(4, abs=0.1)
+
+
 def grown(node, children):
     """Gives a node of the "gpt2" draft children, from {text: probability or (probability, children)}."""
     node.children = []
