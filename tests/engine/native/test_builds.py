@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,15 @@ def run(tool, *arguments, **options):
 
 def build(compiler, output, main, *flags):
     options = [*EXTENSION["extra-compile-args"], "-Wall", "-Werror", f"-I{PACKAGE / 'native'}", *flags]
-    run(compiler, *options, main, *KERNELS, "-lm", "-o", output)
+
+    def compiled(source):
+        path = output.with_name(f"{source.stem}.o")
+        run(compiler, *options, "-c", source, "-o", path)
+        return path
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compiled, [*KERNELS, main]))
+    run(compiler, *flags, "-pthread", *objects, "-lm", "-o", output)
     return output
 
 
