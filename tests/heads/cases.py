@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
 
 from tests.published import save_published
-from tests.tiny import reference_model
+from tests.tiny import byte_tokenizer, reference_model
 
+RECORDED = Path(__file__).resolve().parent / "recorded"  # written by record.py
 DEPTH = 3
 TOKENS = torch.randint(256, (45,), generator=torch.Generator().manual_seed(0)).tolist()
 # The values of t that have logits: the start, both sides of a page boundary, and near the end.
@@ -120,6 +121,35 @@ def _mtp_logits(model):
     return torch.stack([draft(t) for t in POSITIONS], dim=1)
 
 
+def _recorded(folder, name):
+    target = _copy_in_fp32(RECORDED / "target", folder / "target")
+    byte_tokenizer().save_pretrained(target)
+    expected = load_file(RECORDED / f"{name}.safetensors")
+    assert expected["tokens"].tolist() == TOKENS, "the tokens have changed: run tests/heads/record.py"
+    return target, _copy_in_fp32(RECORDED / name, folder / "head"), expected["logits"]
+
+
+def _copy_in_fp32(source, folder):
+    """The files are in bf16 only to be small: the references computed in fp32."""
+    folder.mkdir(parents=True)
+    tensors = load_file(source / "model.safetensors")
+    tensors |= {name: tensor.float() for name, tensor in tensors.items() if tensor.is_floating_point()}
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((source / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": "float32"}))
+    return folder
+
+
+_RECORDED_HEADS = [
+    "eagle3-specforge",  # a smaller vocabulary, the target's embedding and the default taps
+    "eagle3-specforge-taps",
+    "eagle3-speculators",  # its own embedding, explicit taps and norm_before_residual
+    "eagle3-speculators-norm-before-fc",  # also the whole vocabulary and the default taps
+    "eagle3.1-speculators-qwen3",  # fc_norm and norm_output, and a layer with q and k norms
+    "dflash",
+    "dflash-sliding",  # also an embedding scale, an output multiplier and a softcap
+    "dflash-speculators",  # a smaller vocabulary
+]
 # Each writes its checkpoints in a folder, and returns the target, the head and the logits at POSITIONS.
 CASES: dict[str, Callable] = {
     "mtp-qwen3.5": partial(_qwen_mtp, family="qwen3.5"),
@@ -127,4 +157,5 @@ CASES: dict[str, Callable] = {
     "mtp-qwen3.5-moe-stacked": partial(_qwen_mtp, family="qwen3.5-moe", stacked_experts=True),
     "mtp-deepseek-v3": partial(_deepseek_style_mtp, family="deepseek-v3"),
     "mtp-glm4-moe": partial(_deepseek_style_mtp, family="glm4-moe"),
+    **{name: partial(_recorded, name=name) for name in _RECORDED_HEADS},
 }
