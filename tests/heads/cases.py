@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Gemma4AssistantConfig, Gemma4AssistantForCausalLM
 from transformers.modeling_layers import MtpModel
 
 from tests.published import save_published
@@ -121,6 +122,71 @@ def _mtp_logits(model):
     return torch.stack([draft(t) for t in POSITIONS], dim=1)
 
 
+def _gemma4_assistant(folder, *, centroids, **target_options):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<unused0>", "<unused1>", "<unused2>"])  # 296 tokens, which make 8 equal clusters
+    target, plain = save_published(folder, "gemma4", tokenizer=tokenizer, **target_options)
+    text = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "num_attention_heads": 4,
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+        "max_position_embeddings": 512,
+        # These must be the target's, whose keys and values the assistant reads.
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "sliding_window": 8,
+    }
+    config = Gemma4AssistantConfig(
+        text_config={"model_type": "gemma4_text", **text},
+        backbone_hidden_size=64,
+        use_ordered_embeddings=centroids,
+        num_centroids=8,
+        centroid_intermediate_top_k=3,
+    )
+    torch.manual_seed(1)
+    assistant = Gemma4AssistantForCausalLM(config)
+    for name, tensor in assistant.state_dict().items():
+        if name.endswith("token_ordering"):
+            tensor.copy_(torch.randperm(len(tensor)))
+        else:
+            # Gemma 4 does not scale its scores, so with a q norm near 1 a single key would hide the others.
+            tensor.copy_(random_weight(*tensor.shape) * (0.3 if "q_norm" in name else 1))
+    assistant.save_pretrained(folder / "head")
+    return target, folder / "head", _assistant_logits(reference_model(plain), folder / "head")
+
+
+def _assistant_logits(model, head):
+    """As transformers has it, every query is at position t + 1, and a window of W holds keys t - W to t."""
+    assistant = Gemma4AssistantForCausalLM.from_pretrained(head, attn_implementation="eager")
+    ids = torch.tensor([TOKENS])
+    target = model.model(ids, use_cache=False, return_shared_kv_states=True)
+    embeddings = model.get_input_embeddings()(ids)
+
+    def draft(t):
+        state, rows = target.last_hidden_state[:, [t]], []
+        shared = {kind: [each[:, :, : t + 1] for each in kv] for kind, kv in target.shared_kv_states.items()}
+        for depth in range(DEPTH):
+            output = assistant(
+                inputs_embeds=torch.cat([embeddings[:, [t + 1 + depth]], state], dim=-1),
+                position_ids=torch.tensor([[t + 1]]),
+                shared_kv_states=shared,
+            )
+            state, row = output.last_hidden_state, output.logits[0, 0]
+            if assistant.config.use_ordered_embeddings:
+                row[row == row.min()] = -torch.inf  # the clusters that were not chosen share the lowest value
+            rows.append(row)
+        return torch.stack(rows)
+
+    return torch.stack([draft(t) for t in POSITIONS], dim=1)
+
+
 def _recorded(folder, name):
     target = _copy_in_fp32(RECORDED / "target", folder / "target")
     byte_tokenizer().save_pretrained(target)
@@ -158,4 +224,9 @@ CASES: dict[str, Callable] = {
     "mtp-deepseek-v3": partial(_deepseek_style_mtp, family="deepseek-v3"),
     "mtp-glm4-moe": partial(_deepseek_style_mtp, family="glm4-moe"),
     **{name: partial(_recorded, name=name) for name in _RECORDED_HEADS},
+    "gemma4-assistant": partial(
+        _gemma4_assistant, centroids=False, num_kv_shared_layers=0, hidden_size_per_layer_input=0
+    ),
+    # The last two layers of this target have no keys or values of their own.
+    "gemma4-assistant-centroids": partial(_gemma4_assistant, centroids=True),
 }
