@@ -121,6 +121,11 @@ class Forward(Protocol):
     weight_bytes: int
     hidden_size: int
     activations: torch.dtype
+    tap_count: int  # how many of the backend's `taps` it has
+
+    @property
+    def tapped(self) -> list[torch.Tensor]:
+        """After a call: [rows, hidden_size] for each of its taps, in order."""
 
     def attach(self, pool: KVPool) -> None: ...
 

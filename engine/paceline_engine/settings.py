@@ -37,3 +37,16 @@ class EngineSettings:
     tokenizer: str | None = None
     # Changes to the fields of config.json.
     hf_overrides: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSettings:
+    """A verifier's draft head. It has at most one."""
+
+    # An EAGLE-3, DFlash or assistant checkpoint, which takes the place of the target's own MTP head.
+    checkpoint: str | None = None
+    method: str | None = None  # if given, the checkpoint must be of this method
+    # "auto" uses the target's MTP head if it has one, and "on" refuses a target without one.
+    mtp: Literal["auto", "on", "off"] = "auto"
+    # "auto" makes the output matrix int8, and where the CPU's kernels run, the layers too.
+    quantization: Literal["auto", "none", "int8", "int4", "fp8", "fp4"] = "auto"

@@ -33,7 +33,7 @@ def _one_at_a_time(function, lock):
 
 
 @contextmanager
-def parallel(name, tp_size, pp_size, backend=None, **options):
+def parallel(name, tp_size, pp_size, backend=None, *, head=None, **options):
     """Rank 0's runner, and every rank's share of the model."""
     settings, count, shares = settings_for(backend, **options), tp_size * pp_size, {}
 
@@ -41,8 +41,8 @@ def parallel(name, tp_size, pp_size, backend=None, **options):
         with suppress(Stopped):
             loader.follow_steps(name, settings, group)
 
-    def record(checkpoint, settings, draft, group, load=loader._load):
-        shares[group.parallel.rank] = load(checkpoint, settings, draft, group)
+    def record(checkpoint, settings, draft, group, heads=None, load=loader._load):
+        shares[group.parallel.rank] = load(checkpoint, settings, draft, group, heads)
         return shares[group.parallel.rank]
 
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
@@ -58,7 +58,7 @@ def parallel(name, tp_size, pp_size, backend=None, **options):
         threads = [threading.Thread(target=follow, args=[each], daemon=True) for each in others]
         for thread in threads:
             thread.start()
-        yield loader.load_runner(Checkpoint(name, settings), settings, group=leader), shares
+        yield loader.load_runner(Checkpoint(name, settings), settings, group=leader, head=head), shares
         leader.broadcast("not a step")
         leader.leave()
         for thread in threads:

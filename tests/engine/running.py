@@ -25,9 +25,9 @@ def settings_for(backend, **options):
     return small_settings(backend="auto" if backend in (None, "fused") else backend, **options)
 
 
-def load(name, backend=None, *, draft=False, **options):
+def load(name, backend=None, *, draft=False, head=None, **options):
     settings = settings_for(backend, **options)
-    runner = loader.load_runner(Checkpoint(str(name), settings), settings, draft=draft)
+    runner = loader.load_runner(Checkpoint(str(name), settings), settings, draft=draft, head=head)
     assert backend in (None, runner.backend.name)
     return runner
 

@@ -34,6 +34,8 @@ from paceline_verifier.inputs.admission import Admission
 from paceline_verifier.inputs.prompter import Prompter
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.settings import VerifierSettings
+from paceline_verifier.speculation.heads.drafter import HeadDrafter
+from paceline_verifier.speculation.heads.source import head_provider
 from paceline_verifier.speculation.remote.handshake import Target
 from paceline_verifier.speculation.remote.proposers import Proposers
 from paceline_verifier.speculation.remote.source import remote_provider
@@ -61,8 +63,8 @@ class Verifier:
     async def run(self) -> None:
         checkpoint, prompter = await asyncio.to_thread(self._open)
         async with running_grammars(checkpoint.tokenizer, len(checkpoint.vocabulary.tokens)) as grammars:
-            runner, cost, computes = await asyncio.to_thread(self._load, checkpoint)
-            await self._serve(self._assemble(checkpoint, prompter, grammars, runner, cost, computes))
+            model = await asyncio.to_thread(self._load, checkpoint)
+            await self._serve(self._assemble(checkpoint, prompter, grammars, *model))
 
     async def _serve(self, loaded: Loaded) -> None:
         resolve = stable_subset(resolve_host, self._settings.max_proposers, secrets.token_bytes(16))
@@ -89,10 +91,12 @@ class Verifier:
         checkpoint = Checkpoint(self._settings.model, self._settings.engine)
         return checkpoint, Prompter(checkpoint, self._settings)
 
-    def _load(self, checkpoint: Checkpoint) -> tuple[Runner, StepCost, str]:
+    def _load(self, checkpoint: Checkpoint) -> tuple[Runner, StepCost, HeadDrafter | None, str]:
         engine = self._settings.engine
-        runner = load_runner(checkpoint, engine, group=self._group)
-        return runner, measure_cost(runner), fingerprint(checkpoint, engine, runner.backend)
+        runner = load_runner(checkpoint, engine, group=self._group, head=self._settings.head)
+        cost = measure_cost(runner)
+        head = HeadDrafter(runner, cost, checkpoint.vocabulary.added) if runner.head else None
+        return runner, cost, head, fingerprint(checkpoint, engine, runner.backend)
 
     def _assemble(
         self,
@@ -101,6 +105,7 @@ class Verifier:
         grammars: Grammars,
         runner: Runner,
         cost: StepCost,
+        head: HeadDrafter | None,
         fingerprint: str,
     ) -> Loaded:
         settings, metrics, size = self._settings, self._metrics, runner.vocabulary_size
@@ -116,8 +121,9 @@ class Verifier:
         )
         proposers = Proposers(target, settings.max_draft_wait, metrics, self._credentials)
         providers = local_providers(settings) + ([remote_provider(proposers)] if settings.proposers else [])
+        providers += [head_provider(head)] if head else []
         speculator = Speculator(providers, cost, size, settings, metrics)
-        loop = EngineLoop(runner, cost, speculator, settings, self._lifecycle.watching, metrics)
+        loop = EngineLoop(runner, cost, speculator, settings, self._lifecycle.watching, metrics, head)
         self._lifecycle.at_drain_end.append(partial(loop.hand_back, "the verifier is shutting down"))
         places = Places(settings.engine.max_num_seqs + settings.max_waiting_requests, loop.scheduler, metrics)
         admission = Admission(prompter, size, runner.max_model_len, settings)

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from paceline_engine.settings import EngineSettings
+from paceline_engine.settings import EngineSettings, HeadSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerifierSettings:
     model: str
     engine: EngineSettings = field(default_factory=EngineSettings)
+    head: HeadSettings = field(default_factory=HeadSettings)
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     served_model_name: str | None = None

@@ -1,6 +1,6 @@
 """Paged tree attention and recurrent layers, as transformers' models call them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -59,8 +59,9 @@ _current: ContextVar[tuple[Attention, Iterator[int]]] = ContextVar("attention")
 
 
 @contextmanager
-def attending(attention: Attention) -> Iterator[None]:
-    token = _current.set((attention, count()))
+def attending(attention: Attention, caches: Iterable[int] | None = None) -> Iterator[None]:
+    """`caches` has the pool's layer for each call. By default each call has the next."""
+    token = _current.set((attention, count() if caches is None else iter(caches)))
     try:
         yield
     finally:

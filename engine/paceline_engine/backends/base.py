@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -31,6 +32,8 @@ class Backend(ABC):
     modules: Any = None  # its TransformersForward, if it has one; set by `build`
     # Set by the loader.
     draft = False  # whether the model is one
+    # The layers whose inputs a draft head reads, ascending. Their count means the final norm's output.
+    taps: Sequence[int] = ()
     description = ""  # for people
     weight_format = ""  # such as "bfloat16" or "4-bit gptq"
     in_experts = 0.0  # the fraction of the weights that is in experts
@@ -73,6 +76,15 @@ class Backend(ABC):
     @abstractmethod
     def head_and_embedding(self, head: Projection, table: torch.Tensor) -> tuple[nn.Module, Embedding]:
         """If they are tied, their weights are kept once."""
+
+    def head_forward(self, modules: Any) -> Forward:
+        """What runs the steps of a draft head, given its HeadForward."""
+        forward: Forward = modules
+        return forward
+
+    def using_kernels(self) -> AbstractContextManager[None]:
+        """For calling what `linear` has made outside a forward pass."""
+        return nullcontext()
 
     def sampler(self, requests: Sequence[SampleRequest], rows: Sequence[range]) -> Sampler:
         """Called before a step whose spans will have these rows of logits. This one samples on the host."""

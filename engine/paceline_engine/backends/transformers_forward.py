@@ -1,49 +1,51 @@
 """The forward pass for any architecture: transformers' modules, with a backend's products and attention."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.utils.logging import tqdm
 
 from paceline_engine.backends.attention import (
     IMPLEMENTATION,
     Attention,
-    LayerInput,
-    RecurrentLayer,
     attending,
 )
 from paceline_engine.backends.base import Backend
+from paceline_engine.backends.module_loading import CacheProbe, load_weights
 from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pool import KVPool
-from paceline_engine.cache.specs import AttentionSpec, CacheSpec
 from paceline_engine.errors import ModelError
 from paceline_engine.models.families import family_of
-from paceline_engine.models.family import configured_window
-from paceline_engine.models.latent import Expansion, LatentAttention
-from paceline_engine.models.mixers import RankSum, Recurrence
-from paceline_engine.models.projections import Experts, Projection, modules_of
-from paceline_engine.parallel.sharding import PreviousStage, VocabParallelEmbedding
+from paceline_engine.models.projections import MissingLayer, modules_of
+from paceline_engine.parallel.sharding import PreviousStage
 from paceline_engine.tree import ROOT
 
 
 class TransformersForward:
-    def __init__(self, model: PreTrainedModel, backend: Backend, activations: torch.dtype) -> None:
-        self._model: Any = model
+    def __init__(self, model: Any, backend: Backend, activations: torch.dtype) -> None:
+        self._model = model
         self._backend, self._device = backend, backend.device
         self.activations = activations
         self.hidden_size = model.config.get_text_config().hidden_size
         self._previous_stages = [module for _, module in modules_of(model, PreviousStage)]
-        _load_weights(model, backend, self.activations)
+        self.table = model.get_input_embeddings()
+        load_weights(model, backend, self.activations, model.get_output_embeddings(), self.table)
+        self._tapped = _hook_taps(model, backend.taps)
         tensors = {tensor.data_ptr(): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
         self.weight_bytes = sum(tensors.values())
-        probe = _CacheProbe()
+        probe = CacheProbe()
         hidden = torch.zeros(2, self.hidden_size, dtype=self.activations, device=self._device)
         self._call(Batch([Span([0, 0], 0, [])]), probe, hidden)
+        self.tap_count = len(self._tapped)
         if not probe.specs and not family_of(model).mixers:
             raise ModelError("it has no attention that transformers lets a server replace")
         self.cache_specs, self.query_heads = probe.specs, probe.query_heads
+
+    @property
+    def tapped(self) -> list[torch.Tensor]:
+        return list(self._tapped.values())
 
     def attach(self, pool: KVPool) -> None:
         self._pool = pool
@@ -97,6 +99,8 @@ class TransformersForward:
         tokens, positions, output_rows = (torch.from_numpy(each).to(self._device) for each in arrays)
         if not self._backend.group.parallel.last_stage:
             return self.layers(tokens, positions, attention, hidden)
+        if self._backend.taps:  # given `logits_to_keep`, Gemma 4's last layers would skip the other rows
+            return self.head(self.layers(tokens, positions, attention, hidden)[output_rows])
         with attending(attention):
             output = self._model(**self._inputs(tokens, positions, hidden), logits_to_keep=output_rows)
         logits: torch.Tensor = output.logits
@@ -111,70 +115,21 @@ class TransformersForward:
         return {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
 
 
-class _CacheProbe:
-    """Learns each layer's cache from a forward pass, because configs name the shapes in too many ways.
+def _hook_taps(model: Any, taps: Sequence[int]) -> dict[int, torch.Tensor]:
+    """Returns where each forward pass will leave the hidden states of this stage's taps."""
+    tapped: dict[int, torch.Tensor] = {}
 
-    Each call of attention gets a cache, so a layer that reuses another layer's keys stores them again.
-    """
+    def keep_input(tap: int, module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        tapped[tap] = inputs[0][0].clone()  # some layers add to it in place
 
-    def __init__(self) -> None:
-        self.specs: list[CacheSpec] = []
-        self.query_heads: list[int] = []
+    def keep_output(tap: int, module: nn.Module, inputs: object, output: torch.Tensor) -> None:
+        tapped[tap] = output[0]
 
-    def attend(self, layer: LayerInput) -> torch.Tensor:
-        kv_heads, sizes = layer.key.shape[1], (layer.key.shape[2], layer.value.shape[2])
-        window = layer.stated_window or configured_window(layer.module)
-        self.specs.append(AttentionSpec(kv_heads, *sizes, window, isinstance(layer.module, LatentAttention)))
-        self.query_heads.append(layer.query.shape[1])
-        return layer.query.new_zeros(*layer.query.shape[:2], sizes[1])
-
-    def recur(self, index: int, layer: Recurrence, inputs: torch.Tensor) -> torch.Tensor:
-        self.specs.append(layer.spec)
-        self.query_heads.append(0)
-        return inputs.new_zeros(len(inputs), layer.spec.output_size)
-
-
-def _load_weights(model: Any, backend: Backend, dtype: torch.dtype) -> None:
-    """Replaces the placeholders with the backend's modules. All is copied, so that the files can close."""
-
-    def all_reduce(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
-        return backend.group.all_reduce_sum(output)
-
-    _move(model, backend.device, dtype)
-    for _, expansion in modules_of(model, Expansion):
-        expansion.load(backend.device, dtype)
-    experts = [name for name, _ in modules_of(model, Experts)]
-    in_experts = tuple(f"{name}." for name in experts)
-    linears = [name for name, _ in modules_of(model, Projection) if not name.startswith(in_experts)]
-    head, table, embedding = model.get_output_embeddings(), model.get_input_embeddings(), None
-    for name in tqdm(linears + experts, desc="Packing weights", leave=False):
-        placeholder = model.get_submodule(name)
-        if isinstance(placeholder, Experts):
-            module = backend.experts(placeholder)
-        elif placeholder is head and isinstance(table, VocabParallelEmbedding):
-            module, embedding = backend.head_and_embedding(head, table.rows)
-        else:
-            module = (backend.head if placeholder is head else backend.linear)(placeholder)
-        if any(projection.row_parallel for _, projection in modules_of(placeholder, Projection)):
-            module.register_forward_hook(all_reduce)
-        model.set_submodule(name, module)
-    for name, recurrence in modules_of(model, Recurrence):
-        model.set_submodule(name, RecurrentLayer(recurrence))
-    for _, total in modules_of(model, RankSum):
-        total.register_forward_hook(all_reduce)
-    for _, each in modules_of(model, VocabParallelEmbedding):
-        each.fill((each is table and embedding) or backend.embedding(each.rows), backend.group, dtype)
-
-
-def _move(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Copies the remaining tensors to the device. None is narrowed, so rotary frequencies stay in fp32."""
-
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        widened = dtype == torch.float32 and tensor.is_floating_point()
-        return tensor.to(device, dtype if widened else None, copy=True)
-
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            setattr(module, name, nn.Parameter(moved(parameter), requires_grad=False))
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, moved(buffer))
+    for tap in taps:
+        layers = model.get_submodule(family_of(model).layers)
+        if tap < len(layers):
+            if not isinstance(layers[tap], MissingLayer):
+                layers[tap].register_forward_pre_hook(partial(keep_input, tap))
+        elif not isinstance(norm := model.get_submodule(family_of(model).after_layers[0]), MissingLayer):
+            norm.register_forward_hook(partial(keep_output, tap))
+    return tapped

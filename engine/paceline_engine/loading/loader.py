@@ -19,9 +19,12 @@ from paceline_engine.cache.pool import KVPool
 from paceline_engine.cache.sizing import size_cache
 from paceline_engine.devices import choose_device, make_current, memory_budget
 from paceline_engine.errors import BackendFailed, ModelError
+from paceline_engine.head_runner import HeadRunner
 from paceline_engine.loading import weight_estimate
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.context import context_length, frequency_length
+from paceline_engine.loading.heads.loader import load_head
+from paceline_engine.loading.heads.reading import HeadReader
 from paceline_engine.loading.precision import Precision
 from paceline_engine.loading.skeleton import skeleton_of
 from paceline_engine.loading.weights import read_model
@@ -31,7 +34,7 @@ from paceline_engine.parallel.group import Group
 from paceline_engine.parallel.sharding import cut
 from paceline_engine.parallel.stepping import ParallelForward
 from paceline_engine.runner import Runner
-from paceline_engine.settings import EngineSettings
+from paceline_engine.settings import EngineSettings, HeadSettings
 
 log = logging.getLogger(__name__)
 
@@ -46,20 +49,25 @@ class _Share:
     pool: KVPool
     context: int
     backend: Backend
+    head: HeadRunner | None
 
 
 def load_runner(
-    checkpoint: Checkpoint, settings: EngineSettings, *, draft: bool = False, group: Group | None = None
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    *,
+    draft: bool = False,
+    group: Group | None = None,
+    head: HeadSettings | None = None,
 ) -> Runner:
-    """With several ranks, only rank 0 calls this."""
+    """With several ranks, only rank 0 calls this. Without `head`, not even the model's own is loaded."""
     group, vocabulary = group or Group(), checkpoint.vocabulary
+    heads = HeadReader(checkpoint, settings, head) if head else None
     try:
-        share, rows = (
-            _load(checkpoint, settings, draft, group),
-            checkpoint.config.get_text_config().vocab_size,
-        )
+        share = _load(checkpoint, settings, draft, group, heads)
+        rows = checkpoint.config.get_text_config().vocab_size
         forward = share.forward if group.parallel.ranks == 1 else ParallelForward(share.forward, group, rows)
-        return Runner(forward, share.pool, vocabulary, rows, share.context, share.backend)
+        return Runner(forward, share.pool, vocabulary, rows, share.context, share.backend, share.head)
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"cannot serve {checkpoint.name}: the GPU has no room for its KV cache and graphs; "
@@ -77,26 +85,39 @@ def follow_steps(name: str, settings: EngineSettings, group: Group) -> NoReturn:
     forward.follow()
 
 
-def _load(checkpoint: Checkpoint, settings: EngineSettings, draft: bool, group: Group) -> _Share:
+def _load(
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    draft: bool,
+    group: Group,
+    heads: HeadReader | None = None,
+) -> _Share:
     device = choose_device(settings.device, group.parallel.local_rank, group.parallel.local_ranks)
     make_current(device)
     backend = _choose_backend(settings, device, group)
     plan = _plan(checkpoint, settings, draft, backend)
+    if heads:
+        heads.check(skeleton_of(checkpoint, settings))
     group.join()
     _check_agreement(checkpoint, settings, backend)
     group.use(device)
     try:
-        return _load_on(backend, checkpoint, settings, *plan)
+        return _load_on(backend, checkpoint, settings, *plan, heads)
     except BackendFailed as error:
         log.warning(_FALLING_BACK, f"the {backend.name} backend cannot run {checkpoint.name}: {error}")
         log.debug("the backend's failure", exc_info=True)
     backend = ReferenceBackend(device, group, backend.rank_threads)
     gc.collect()  # frees the other backend's weights
-    return _load_on(backend, checkpoint, settings, *_plan(checkpoint, settings, draft, backend))
+    return _load_on(backend, checkpoint, settings, *_plan(checkpoint, settings, draft, backend), heads)
 
 
 def _load_on(
-    backend: Backend, checkpoint: Checkpoint, settings: EngineSettings, precision: Precision, context: int
+    backend: Backend,
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    precision: Precision,
+    context: int,
+    heads: HeadReader | None = None,
 ) -> _Share:
     device, group, parallel = backend.device, backend.group, backend.group.parallel
     torch.set_num_threads(backend.rank_threads)
@@ -105,6 +126,10 @@ def _load_on(
     dtype = model.dtype  # transformers reads it from a parameter, and `cut` may leave none
     backend.weight_format = precision.weight_format(dtype)
     kv_dtype, rows = precision.kv_dtype(dtype, device), checkpoint.config.get_text_config().vocab_size
+    read, head = heads and heads.read(model), None
+    taps = sorted(set(read.head.taps)) if read else []
+    with group.in_step():
+        backend.taps = group.broadcast(taps) if parallel.ranks > 1 else taps
     with checkpoint.reading("weights"):
         if precision.online_format:
             quantize_on_load(model, precision.online_format)
@@ -120,17 +145,27 @@ def _load_on(
         del model
         gc.collect()  # unmaps the checkpoint before free memory is measured
         working_bytes = backend.rehearse(kv_dtype, context, checkpoint.vocabulary.usable_size(rows), rows)
-        group.all_reduce_min(0)  # a barrier, so that the host's other ranks have done so too
+    if heads and read:
+        with heads.guarding():
+            head = load_head(read, heads.settings, backend, forward)
+        del read
+        gc.collect()
+    with checkpoint.reading("weights"):
+        group.all_reduce_min(0)  # a barrier, so that the host's other ranks have unmapped their files too
         memory = memory_budget(device, settings, parallel.local_ranks, working_bytes)
         specs = forward.cache_specs
-        pages, side, context = size_cache(specs, kv_dtype, context, memory, settings, group.all_reduce_min)
+        paged = [*specs, *head.modules.page_specs] if head else specs
+        pages, side, context = size_cache(paged, kv_dtype, context, memory, settings, group.all_reduce_min)
 
     ranks = f", -tp {parallel.tp_size} -pp {parallel.pp_size}" if parallel.ranks > 1 else ""
     backend.description = backend.start() + ranks
     counts = {"KV pages": pages, "sliding-window pages": side.sliding_pages, "recurrent states": side.states}
     cache = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
     log.info("loaded %s: %s; context %d; %s", checkpoint.name, backend.description, context, cache)
-    return _Share(forward, backend.new_pool(specs, pages, kv_dtype, side), context, backend)
+    if head:
+        head.attach(pages, kv_dtype, settings.max_num_seqs)
+        log.info("drafting with the head %s", head.name)
+    return _Share(forward, backend.new_pool(specs, pages, kv_dtype, side), context, backend, head)
 
 
 def _plan(

@@ -30,10 +30,7 @@ _STORED_PREFIXES = ((r"^model\.language_model\.", "language_model.model."), (r"^
 
 def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme | None) -> PreTrainedModel:
     """Weights that need decoding, converting or joining are read lazily, as transformers would copy them."""
-    skeleton, tensors = skeleton_of(checkpoint, settings), Tensors()
-    for path in checkpoint.weight_files():
-        with checkpoint.reading(f"file {path.name}"):
-            tensors |= _map(path)
+    skeleton, tensors = skeleton_of(checkpoint, settings), map_weights(checkpoint)
     with checkpoint.reading("weights"):
         if is_wrapper(checkpoint.config):
             tensors = unwrapped(checkpoint.config, skeleton, tensors)
@@ -53,6 +50,14 @@ def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme 
         if name in sources:
             projection.source = partial(_in_dtype, sources[name], dtype)
     return model
+
+
+def map_weights(checkpoint: Checkpoint) -> Tensors:
+    tensors = Tensors()
+    for path in checkpoint.weight_files():
+        with checkpoint.reading(f"file {path.name}"):
+            tensors |= _map(path)
+    return tensors
 
 
 def _map(path: Path) -> Tensors:

@@ -50,12 +50,18 @@ def decoder_of(
     model: Any, blocks_of: Callable[[Any], Iterable[Block]], weight_of: NormWeight = plain_weight
 ) -> Decoder | None:
     """None if `blocks_of`, which is given each of the stage's layers in turn, raises Unfusable."""
+    blocks: list[Block] = []
+    first_blocks = {}
     try:
-        blocks = [block for layer in own_layers(model).values() for block in blocks_of(layer)]
+        for index, layer in own_layers(model).items():
+            first_blocks[index] = len(blocks)
+            blocks += blocks_of(layer)
     except Unfusable:
         return None
-    final_norm = None if isinstance(model.model.norm, MissingLayer) else weight_of(model.model.norm)
-    return Decoder(blocks, final_norm, model.config.rms_norm_eps)
+    if isinstance(model.model.norm, MissingLayer):
+        return Decoder(blocks, None, model.config.rms_norm_eps, first_blocks)
+    first_blocks[len(model.model.layers)] = len(blocks)
+    return Decoder(blocks, weight_of(model.model.norm), model.config.rms_norm_eps, first_blocks)
 
 
 def attention_block(

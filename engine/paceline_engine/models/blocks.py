@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -188,9 +189,14 @@ class Decoder:
     blocks: list[Block]
     final_norm: torch.Tensor | None  # only the last stage has it
     epsilon: float
+    first_blocks: dict[int, int]  # by layer of the model; the final norm counts as one more, without blocks
     logit_softcap: float | None = None
     layer_inputs: LayerInputs | None = None
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
         return [spec for block in self.blocks for spec in block.own_caches]
+
+    def tapped_blocks(self, taps: Sequence[int]) -> list[int]:
+        """Where this stage's taps are: before these blocks, or at len(blocks) after the final norm."""
+        return [self.first_blocks[tap] for tap in taps if tap in self.first_blocks]

@@ -19,6 +19,27 @@ MLP_SPLITS: dict[str, list[Split]] = {"gate_proj": ["mlp"], "up_proj": ["mlp"]}
 
 
 @dataclass(frozen=True)
+class MtpLayout:
+    """Where a checkpoint has its multi-token prediction head."""
+
+    count_field: str  # of the config
+    names: Mapping[str, str]  # for each module of `heads.mtp.Mtp`; {layers} is the target's number of layers
+
+
+# DeepSeek V3's, which GLM-4 MoE also has.
+NEXT_N = MtpLayout(
+    "num_nextn_predict_layers",
+    {
+        "embedding_norm": "model.layers.{layers}.enorm",
+        "hidden_norm": "model.layers.{layers}.hnorm",
+        "projection": "model.layers.{layers}.eh_proj",
+        "layer": "model.layers.{layers}",
+        "norm": "model.layers.{layers}.shared_head.norm",
+    },
+)
+
+
+@dataclass(frozen=True)
 class Family:
     """Each file in families/ defines some. By default a family has Llama's module names, and is not fused."""
 
@@ -40,6 +61,7 @@ class Family:
     sharded_attributes: Mapping[str, Split] = field(default_factory=dict)
     # Patterns and replacements that turn a module's name into its name in published checkpoints.
     stored_names: Sequence[tuple[str, str]] = ()
+    mtp: MtpLayout | None = None
 
 
 def configured_window(attention: Any) -> int | None:

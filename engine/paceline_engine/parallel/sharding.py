@@ -38,18 +38,18 @@ class VocabParallelEmbedding(nn.Module):
 
     def fill(self, look_up: Embedding, group: Group, dtype: torch.dtype) -> None:
         """`look_up` reads a copy of `rows`, which are released here."""
-        self._look_up, self._group, self._dtype = look_up, group, dtype
+        self.look_up, self._group, self._dtype = look_up, group, dtype
         del self.rows
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         if not self._count:
             return torch.zeros(*ids.shape, self._width, dtype=self._dtype, device=ids.device)
         if self._whole:
-            found = self._look_up(ids).to(self._dtype)
+            found = self.look_up(ids).to(self._dtype)
         else:
             own = (ids - self._first).clamp(0, self._count - 1)
             found = self._group.all_reduce_sum(
-                self._look_up(own).to(self._dtype) * (own == ids - self._first)[..., None]
+                self.look_up(own).to(self._dtype) * (own == ids - self._first)[..., None]
             )
         return found if self._scale == 1 else found * torch.tensor(self._scale, dtype=self._dtype)
 

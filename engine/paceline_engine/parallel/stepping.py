@@ -22,11 +22,17 @@ class ParallelForward:
     """The whole model's forward pass, on rank 0. The other ranks `follow`."""
 
     def __init__(self, share: Forward, group: Group, embedding_rows: int) -> None:
+        """Every rank must call this."""
         self._share = share
         self._group = group
         self._embedding_rows = embedding_rows
         self.cache_specs, self.weight_bytes = share.cache_specs, share.weight_bytes
         self.hidden_size, self.activations = share.hidden_size, share.activations
+        stages = range(group.parallel.pp_size)
+        counts = group.all_reduce_min(
+            *(-share.tap_count * (stage == group.parallel.pp_rank) for stage in stages)
+        )
+        self._stage_taps, self.tap_count = [-count for count in counts], -sum(counts)
 
     def attach(self, pool: KVPool) -> None:
         self._share.attach(pool)
@@ -37,6 +43,7 @@ class ParallelForward:
         with self._group.in_step():
             self._group.broadcast({"moves": batch.moves, "spans": [_as_json(span) for span in batch.spans]})
             parts, rows = self._run(batch), len(batch.output_rows)
+            self._receive_taps(len(batch.tokens))
             if not rows:
                 return torch.empty(0, self._embedding_rows, device=self._pool.device)
             for tp_rank in range(len(parts), parallel.tp_size):
@@ -52,16 +59,26 @@ class ParallelForward:
                 batch = Batch([_from_json(*span) for span in message["spans"]], message["moves"])
                 if batch.moves:
                     self._pool.move(batch.moves)
-                for logits in self._run(batch):
+                parts = self._run(batch)
+                if self.tapped and not self._group.parallel.tp_rank:  # a stage's ranks all have the same
+                    self._group.to_leader(torch.stack(self.tapped).to(self.activations))
+                for logits in parts:
                     if len(logits):
                         self._group.to_leader(logits)
+
+    def _receive_taps(self, rows: int) -> None:
+        for stage, count in enumerate(self._stage_taps):
+            if stage and count:
+                size, sender = (count, rows, self.hidden_size), stage * self._group.parallel.tp_size
+                into = torch.empty(size, dtype=self.activations, device=self._pool.device)
+                self.tapped += self._group.from_rank(sender, into).unbind()
 
     def _run(self, step: Batch) -> list[torch.Tensor]:
         """This rank's columns of the logits, if any. Sends are asynchronous, so that stages overlap."""
         parallel, device, dtype = self._group.parallel, self._pool.device, self.activations
         make_current(device)
         most = 1 if parallel.pp_size == 1 else _MICRO_BATCHES_PER_STAGE * parallel.pp_size
-        outputs, sending = [], []
+        outputs, sending, tapped = [], [], []
         parts = micro_batches(step.spans, most, _MIN_MICRO_BATCH_ROWS[device.type])
         for batch in map(Batch, parts) if len(parts) > 1 else [step]:
             hidden = None
@@ -69,10 +86,12 @@ class ParallelForward:
                 size = len(batch.tokens), self.hidden_size
                 hidden = self._group.from_previous_stage(torch.empty(size, dtype=dtype, device=device))
             outputs.append(self._share(batch, hidden))
+            tapped.append(self._share.tapped)
             if not parallel.last_stage:
                 sending.append(self._group.to_next_stage(outputs[-1]))
         for send in sending:
             send.wait()
+        self.tapped = [torch.cat(each) for each in zip(*tapped, strict=True)]
         return [torch.cat(outputs).float()] if parallel.last_stage else []
 
 

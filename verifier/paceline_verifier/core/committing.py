@@ -52,16 +52,19 @@ class Committer:
 
     async def commit(
         self, outputs: Mapping[Sequence, tuple[Draft, Samples]], step_seconds: float, *, alone: bool
-    ) -> None:
-        """`alone`: the verifier has only one request."""
+    ) -> dict[Sequence, list[int]]:
+        """Returns the nodes that each sequence has accepted. `alone`: the verifier has only one request."""
+        paths: dict[Sequence, list[int]] = {sequence: [] for sequence in outputs}
         constrained = [each for each in outputs if each.request.grammar]
         shared = _MASK_WAIT + _MASK_WAIT_SHARE * step_seconds + _MASK_WAIT_EACH * len(constrained)
         for sequence, output in outputs.items():
             if not sequence.request.grammar:
-                await self._commit(sequence, *output, deadline=0.0)
+                await self._commit(sequence, *output, paths[sequence], deadline=0.0)
         deadline = time.monotonic() + (_MASK_WAIT_ALONE if alone else shared)
         if constrained:
-            await asyncio.gather(*(self._commit(each, *outputs[each], deadline) for each in constrained))
+            commits = (self._commit(each, *outputs[each], paths[each], deadline) for each in constrained)
+            await asyncio.gather(*commits)
+        return paths
 
     def commit_pending(self) -> None:
         """Between steps."""
@@ -73,14 +76,17 @@ class Committer:
                         sequence.commit(sampled.token, "", sampled.logprob)
                         self._report(sequence, [sampled.token])
 
-    async def _commit(self, sequence: Sequence, draft: Draft, samples: Samples, deadline: float) -> None:
+    async def _commit(
+        self, sequence: Sequence, draft: Draft, samples: Samples, path: list[int], deadline: float
+    ) -> None:
+        """Fills `path`."""
         with contained(sequence):
             if not sequence.remaining:  # only the prompt was wanted
                 self._metrics.count_tokens(sequence, 0)
                 sequence.finish("length")
                 return
             trunk = len(sequence.tokens)
-            path = await self._accept(sequence, draft, samples, deadline)
+            path += await self._accept(sequence, draft, samples, deadline)
             sequence.table.commit(sequence.tokens, path)
             if draft.tree:
                 sequence.rounds += 1

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation.draft import Draft
+from paceline_verifier.speculation.heads.drafter import HeadDrafter
 from paceline_verifier.speculation.speculator import SourceFactories, Speculator
 
 log = logging.getLogger(__name__)
@@ -57,10 +58,12 @@ class EngineLoop:
         settings: VerifierSettings,
         watchdog: Watchdog,
         metrics: VerifierMetrics,
+        head: HeadDrafter | None = None,
     ) -> None:
         self.runner = runner
         self.speculator = speculator
         self.cost = cost
+        self._head = head
         self._thread = ThreadPoolExecutor(1, "forward")  # its own, so that it never queues behind tokenizing
         self._step_timeout = settings.step_timeout
         self._watchdog = watchdog
@@ -115,6 +118,8 @@ class EngineLoop:
         seconds = _PREFILL_SECONDS_SHARED if decoding else _PREFILL_SECONDS_ALONE
         prefill = max(self.cost.prefill_rows(seconds, scheduler.prefill_start()), 4 * self.cost.free_rows)
         await self.speculator.gather(decoding, min(prefill, scheduler.prefill_backlog()))
+        if self._head:
+            await self._watched(self._head.settle(), [])
 
         if min(prefill, scheduler.max_tokens) > MOST_SCORED_ROWS and scheduler.scoring():
             prefill = MOST_SCORED_ROWS
@@ -178,11 +183,16 @@ class EngineLoop:
             if not (sequence.uncached or sequence.finish_reason or sequence in self._committer.pending):
                 due[sequence] = work.draft, samples
         seconds = self.cost.seconds_of([work.span for work in step])
-        await self._committer.commit(due, seconds, alone=self.scheduler.one_request)
+        paths = await self._committer.commit(due, seconds, alone=self.scheduler.one_request)
+        if self._head:
+            await self._watched(self._head.follow(_committed_rows(step, paths)), step)
 
     async def _in_thread(self, function: Callable[[], T], step: list[_Work]) -> T:
+        return await self._watched(asyncio.get_running_loop().run_in_executor(self._thread, function), step)
+
+    async def _watched(self, work: Awaitable[T], step: list[_Work]) -> T:
         async with self._watchdog(self._step_timeout, partial(self._stalled, step)):
-            return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+            return await work
 
     def _stalled(self, step: list[_Work]) -> None:
         problem = (
@@ -196,6 +206,8 @@ class EngineLoop:
     def _retire(self) -> None:
         for sequence in self.scheduler.remove_finished():
             self.speculator.remove(sequence)
+            if self._head:
+                self._head.remove(sequence)
             if sequence.request.counted:
                 self._metrics.count_request(sequence)
 
@@ -219,6 +231,16 @@ def _suspects_apart(step: list[_Work]) -> list[list[_Work]]:
     suspects = [[work] for work in step if work.span.start < work.sequence.suspected_until]
     others = [work for work in step if work.span.start >= work.sequence.suspected_until]
     return [others, *suspects] if others else suspects
+
+
+def _committed_rows(step: list[_Work], paths: Mapping[Sequence, list[int]]) -> dict[Sequence, list[int]]:
+    """Each sequence's rows of the step: those of its trunk, and those of its accepted nodes."""
+    rows, first = {}, 0
+    for work in step:
+        tree = first + work.span.trunk - work.span.start
+        rows[work.sequence] = [*range(first, tree), *(tree + node for node in paths.get(work.sequence, ()))]
+        first += len(work.span.tokens)
+    return rows
 
 
 def _work(sequence: Sequence, count: int, draft: Draft) -> _Work:

@@ -34,7 +34,7 @@ class CpuBackend(Backend):
         decoder, fused = family_of(model).decoder(model) if self.name == "fused" else None, None
         if decoder and can_fuse(decoder):
             with suppress(Unstackable):  # a layer's projections are quantised in different ways
-                fused = FusedForward(model, decoder, self.group)
+                fused = FusedForward(model, decoder, self.group, self.taps)
         if self.group.all_reduce_min(fused is not None)[0] and fused:
             return fused
         self.name = "packed"

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class FusedForward:
 
     activations = torch.float32
 
-    def __init__(self, model: Any, decoder: Decoder, group: Group) -> None:
+    def __init__(self, model: Any, decoder: Decoder, group: Group, taps: Sequence[int] = ()) -> None:
         """Raises Unstackable. Leaves the model as it was."""
         self._group, parallel = group, group.parallel
         self._epsilon, self._norm = decoder.epsilon, floats(decoder.final_norm)
@@ -46,14 +46,14 @@ class FusedForward:
             self._logit_count = head.outputs
         else:
             embedding = packer.keep_table(table.rows)
-        self._table = copy.copy(table)
-        self._table.fill(embedding, group, self.activations)
+        self.table = copy.copy(table)
+        self.table.fill(embedding, group, self.activations)
 
         # The tail is the model's last blocks that store nothing. Only rows that need logits go through it.
-        self._tail_start = len(decoder.blocks)
-        while (
-            parallel.last_stage and self._tail_start and not decoder.blocks[self._tail_start - 1].own_caches
-        ):
+        self._tail_start, self._taps = len(decoder.blocks), decoder.tapped_blocks(taps)
+        self.tap_count = len(self._taps)
+        earliest = max(self._taps, default=0) if parallel.last_stage else self._tail_start
+        while self._tail_start > earliest and not decoder.blocks[self._tail_start - 1].own_caches:
             self._tail_start -= 1
         tail = decoder.blocks[self._tail_start :]
         self._tail_needs_spans = not all(isinstance(block, MlpBlock | MoeBlock) for block in tail)
@@ -64,15 +64,20 @@ class FusedForward:
         self._side = pool.side
         for block in self._blocks:
             block.attach(pool)
-        self._body = _calls_of(self._blocks[: self._tail_start])
+        cuts = pairwise([0, *self._taps, self._tail_start])
+        self._body = [_calls_of(self._blocks[start:stop]) for start, stop in cuts]  # a tap between each two
         self._tail = _calls_of(self._blocks[self._tail_start :])
 
     def __call__(self, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         tokens = torch.from_numpy(batch.tokens)
-        embeddings = self._table.forward(tokens).numpy()  # every stage has the table if it has layer inputs
+        embeddings = self.table.forward(tokens).numpy()  # every stage has the table if it has layer inputs
         inputs = self._layer_inputs(tokens, embeddings) if self._layer_inputs else None
         rows = embeddings if hidden is None else hidden.numpy()
-        self._run(self._body, rows, batch, inputs)
+        self._run(self._body[0], rows, batch, inputs)
+        self.tapped = []
+        for block, calls in zip(self._taps, self._body[1:], strict=True):
+            self.tapped.append(torch.from_numpy(self._tap(block, rows)))
+            self._run(calls, rows, batch, inputs)
         if not self._group.parallel.last_stage:
             return torch.from_numpy(rows)
         rows, inputs = rows[batch.output_rows], None if inputs is None else inputs[batch.output_rows]
@@ -81,6 +86,12 @@ class FusedForward:
             self._run(self._tail, rows, _outputs_only(batch) if self._tail_needs_spans else batch, inputs)
             native.linear(self._head, rows, logits, self._norm, self._epsilon, self._softcap)
         return torch.from_numpy(logits)
+
+    def _tap(self, block: int, rows: Floats) -> Floats:
+        if block < len(self._blocks):
+            return rows.copy()
+        native.add_normalised(normalised := np.zeros_like(rows), rows, self._norm, self._epsilon, 1.0)
+        return normalised
 
     def _run(self, calls: _Calls, rows: Floats, batch: Batch, inputs: Floats | None) -> None:
         sliding = batch.native_sliding_pages if self._side.sliding_pages else None

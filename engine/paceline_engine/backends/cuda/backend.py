@@ -1,7 +1,7 @@
 """Triton kernels and CUDA graphs: fused layers where the family describes them, or transformers' modules."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -15,11 +15,13 @@ from paceline_engine.backends.cuda import self_check
 from paceline_engine.backends.cuda.forward import CudaForward, Model
 from paceline_engine.backends.cuda.fused import FusedModel, can_fuse, stacks_of
 from paceline_engine.backends.cuda.graphs import refusing_waits
+from paceline_engine.backends.cuda.head import CudaHeadForward
 from paceline_engine.backends.cuda.matrix import DeviceMatrix, pack, pack_experts
-from paceline_engine.backends.cuda.modules import DeviceExperts, Linear, ModuleModel
+from paceline_engine.backends.cuda.modules import DeviceExperts, Linear, ModuleModel, using_kernels
 from paceline_engine.backends.cuda.pool import DevicePool
 from paceline_engine.backends.cuda.sampling import DeviceSampler
 from paceline_engine.backends.cuda.uploads import Uploads
+from paceline_engine.backends.head_forward import HeadForward
 from paceline_engine.backends.reference.attention import TorchAttention
 from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import MOST_SCORED_ROWS, Forward
@@ -70,7 +72,7 @@ class CudaBackend(Backend):
             self._fused = decoder is not None
             layers: Model = ModuleModel(modules)
             if decoder:
-                layers = FusedModel(model, decoder, self._built, self.group, self.device, dtype)
+                layers = FusedModel(model, decoder, self._built, self.group, self.device, dtype, self.taps)
         self._built.clear()  # the placeholders keep the checkpoint's files open
         self._forward = CudaForward(layers, modules, self._uploads, self.group.parallel, self._settings)
         self.row_buckets = self._forward.buckets
@@ -78,7 +80,7 @@ class CudaBackend(Backend):
 
     def rehearse(self, kv_dtype: torch.dtype, context: int, vocabulary_size: int, logit_count: int) -> int:
         forward, settings, group = self._forward, self._settings, self.group
-        specs = forward.cache_specs
+        specs, self._kv_dtype = forward.cache_specs, kv_dtype
         pool = self.new_pool(specs, self_check.PAGES, kv_dtype, self_check.side_pools(specs))
         memory, most_rows = PeakMemory(self.device), settings.max_num_batched_tokens
         outputs = min(
@@ -153,6 +155,16 @@ class CudaBackend(Backend):
         if isinstance(weight, torch.Tensor) and matrix.plain is not None and torch.equal(weight, table):
             return module, partial(F.embedding, weight=matrix.plain)
         return module, self.embedding(table)
+
+    def head_forward(self, modules: HeadForward) -> Forward:
+        self._built.clear()
+        forward = CudaHeadForward(modules, self._uploads, self._settings)
+        forward.bind(self.new_pool(forward.cache_specs, 1, self._kv_dtype))
+        forward.run_padding(forward.buckets, 0)
+        return forward
+
+    def using_kernels(self) -> AbstractContextManager[None]:
+        return using_kernels()
 
     def sampler(self, requests: Sequence[SampleRequest], rows: Sequence[range]) -> Sampler:
         return self._sampler.prepare(requests, rows)

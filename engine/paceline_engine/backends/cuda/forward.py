@@ -16,6 +16,7 @@ from paceline_engine.backends.cuda.plans.attention import Tiling
 from paceline_engine.backends.cuda.pool import DevicePool
 from paceline_engine.backends.cuda.step import Step, StepLayout
 from paceline_engine.backends.cuda.uploads import Uploads
+from paceline_engine.backends.head_forward import HeadForward
 from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import Batch
 from paceline_engine.cache.pool import KVPool
@@ -34,7 +35,10 @@ class Model(Protocol):
     hidden_dtype: torch.dtype  # between pipeline stages
 
     def layers(self, step: Step, pool: KVPool, hidden: torch.Tensor | None) -> torch.Tensor:
-        """Every row's hidden state; on the last stage, after the final norm. It must be safe to capture."""
+        """Every row's hidden state, then its taps. It must be safe to capture.
+
+        On the last stage, the hidden state is the final norm's output.
+        """
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         """The logits, in fp32."""
@@ -44,7 +48,7 @@ class CudaForward:
     def __init__(
         self,
         model: Model,
-        reference: TransformersForward,
+        reference: TransformersForward | HeadForward,
         uploads: Uploads,
         parallel: ParallelConfig,
         settings: EngineSettings,
@@ -52,8 +56,10 @@ class CudaForward:
         self.reference = reference  # the same weights, in torch's own operations
         self.cache_specs, self.weight_bytes = reference.cache_specs, reference.weight_bytes
         self.hidden_size, self.activations = reference.hidden_size, model.hidden_dtype
+        self.tap_count = reference.tap_count
         self.buckets = row_buckets(settings.max_num_batched_tokens)
         self._model, self._uploads, self._parallel, self._settings = model, uploads, parallel, settings
+        self._takes_hidden, self._result_size = bool(parallel.pp_rank), self.hidden_size
         self._layouts: dict[int, StepLayout] = {}
         self._replays: dict[int, Launch] = {}
 
@@ -91,6 +97,8 @@ class CudaForward:
             result = self._replays[layout.rows]()
         else:
             result = self._model.layers(layout.view(array), self._pool, self._new_hidden(layout.rows, hidden))
+        result, *tapped = torch.split(result, self._result_size, dim=1)
+        self.tapped = [each[:count].clone() for each in tapped]
         if not self._parallel.last_stage:
             return result[:count].clone()  # it may still be on its way to the next stage at the next replay
         return self._model.head(result.index_select(0, output_rows()))
@@ -102,7 +110,7 @@ class CudaForward:
             step = layout.view(self._uploads.stage(layout.pack(Batch([])))())
             hidden = self._model.layers(step, self._pool, self._new_hidden(rows))
             if self._parallel.last_stage:
-                self._model.head(hidden[:most_outputs])
+                self._model.head(hidden[:most_outputs, : self._result_size].contiguous())
 
     def _layout(self, rows: int, spans: int) -> StepLayout:
         pool = self._pool
@@ -122,8 +130,8 @@ class CudaForward:
             self._hidden[: len(hidden)].copy_(hidden)
 
     def _new_hidden(self, rows: int, first: torch.Tensor | None = None) -> torch.Tensor | None:
-        """The input of a pipeline stage after the first, padded with zeros."""
-        if not self._parallel.pp_rank:
+        """The input of a draft head, or of a pipeline stage after the first, padded with zeros."""
+        if not self._takes_hidden:
             return None
         hidden = torch.zeros(rows, self.hidden_size, dtype=self.activations, device=self._pool.device)
         if first is not None:

@@ -18,7 +18,7 @@ from paceline_engine.backends.cuda.kernels.cache_write import HeadTransform, wri
 from paceline_engine.backends.cuda.kernels.elementwise import add_and_norm, silu_and_multiply
 from paceline_engine.backends.cuda.kernels.experts import route
 from paceline_engine.backends.cuda.kernels.products import multiply
-from paceline_engine.backends.cuda.modules import using_kernels
+from paceline_engine.backends.cuda.modules import using_kernels, with_taps
 from paceline_engine.backends.cuda.step import Step
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.models.blocks import AttentionBlock, Block, Decoder, Mlp, MlpBlock, MoeBlock
@@ -92,6 +92,7 @@ class FusedModel:
         group: Group,
         device: torch.device,
         dtype: torch.dtype,
+        taps: Sequence[int] = (),
     ) -> None:
         """`built` has the module that took each placeholder's place. It is not kept."""
         self._group, self._device, self._dtype, self._epsilon = group, device, dtype, decoder.epsilon
@@ -99,6 +100,7 @@ class FusedModel:
         self._final_norm = None if decoder.final_norm is None else self._floats(decoder.final_norm)
         self._rotaries: dict[_Rotary, torch.Tensor] = {}  # with their frequencies on the device
         self._blocks: list[_Block] = []
+        self._taps = decoder.tapped_blocks(taps)
         layers = count()  # of the KV pool
         for block in decoder.blocks:
             match block:
@@ -119,13 +121,15 @@ class FusedModel:
             radians, scale = step.positions[:, None] * frequencies, rotary[1]
             cos, sin = radians.cos(), radians.sin()
             angles[rotary] = (cos, sin) if scale == 1 else (cos * scale, sin * scale)
-        term = None
-        for block in self._blocks:
+        term, tapped = None, []
+        for index, block in enumerate(self._blocks):
             x = add_and_norm(residual, term, block.norm, self._epsilon, self._dtype)
+            tapped += [residual.clone()] if index in self._taps else []
             term = self._group.all_reduce_sum(block.run(x, step, pool, angles))
         if self._final_norm is None:
-            return torch.add(residual, term)  # type: ignore[arg-type]
-        return add_and_norm(residual, term, self._final_norm, self._epsilon, self._dtype)
+            return with_taps(torch.add(residual, term), tapped)  # type: ignore[arg-type]
+        last = add_and_norm(residual, term, self._final_norm, self._epsilon, self._dtype)
+        return with_taps(last, [*tapped, last] if len(self._blocks) in self._taps else tapped)
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         with using_kernels():

@@ -99,6 +99,11 @@ class DeviceExperts(nn.Module):
         return out + (down_bias * weights[:, :, None]).sum(dim=1).to(out.dtype)
 
 
+def with_taps(hidden: torch.Tensor, tapped: list[torch.Tensor]) -> torch.Tensor:
+    """Side by side, because a graph has one result."""
+    return torch.cat([hidden, *(each.to(hidden.dtype) for each in tapped)], dim=1) if tapped else hidden
+
+
 class ModuleModel:
     def __init__(self, modules: TransformersForward) -> None:
         self._modules = modules
@@ -106,7 +111,8 @@ class ModuleModel:
 
     def layers(self, step: Step, pool: KVPool, hidden: torch.Tensor | None) -> torch.Tensor:
         with using_kernels(step):
-            return self._modules.layers(step.tokens, step.positions.long(), _Attention(step, pool), hidden)
+            last = self._modules.layers(step.tokens, step.positions.long(), StepAttention(step, pool), hidden)
+        return with_taps(last, self._modules.tapped)
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         with using_kernels():
@@ -114,7 +120,7 @@ class ModuleModel:
 
 
 @dataclass(frozen=True)
-class _Attention:
+class StepAttention:
     step: Step
     pool: KVPool
 

@@ -13,7 +13,7 @@ from paceline_engine.backends.attention import LayerInput
 from paceline_engine.backends.reference.recurrence import recur
 from paceline_engine.batch import Batch, Span
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
-from paceline_engine.cache.pool import KVPool, indexable
+from paceline_engine.cache.pool import KVPool, LayerCache, indexable
 from paceline_engine.cache.specs import AttentionSpec
 from paceline_engine.models.mixers import Recurrence
 from paceline_engine.tree import ROOT
@@ -33,9 +33,7 @@ class TorchAttention:
         assert isinstance(spec, AttentionSpec)
         indices = self._indices[self._pool.slides(spec)]
         caches = stored["keys"], stored["values"]
-        limit = torch.finfo(stored["keys"].dtype).max
-        for cache, new in zip(caches, (layer.key, layer.value), strict=True):
-            indexable(cache)[indices.new] = indexable(new.float().clamp(-limit, limit).to(cache.dtype))
+        write_cache(stored, indices.new, layer)
         rows, heads, _ = layer.query.shape
         out = layer.query.new_empty(rows + 1, heads, spec.value_size)  # padding writes to the last row
         for bucket in indices.buckets:
@@ -49,6 +47,12 @@ class TorchAttention:
         return recur(layer, self._pool.layers[index], self._batch, inputs)
 
 
+def write_cache(stored: LayerCache, places: tuple[torch.Tensor, torch.Tensor], layer: LayerInput) -> None:
+    limit = torch.finfo(stored["keys"].dtype).max
+    for cache, new in (stored["keys"], layer.key), (stored["values"], layer.value):
+        indexable(cache)[places] = indexable(new.float().clamp(-limit, limit).to(cache.dtype))
+
+
 class _Indices:
     """Spans of about one size form a bucket, so that padding at most doubles rows and slots."""
 
@@ -59,7 +63,7 @@ class _Indices:
             size = (len(span.tokens) - 1).bit_length(), (pages_for(span.end) - 1).bit_length()
             alike[size].append((span, row))
             row += len(span.tokens)
-        self.new = _pages_and_slots(batch.slots, device)
+        self.new = pages_and_slots(batch.slots, device)
         self.buckets = [_Bucket(members, row, window, device) for members in alike.values()]
 
 
@@ -88,7 +92,7 @@ class _Bucket:
             places[index], positions[index] = span.slots()[slots.clip(min=oldest)], own[slots]
             row_positions[index] = positions[index, span.start + rows]
             allowed[index, :, : span.end] = _allowed(span)[rows]
-        self.seen = _pages_and_slots(places, device)
+        self.seen = pages_and_slots(places, device)
         self.queries, self.results, self._positions, self._row_positions, everything = (
             torch.from_numpy(each).to(device)
             for each in (queries, results, positions, row_positions, allowed)
@@ -141,6 +145,6 @@ def _allowed(span: Span) -> np.ndarray:
     return allowed
 
 
-def _pages_and_slots(places: np.ndarray, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def pages_and_slots(places: np.ndarray, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     moved = torch.from_numpy(places).to(device)
     return moved // PAGE_SIZE, moved % PAGE_SIZE

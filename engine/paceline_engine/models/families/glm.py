@@ -5,7 +5,7 @@ from typing import Any
 
 from paceline_engine.models.block_builders import attention_block, decoder_of, feed_forward_block
 from paceline_engine.models.blocks import Block, Decoder
-from paceline_engine.models.family import Family
+from paceline_engine.models.family import NEXT_N, Family
 
 
 def glm_decoder(model: Any) -> Decoder | None:
@@ -18,4 +18,4 @@ def glm_decoder(model: Any) -> Decoder | None:
     return decoder_of(model, blocks_of)
 
 
-GLM_4_MOE = Family(["glm4_moe"], decoder=glm_decoder)
+GLM_4_MOE = Family(["glm4_moe"], decoder=glm_decoder, mtp=NEXT_N)

@@ -11,7 +11,7 @@ from paceline_engine.models.block_builders import (
 )
 from paceline_engine.models.blocks import Block, Decoder, RecurrentBlock
 from paceline_engine.models.families.llama import llama_decoder
-from paceline_engine.models.family import Family
+from paceline_engine.models.family import Family, MtpLayout
 from paceline_engine.models.mixers import GatedDeltaNet
 
 
@@ -41,4 +41,14 @@ QWEN3_5 = Family(
     ["qwen3_5_text", "qwen3_5_moe_text"],
     decoder=qwen3_5_decoder,
     mixers={"Qwen3_5GatedDeltaNet": GatedDeltaNet, "Qwen3_5MoeGatedDeltaNet": GatedDeltaNet},
+    mtp=MtpLayout(
+        "mtp_num_hidden_layers",
+        {
+            "embedding_norm": "mtp.pre_fc_norm_embedding",
+            "hidden_norm": "mtp.pre_fc_norm_hidden",
+            "projection": "mtp.fc",
+            "layer": "mtp.layers.0",
+            "norm": "mtp.norm",
+        },
+    ),
 )

@@ -1,0 +1,30 @@
+"""From a draft head that has been read to one that runs."""
+
+from typing import Any
+
+from paceline_engine.backends.base import Backend
+from paceline_engine.backends.head_forward import HeadForward
+from paceline_engine.head_runner import HeadRunner
+from paceline_engine.loading.heads.reading import ReadHead
+from paceline_engine.models.projections import Projection, modules_of, online_format_of
+from paceline_engine.quant.weight import BITS
+from paceline_engine.settings import HeadSettings
+
+
+def load_head(read: ReadHead, settings: HeadSettings, backend: Backend, target: Any) -> HeadRunner:
+    """`target` is what the backend has built of the target's model."""
+    layers = outputs = None if settings.quantization in ("auto", "none") else settings.quantization
+    if settings.quantization == "auto" and backend.has_kernels:
+        layers, outputs = "int8" if backend.int8_drafts else None, "int8"
+    for name, projection in modules_of(read.head, Projection):
+        projection.online_format = layers and online_format_of(name, False, layers)
+    outputs = outputs and online_format_of("", True, outputs)
+    for _, projection in modules_of(read.output, Projection):
+        projection.online_format = outputs
+    row_bytes = read.head.logit_inputs * (BITS[outputs] / 8 if outputs else read.table.itemsize)
+
+    target = backend.modules or target
+    shared = not read.own_table and backend.group.parallel.tp_size == 1
+    embedding = target.table.look_up if shared else backend.embedding(read.table)
+    modules = HeadForward(read.head, read.output, backend, target.activations)
+    return HeadRunner(read.name, modules, read.output, embedding, backend, row_bytes)

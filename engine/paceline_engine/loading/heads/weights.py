@@ -1,0 +1,94 @@
+"""Gives a draft head the tensors of its files. Matrices become placeholders, which are read when packed."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline_engine.errors import ModelError
+from paceline_engine.loading.stored_types import Tensors, is_unquantized
+from paceline_engine.models.heads.base import Head
+from paceline_engine.models.heads.outputs import Clusters, DraftVocabulary, Output, WholeVocabulary
+from paceline_engine.models.projections import Projection, insert_placeholders, modules_of
+from paceline_engine.quant.scheme import Scheme, Stored
+from paceline_engine.quant.weight import QuantizedWeight
+
+
+@dataclass(frozen=True)
+class HeadFiles:
+    tensors: Tensors
+    scheme: Scheme | None
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self.tensors:
+            raise ModelError(f"its files lack {name}")
+        if (found := self.tensors[name]).shape != shape:
+            raise ModelError(
+                f"{name} has shape {list(found.shape)}, but its config and the target call for {list(shape)}"
+            )
+        return found
+
+    def matrix(self, prefix: str, outputs: int, inputs: int) -> Projection:
+        if self.scheme and self.scheme.holds(self.tensors, prefix):
+            stored = Stored(self.tensors, prefix, outputs, inputs)
+            return Projection(partial(self.scheme.read, stored), outputs, inputs)
+        if not is_unquantized(weight := self.take(f"{prefix}.weight", outputs, inputs)):
+            raise ModelError(f"{prefix}.weight is quantised, in a format that its config does not describe")
+        return Projection(weight.detach, outputs, inputs)
+
+    def token_ids(self, name: str, count: int, limit: int, *, offsets: bool = False) -> torch.Tensor:
+        ids = self.take(name, count).long() + (torch.arange(count) if offsets else 0)
+        if not 0 <= ids.min() <= ids.max() < limit:
+            raise ModelError(f"{name} names tokens that the target's vocabulary of {limit} lacks")
+        return ids
+
+
+def fill(head: Head, files: HeadFiles) -> None:
+    """What the head has copied from the target is left as it is."""
+    matrices = {f"{name}.weight" for name, _ in modules_of(head, nn.Linear)}
+    found = {}
+    for name, empty in head.state_dict().items():
+        if name in matrices or name.startswith(head.borrowed):
+            continue
+        stored = head.stored_name(name)
+        if ".experts." not in name or is_unquantized(
+            files.tensors.get(stored)
+        ):  # or else one for each expert
+            found[name] = files.take(stored, *empty.shape)
+    borrowed = {projection for _, projection in modules_of(head, Projection)}
+    head.requires_grad_(False).load_state_dict(found, strict=False, assign=True)
+    insert_placeholders(head)
+    for name, projection in modules_of(head, Projection):
+        if projection not in borrowed and getattr(projection.source(), "is_meta", False):
+            prefix = head.stored_name(name.replace(".mlps.", "."))
+            projection.source = files.matrix(prefix, projection.outputs, projection.inputs).source
+    head.adapt()
+
+
+def own_embedding(head: Head, files: HeadFiles, target: Any) -> torch.Tensor | None:
+    """None if it uses the target's."""
+    rows, width = target.get_input_embeddings().weight.shape
+    if head.embedding_name and (head.embedding_name in files.tensors or head.embedding_size != width):
+        return files.take(head.embedding_name, rows, head.embedding_size)
+    return None
+
+
+def output_of(head: Head, files: HeadFiles, target: Any, vocabulary: int) -> Output:
+    """`vocabulary` is how many of the target's ids are in use."""
+    theirs: Projection = target.get_output_embeddings()
+    if not (head.output_name and head.draft_vocabulary):
+        return WholeVocabulary(copy.copy(theirs), vocabulary)
+    matrix = files.matrix(head.output_name, head.draft_vocabulary, head.logit_inputs)
+    if head.clusters:
+        count, top_k = head.clusters
+        centroids = files.matrix("masked_embedding.centroids", count, head.logit_inputs)
+        ids, table = files.token_ids("masked_embedding.token_ordering", *[theirs.outputs] * 2), matrix.read()
+        dense = table.dense() if isinstance(table, QuantizedWeight) else table
+        return Clusters(centroids, dense, ids, top_k, vocabulary)
+    if head.draft_vocabulary == theirs.outputs:
+        return WholeVocabulary(matrix, vocabulary)
+    ids = files.token_ids("d2t", head.draft_vocabulary, theirs.outputs, offsets=True)
+    return DraftVocabulary(matrix, ids, vocabulary)

@@ -1,0 +1,1 @@
+"""The verifier's draft head, as a draft source."""
