@@ -56,7 +56,7 @@ class ProposerApi:
         )
         await call.write(pb.DraftResponse(agreement=agreement))
 
-        stream = Stream(terms, self._metrics)
+        stream = Stream(terms, self._metrics, self._worker.between_steps)
         writer = asyncio.create_task(self._write(call, stream, terms))
         try:
             with self._metrics.streams.track_inprogress():

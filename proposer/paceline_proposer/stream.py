@@ -3,6 +3,8 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from paceline.internal.v1 import draft_pb2 as pb
@@ -11,6 +13,7 @@ from paceline_engine.drafting.goals import AheadGoal, Goal
 from paceline_engine.drafting.growth import Limits
 from paceline_engine.drafting.rejection import DrawnGoal
 from paceline_engine.drafting.session import DraftSession, Options
+from paceline_engine.drafting.translation.reader import Reader
 from paceline_engine.drafting.translation.session import TranslatedSession
 from paceline_engine.grammar.masks import Grammars
 from paceline_engine.sampling.processors import LogitsProcessors, Penalties
@@ -25,38 +28,88 @@ from paceline_services.telemetry.request_records import RequestRecord
 _MAX_CHILDREN = 16
 
 
+@dataclass(frozen=True)
+class _Translating:
+    """A session that opens once its prompt has been translated."""
+
+    reader: Reader
+    slices: Iterator[int]
+    requests: list[pb.TreeRequest]  # the one that opens it, and those that have come since
+
+
 class Stream:
     """Its methods run between steps. Replies wait in `outbox`; a session's newer one replaces its older."""
 
-    def __init__(self, terms: Terms, metrics: ProposerMetrics) -> None:
+    def __init__(
+        self, terms: Terms, metrics: ProposerMetrics, later: Callable[[Callable[[], None]], None]
+    ) -> None:
+        """`later` calls a function after the next step."""
         self._terms = terms
         self._metrics = metrics
         self._sessions: dict[int, tuple[Drafter, ScheduledSession]] = {}
         self._records: dict[int, RequestRecord] = {}  # of the sessions that serve a request
+        self._translating: dict[int, _Translating] = {}  # in the order of their turns
+        self._later = later
+        self._slice_is_due = False
         self.outbox: dict[int, pb.TreeReply] = {}
         self.has_replies = asyncio.Event()
 
     def apply(self, work: pb.Work) -> None:
         for request in work.requests:
-            try:
-                self._request(request)
-            except ValueError:
-                self._close(request.session)
-                self._reply(pb.TreeReply(session=request.session, outcome=pb.TREE_OUTCOME_DECLINED))
+            self._take(request)
         for number in work.closed_sessions:
             self._close(number)
 
     def close(self) -> None:
-        for number in list(self._sessions):
+        for number in [*self._sessions, *self._translating]:
             self._close(number)
 
-    def _request(self, request: pb.TreeRequest) -> None:
-        number, goal = request.session, _goal(request)
-        if min(request.tokens, default=0) < 0:
-            raise ValueError("a token id is negative")
+    def _take(self, request: pb.TreeRequest) -> None:
+        number, given = request.session, request.open
         if request.HasField("open"):
             self._close(number)
-            self._open(number, request)
+        if min(request.tokens, default=0) < 0:
+            self._refuse(number)
+        elif number in self._translating:
+            self._translating[number].requests.append(request)
+        elif request.HasField("open") and (translator := self._terms.translators.get(given.draft)):
+            reader = Reader(translator, self._terms.drafters[given.draft].runner.max_model_len)
+            slices = reader.reading(request.tokens[: given.prompt_length])
+            self._translate_slice(number, _Translating(reader, slices, [request]))
+        else:
+            self._serve(request)
+
+    def _translate_slice(self, number: int, prompt: _Translating) -> None:
+        """A long prompt would hold up every session, so the rest of it waits until after a step."""
+        if next(prompt.slices, 0):
+            self._translating[number] = prompt
+        else:
+            for request in prompt.requests:
+                self._serve(request, prompt.reader)
+        if self._translating and not self._slice_is_due:
+            self._slice_is_due = True
+            self._later(self._next_slice)
+
+    def _next_slice(self) -> None:
+        self._slice_is_due = False
+        if self._translating:
+            number = next(iter(self._translating))
+            self._translate_slice(number, self._translating.pop(number))
+
+    def _serve(self, request: pb.TreeRequest, reader: Reader | None = None) -> None:
+        try:
+            self._request(request, reader)
+        except ValueError:
+            self._refuse(request.session)
+
+    def _refuse(self, number: int) -> None:
+        self._close(number)
+        self._reply(pb.TreeReply(session=number, outcome=pb.TREE_OUTCOME_DECLINED))
+
+    def _request(self, request: pb.TreeRequest, reader: Reader | None) -> None:
+        number, goal = request.session, _goal(request)
+        if request.HasField("open"):
+            self._open(number, request, reader)
         _, scheduled = self._sessions.get(number, (None, None))
         if (
             scheduled
@@ -70,11 +123,11 @@ class Stream:
             self._close(number)
             self._reply(pb.TreeReply(session=number, outcome=pb.TREE_OUTCOME_UNKNOWN_SESSION))
 
-    def _open(self, number: int, request: pb.TreeRequest) -> None:
+    def _open(self, number: int, request: pb.TreeRequest, reader: Reader | None) -> None:
         drafter = self._terms.drafters.get(request.open.draft)
         if not drafter:
             raise ValueError("the draft is not on offer")
-        session = self._new_session(drafter, request)
+        session = self._new_session(drafter, request, reader)
         scheduled = ScheduledSession(
             session, self, partial(self._deliver, number), partial(self._declined, number)
         )
@@ -86,18 +139,16 @@ class Stream:
             )
             record.fields |= {"model": drafter.name, "trees": 0}
 
-    def _new_session(self, drafter: Drafter, request: pb.TreeRequest) -> DraftSession:
+    def _new_session(self, drafter: Drafter, request: pb.TreeRequest, reader: Reader | None) -> DraftSession:
         given, size = request.open, self._terms.vocabulary_size
-        if not (translator := self._terms.translators.get(drafter.name)):
+        if not reader:
             return drafter.new_session(_options(request, drafter.grammars), size)
         # A grammar describes bytes, so it holds for the draft too, unless it names the target's token ids.
         options = _options(request, None if "<[" in given.grammar else drafter.grammars)
-        prompt = request.tokens[: given.prompt_length]
-        return TranslatedSession(
-            drafter.runner, drafter.allocator, options, size, translator, prompt, given.end_tokens
-        )
+        return TranslatedSession(drafter.runner, drafter.allocator, options, size, reader, given.end_tokens)
 
     def _close(self, number: int) -> None:
+        self._translating.pop(number, None)
         if number in self._sessions:
             drafter, scheduled = self._sessions.pop(number)
             drafter.close(scheduled)

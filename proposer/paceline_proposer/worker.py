@@ -30,11 +30,13 @@ class Worker:
             await self._changed.wait()
             self._changed.clear()
             for drafter in self.drafters.values():
-                while self._changes:
+                for _ in range(len(self._changes)):  # not those that these changes queue
                     self._changes.popleft()()
                 if planned := drafter.plan():
                     async with self._lifecycle.watching(self._step_timeout, self._stalled):
                         await drafter.step(planned)
+                elif self._changes:
+                    await asyncio.sleep(0)  # lets the streams read and write
             if any(drafter.busy for drafter in self.drafters.values()):
                 self._changed.set()
 

@@ -38,7 +38,8 @@ def drafter_of(model, pages=64, **changes):
 
 
 def connect(drafter, vocabulary=VOCABULARY):
-    return Stream(Terms("target", vocabulary, {"draft": drafter}, []), ProposerMetrics(CollectorRegistry()))
+    terms = Terms("target", vocabulary, {"draft": drafter}, [])
+    return Stream(terms, ProposerMetrics(CollectorRegistry()), pytest.fail)
 
 
 def ask(stream, session, tokens, known=0, *, options=None, limits=LIMITS, **fields):

@@ -1,5 +1,6 @@
 """A draft with another tokenizer and its sessions, without a socket."""
 
+import asyncio
 import random
 from unittest.mock import patch
 
@@ -13,6 +14,8 @@ from paceline_engine.tree import MAX_TREE_NODES, Tree
 from paceline_proposer.handshake import Terms
 from paceline_proposer.metrics import ProposerMetrics
 from paceline_proposer.stream import Stream
+from paceline_proposer.worker import Worker
+from paceline_services.serving.lifecycle import Lifecycle
 from paceline_verifier.speculation.remote.validation import read_tree
 from tests.engine.drafting.translation.test_translation import bytes_of, random_text
 from tests.hybrids import HYBRIDS
@@ -24,10 +27,10 @@ SIZE = len(trained("llama3"))
 CHAIN = {"max_depth": 2, "max_nodes": 2, "max_children": 1}
 
 
-def connect(drafter):
+def connect(drafter, later=lambda change: change()):
     translators = {"draft": Translator(bytes_of("llama3"), bytes_of("gpt2"))}
     terms = Terms("target", SIZE, {"draft": drafter}, [], translators)
-    return Stream(terms, ProposerMetrics(CollectorRegistry()))
+    return Stream(terms, ProposerMetrics(CollectorRegistry()), later)
 
 
 async def test_a_session_that_grew_in_rounds_guesses_what_a_fresh_one_does(tiny):
@@ -61,6 +64,58 @@ async def test_a_round_takes_no_more_work_in_a_long_context(tiny):
             assert stream.outbox.pop(1).tree.tokens
     assert max(len(call.args[1]) for call in encode.call_args_list) < 100
     assert max(len(call.args[0][0].tokens) for call in step.call_args_list) < 24
+
+
+@pytest.fixture
+def small_slices(monkeypatch):
+    monkeypatch.setattr("paceline_engine.drafting.translation.reader._SLICE_BYTES", 40)
+
+
+async def test_other_sessions_are_served_while_a_long_prompt_is_translated(tiny, small_slices):
+    drafter, later = drafter_of(tiny(tokenizer=trained("gpt2"))), []
+    stream, tokens = connect(drafter, later.append), ids_of("llama3", " " + TEXT * 2)
+    with patch.object(ByteTokenizer, "encode", autospec=True, side_effect=ByteTokenizer.encode) as encode:
+        for session in (1, 2):
+            ask(stream, session, tokens[:-1], options={"prompt_length": len(tokens) - 1}, limits=CHAIN)
+        ask(stream, 1, tokens[-1:], len(tokens) - 1, limits=CHAIN)
+        ask(stream, 3, tokens[:3], options={"prompt_length": 3}, limits=CHAIN)
+        await work(drafter)
+        assert list(stream.outbox) == [3]
+        while later:
+            assert len(later) == 1  # one slice a step, however many prompts wait
+            later.pop()()
+    assert max(len(call.args[1]) for call in encode.call_args_list) < 120
+    ask(stream, 4, tokens, limits=CHAIN)
+    await work(drafter)
+    assert [stream.outbox[each].prefix_length for each in (1, 2)] == [len(tokens), len(tokens) - 1]
+    assert stream.outbox[1].tree.tokens == stream.outbox[4].tree.tokens
+
+
+@pytest.mark.parametrize("whole_stream", [False, True])
+async def test_a_session_that_is_closed_during_translation_never_opens(tiny, small_slices, whole_stream):
+    drafter, later = drafter_of(tiny(tokenizer=trained("gpt2"))), []
+    stream, tokens = connect(drafter, later.append), ids_of("llama3", " " + TEXT)
+    ask(stream, 1, tokens, options={"prompt_length": len(tokens)})
+    if whole_stream:
+        stream.close()
+    else:
+        stream.apply(pb.Work(closed_sessions=[1]))
+    later.pop()()
+    assert (later, drafter.sessions, stream.outbox) == ([], {}, {})
+
+
+async def test_an_idle_worker_frees_the_event_loop_between_the_slices_of_a_prompt(tiny, small_slices):
+    worker, tokens = Worker(Lifecycle(), 60), ids_of("llama3", " " + TEXT * 2)
+    drafter = worker.drafters["draft"] = drafter_of(tiny(tokenizer=trained("gpt2")))
+    stream, turns = connect(drafter, worker.between_steps), 0
+    ask(stream, 1, tokens, options={"prompt_length": len(tokens)}, limits=CHAIN)
+    running = asyncio.create_task(worker.run())
+    while not drafter.sessions and turns < 1000:
+        await asyncio.sleep(0)
+        turns += 1
+    await asyncio.wait_for(stream.has_replies.wait(), 30)
+    running.cancel()
+    assert 4 < turns < 1000
 
 
 async def test_a_prompt_of_long_tokens_is_read_only_as_far_as_the_draft_could_hold(tiny):

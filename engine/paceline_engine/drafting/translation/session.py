@@ -13,18 +13,15 @@ from paceline_engine.drafting.growth import Node
 from paceline_engine.drafting.session import DraftSession, Options
 from paceline_engine.drafting.translation.byte_tokenizer import ending
 from paceline_engine.drafting.translation.choosing import Chooser
-from paceline_engine.drafting.translation.context import Retokenizer
 from paceline_engine.drafting.translation.projection import Projection
-from paceline_engine.drafting.translation.translator import Translator
+from paceline_engine.drafting.translation.reader import Reader
 from paceline_engine.runner import Runner
 from paceline_engine.sampling.processors import LogitsProcessors
 from paceline_engine.sampling.sampler import Sampling
 from paceline_engine.sampling.samples import Samples
 from paceline_engine.tree import Distribution, Tree
 
-_HELD_TOKENS = 8
 _CANDIDATES = 16  # of each row of the draft's logits; healing and the target's noise choose among them
-_MOST_BYTES_A_TOKEN = 8  # read for each token that the draft can hold; tokenizing stalls every session
 _TOKENS_BEFORE = 2  # of the target's, which decide how it would tokenize a guess
 _LARGEST_BIAS = 1e6  # keeps scores finite at any temperature
 _MOST_TWINS = 1024  # of the biased tokens; the others are biased only if the draft thinks of them
@@ -41,24 +38,24 @@ class TranslatedSession(DraftSession):
         allocator: CacheAllocator,
         options: Options,
         target_vocabulary: int,
-        translator: Translator,
-        prompt: Sequence[int],
+        reader: Reader,
         end_tokens: Collection[int],
     ) -> None:
-        """`options` and the rest are in the target's ids. The first `advance` starts with the prompt."""
-        self._translator = translator
+        """`options` and the rest are in the target's ids.
+
+        `reader` has read the prompt. The first `advance` starts with the prompt all the same.
+        """
+        self._reader = reader
+        self._translator = translator = reader.translator
         self._guesses_below = target_vocabulary
-        self._context = Retokenizer(translator.draft, min(_HELD_TOKENS, runner.max_model_len // 8))
-        self._most_read = 2 * runner.max_model_len  # of the target's tokens at once; more could not fit
-        self._most_bytes = _MOST_BYTES_A_TOKEN * runner.max_model_len
+        self._context = reader.context
         self._known = self._answered = 0
-        self._last_pieces: list[bytes] = []
         self._held: list[int] = []
         self._asked: Goal | None = None
         self._projection: Projection | None = None
 
         given = options.processors
-        self._prompt_length, self._unread = len(prompt), self._translate(prompt)
+        self._prompt_length, self._unread = reader.length, reader.take_settled()
         if given.grammar:  # it must see the output from a token's start
             self._unread += self._context.flush()
         if translator.draft_bos is not None and self._unread[:1] != [translator.draft_bos]:
@@ -89,7 +86,8 @@ class TranslatedSession(DraftSession):
     def advance(self, tokens: Sequence[int], goal: Goal) -> None:
         if goal.limits.branching:
             raise ValueError("a translated tree has no exact distribution for rejection sampling")
-        settled = self._unread + self._translate(tokens[max(0, self._prompt_length - self._known) :])
+        self._reader.read(tokens[max(0, self._prompt_length - self._known) :])
+        settled = self._unread + self._reader.take_settled()
         if not (self.length or settled):
             settled = [self._translator.draft_bos or 0]  # the context spells nothing, and a tree needs a root
         self._known += len(tokens)
@@ -143,18 +141,6 @@ class TranslatedSession(DraftSession):
         if len(path) < len(self._held) and path == self._held[: len(path)]:
             _ensure_child(node, self._held[len(path)])
 
-    def _translate(self, tokens: Sequence[int]) -> list[int]:
-        """Returns the draft's tokens that these settle."""
-        translator, held = self._translator, len(self._context.held)
-        tokens = tokens[-self._most_read :]
-        text = b"".join(map(translator.for_draft, tokens))
-        settled = self._context.extend(text[-self._most_bytes :])
-        if len(text) <= self._most_bytes:
-            translator.observe(len(tokens), len(settled) + len(self._context.held) - held)
-        recent = map(translator.target_piece, tokens[-_HELD_TOKENS:])
-        self._last_pieces = [*self._last_pieces, *recent][-_HELD_TOKENS:]
-        return settled
-
     def _prune(self, settled: Sequence[int]) -> None:
         """Forgets what was run beside the held tokens, unless the context may still turn out to go there."""
         pieces = self._translator.draft.pieces
@@ -187,7 +173,7 @@ class TranslatedSession(DraftSession):
         if not self._projection:
             if len(chain := self._chain()) <= len(self._held):
                 return None
-            before = ending(self._last_pieces, _TOKENS_BEFORE)
+            before = ending(self._reader.last_pieces, _TOKENS_BEFORE)
             self._projection = Projection(
                 self._translator, self._chooser, self._asked.limits, before, self._known, self._guesses_below
             )
