@@ -26,7 +26,7 @@ class Reader:
 
     def reading(self, tokens: Sequence[int]) -> Iterator[int]:
         """Reads a slice at a time. Between slices it yields the bytes that are left, which are never 0."""
-        translator, before = self.translator, len(self._settled) + len(self.context.held)
+        translator, before = self.translator, self._draft_length()
         self.length += len(tokens)
         tokens = tokens[-self._most_read :]
         pieces = list(map(translator.for_draft, tokens))
@@ -42,7 +42,9 @@ class Reader:
                 yield left
         self._settled += self.context.extend(bytes(text))
         if whole <= self._most_bytes:
-            translator.observe(len(tokens), len(self._settled) + len(self.context.held) - before)
+            # A draft may spell chat markup in many tokens, but it seldom has to guess any.
+            markup, added = translator.markup_lengths(tokens), self._draft_length() - before
+            translator.observe(len(tokens) - len(markup), added - sum(markup))
         recent = map(translator.target_piece, tokens[-_HELD_TOKENS:])
         self.last_pieces = [*self.last_pieces, *recent][-_HELD_TOKENS:]
 
@@ -50,3 +52,6 @@ class Reader:
         """The draft's tokens that have settled since the last call."""
         settled, self._settled = self._settled, []
         return settled
+
+    def _draft_length(self) -> int:
+        return len(self._settled) + len(self.context.held)

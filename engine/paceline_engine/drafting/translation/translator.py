@@ -1,7 +1,7 @@
 """What all sessions of one target and one draft share: each one's tokens, as the other would spell them."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from paceline_engine.drafting.translation.byte_tokenizer import UNSPELLED, ByteTokenizer
 
@@ -39,6 +39,8 @@ class Translator:
         self._for_draft = _respelled(target, draft, _FOR_THE_DRAFT)
         self._for_target = _respelled(draft, target, _FOR_THE_TARGET)
         self._draft_tokens = self._target_tokens = 16.0  # read lately; a weak prior of one for one
+        self._target_controls = {token.encode() for token in target.controls}
+        self._control_length = cache(lambda token: len(draft.encode(self.for_draft(token))))
         self.may_go_on = lru_cache(_GUESSES_CACHED)(self._may_go_on)
         self.guess = lru_cache(_GUESSES_CACHED)(self._guess)
 
@@ -52,6 +54,11 @@ class Translator:
         kept = _RATIO_MEMORY / (_RATIO_MEMORY + weight * target_tokens)
         self._target_tokens = kept * (self._target_tokens + weight * target_tokens)
         self._draft_tokens = kept * (self._draft_tokens + weight * draft_tokens)
+
+    def markup_lengths(self, target_tokens: Sequence[int]) -> list[int]:
+        """For each control token among these, how many tokens the draft reads in its place."""
+        controls = (token for token in target_tokens if self.target_piece(token) in self._target_controls)
+        return list(map(self._control_length, controls))
 
     def target_piece(self, token: int) -> bytes:
         return self.target.pieces[token] if token < len(self.target.pieces) else b""

@@ -16,6 +16,7 @@ from paceline_engine.drafting.translation.byte_tokenizer import ByteTokenizer
 from paceline_engine.drafting.translation.choosing import Chooser
 from paceline_engine.drafting.translation.context import Retokenizer
 from paceline_engine.drafting.translation.projection import Projection
+from paceline_engine.drafting.translation.reader import Reader
 from paceline_engine.drafting.translation.translator import Translator
 from paceline_engine.errors import ModelError
 from paceline_engine.sampling.sampler import Sampling, top_tokens_by_sorting
@@ -116,6 +117,17 @@ def test_one_long_prompt_does_not_set_the_drafts_cost_for_every_request():
     for _ in range(40):
         translator.observe(16_000, 64_000)
     assert translator.steps_per_token == pytest.approx(4, abs=0.1)
+
+
+def test_markup_that_the_draft_spells_out_does_not_raise_the_cost_of_its_guesses():
+    def steps_after(tokens):
+        translator = Translator(bytes_of("llama3"), bytes_of("gpt2"))
+        Reader(translator, 1024).read(tokens)
+        return translator.steps_per_token
+
+    text = bytes_of("llama3").encode(b" The keeper counted the steps, and the light went on.")
+    markup = bytes_of("llama3").encode(b"<|start_header_id|>")
+    assert steps_after(markup + text + markup) == pytest.approx(steps_after(text), abs=0.05)
 
 
 def grown(node, children):
