@@ -42,3 +42,13 @@ def test_a_tokenizer_whose_tokens_are_not_bytes_is_refused_even_with_translation
     result = check(tiny(), draft, "--translate-drafts")
     assert result.exit_code == 1
     assert f"cannot translate drafts: the tokenizer of {draft}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["check", "target"], ["proposer"], ["verifier", "target", "--proposer=127.0.0.1:1", "--draft"]],
+)
+def test_a_draft_named_like_a_built_in_source_is_refused_before_anything_loads(command):
+    result = CliRunner().invoke(main, [*command, "lookup"], catch_exceptions=False)
+    assert result.exit_code == 1
+    assert "'lookup' has the name of a built-in source; if it is a folder, call it ./lookup" in result.stderr

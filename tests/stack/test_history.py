@@ -8,10 +8,7 @@ import grpc
 import pytest
 import pytest_asyncio
 
-from paceline_engine.errors import ModelError
-from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation.history.recorder import THREAD_NAME, Recorder
-from paceline_verifier.speculation.sources import local_providers
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, open_requests
 from tests.stack.harness import drafting, failure, fixed_drafting, gateway, request, serve
@@ -160,8 +157,3 @@ async def test_naming_the_history_without_the_flag_is_refused_with_the_flags_nam
         error = await failure(stack.generate([1], speculation={"drafts": ["history"]}))
     assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert "'history', which needs a verifier started with --draft-history" in error.details()
-
-
-async def test_a_draft_model_may_not_take_the_historys_name():
-    with pytest.raises(ModelError, match=r"call it \./history"):
-        local_providers(VerifierSettings(model="target", drafts=("history",), draft_history=True))

@@ -1,13 +1,14 @@
 """The commands that run one service, and `check`. Only these import torch, and only when they run."""
 
 import os
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
 import click
 from rich.filesize import decimal
 
-from paceline_cli.failures import startup_errors
+from paceline_cli.failures import Failure, startup_errors
 from paceline_cli.flags import vllm
 from paceline_cli.flags.keys import gateway_settings, listed_keys_option
 from paceline_cli.flags.services import (
@@ -29,6 +30,7 @@ from paceline_engine.settings import EngineSettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.network.addresses import available_port
 from paceline_services.network.tls import mutual_identity
+from paceline_services.protocol.drafts import name_clashes
 from paceline_services.settings import ServerSettings
 from paceline_services.telemetry.logs import configure_logging, printable
 from paceline_services.telemetry.tracing import exporting_spans
@@ -46,6 +48,11 @@ def server_settings(parameters: dict[str, Any]) -> ServerSettings:
         available_port(settings.host, settings.health_port, "--health-port")
     mutual_identity(settings)
     return settings
+
+
+def _check_names(drafts: Iterable[str]) -> None:
+    if clashes := name_clashes(drafts):
+        raise Failure("; ".join(clashes))
 
 
 def _report_as(service: str, server: ServerSettings) -> None:
@@ -94,6 +101,7 @@ def verifier(model: str | None, **parameters: Any) -> None:
             "--draft picks among a proposer's drafts, so it needs --proposer HOST:PORT. "
             "To run a draft model on this machine, use `paceline up MODEL --draft MODEL`."
         )
+    _check_names(parameters["drafts"])
     settings = VerifierSettings(
         model=target,
         engine=EngineSettings(**ENGINE.given(parameters)),
@@ -125,6 +133,7 @@ def proposer(models: tuple[str, ...], **parameters: Any) -> None:
     """Run a proposer: draft models that guess ahead for verifiers."""
     if not (drafts := vllm.named_models(models)):
         raise click.UsageError("give at least one draft MODEL")
+    _check_names(drafts)
     settings = ProposerSettings(
         models=drafts, engine=EngineSettings(**ENGINE.given(parameters)), **PROPOSER.given(parameters)
     )
@@ -149,6 +158,7 @@ def check(target: str, drafts: tuple[str, ...], **parameters: Any) -> None:
     draft that is too large to pay. --download-dir and --trust-remote-code apply to all the models. The other
     model flags are the target's, and their --draft- forms the drafts'.
     """
+    _check_names(drafts)
     configure_logging("check")
     from paceline_engine.loading.pairing import check_pair
 

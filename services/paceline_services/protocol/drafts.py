@@ -5,6 +5,18 @@ from collections.abc import Iterable
 PROTOCOL_VERSION = 1
 EMPTY_PREFIX_HASH = 0xCBF29CE484222325
 
+# Requests, metrics and the status tell sources apart by name, so no draft model may have one of these.
+BUILT_IN_SOURCES = frozenset({"grammar", "history", "lookup", "mtp", "prediction"})
+
+
+def name_clashes(drafts: Iterable[str]) -> list[str]:
+    """The reason to refuse each of these draft models that is named like a built-in source."""
+    return [
+        f"the draft model {name!r} has the name of a built-in source; if it is a folder, call it ./{name}"
+        for name in drafts
+        if name in BUILT_IN_SOURCES
+    ]
+
 
 def extend_hash(prefix_hash: int, tokens: Iterable[int]) -> int:
     for token in tokens:

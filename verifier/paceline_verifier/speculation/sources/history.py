@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from paceline_engine.drafting.calibration import Calibration
-from paceline_engine.errors import ModelError
 from paceline_engine.tree import Tree
 from paceline_verifier.request import HISTORY, Request
 from paceline_verifier.sequence import Sequence
@@ -72,10 +71,6 @@ class History(DraftSource):
 def provider(settings: VerifierSettings) -> Provider | None:
     if not settings.draft_history:
         return None
-    if HISTORY in settings.drafts:
-        raise ModelError(
-            f"the draft model {HISTORY!r} has the name of --draft-history's source; call it ./{HISTORY}"
-        )
     store = Store(settings.draft_history_tokens)
     recorder = Recorder(store)
 
