@@ -66,6 +66,15 @@ def test_each_fault_alone_gets_its_own_advice_with_flags_that_exist(cause, resul
     assert set(re.findall(r"--[a-z-]+", given.text)) <= flags
 
 
+def test_a_verifier_that_has_a_history_is_told_that_the_run_did_not_measure_it():
+    status = verifier(state=None)
+    assert "try --draft-history" in advise(measured(), status)[0].text
+    status.speculation.available_sources.append("history")
+    (given,) = advise(measured(), status)
+    assert "says nothing of --draft-history" in given.text
+    assert "try --draft-history" not in given.text
+
+
 def test_there_is_no_advice_if_speculation_pays():
     assert causes(measured(1.5), verifier(state=None, cheap_rows=1), concurrency=9, temperature=1) == []
 

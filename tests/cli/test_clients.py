@@ -98,6 +98,13 @@ async def test_status_shows_why_a_proposer_was_refused():
     assert verifier["proposers"][0]["state"] == "PROPOSER_STATE_REFUSED"
 
 
+async def test_status_marks_translated_drafts_and_lists_the_sources_before_any_request():
+    proposer = pb.ProposerStatus(state=pb.PROPOSER_STATE_READY, drafts=["a", "b"], translated_drafts=["b"])
+    speculation = pb.SpeculationStatus(available_sources=["a", "b", "history"])
+    text = (await paceline(FakeVerifier(proposers=[proposer], speculation=speculation), "status")).stdout
+    assert "ready, with a, b (translated)\n  sources   a, b, history\n" in text
+
+
 async def test_status_has_a_row_for_each_source_unless_the_verifier_is_too_old_to_say():
     used = {"rounds": 40, "acceptance_rate": 0.5, "tokens_per_round": 2.5, "estimated_speedup": 1.75}
     sources = [{"name": "small\x1b", **used}, {"name": "unasked", "estimated_speedup": 1.0}]

@@ -24,6 +24,8 @@ async def test_the_estimated_speed_up_is_the_ratio_of_the_steps_costs_off_and_on
         await in_one_batch(stack, [stack.plain(prompt, max_tokens=48) for prompt in prompts])
         (status,) = await stack.status()
         assert not status.speculation.total.HasField("estimated_speedup")
+        assert status.speculation.available_sources == [draft, "grammar", "lookup", "prediction"]
+        assert not status.proposers[0].translated_drafts
         off = sum(steps)
         answers = await in_one_batch(stack, [stack.generate(prompt, max_tokens=48) for prompt in prompts])
         on = sum(steps) - off

@@ -55,6 +55,8 @@ async def test_a_draft_that_knows_the_text_has_long_runs_accepted(tmp_path, targ
             least = 0.5 if "speculate_ahead" in settings else 0.75
             assert answer.speculation.accepted_tokens >= least * len(answer.tokens)
         assert no_reply_failed(stack)
+        (status,) = await stack.status()
+        assert status.proposers[0].translated_drafts == status.proposers[0].drafts == [str(tmp_path / draft)]
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,18 @@ def advise(
 
 def _proposers(verifier: pb.VerifierStatus) -> Iterator[Advice]:
     if not verifier.proposers:
+        history = (
+            "This run says nothing of --draft-history, as each request had a cache salt of its own; "
+            "`paceline status` shows what it gains on real traffic."
+            if "history" in verifier.speculation.available_sources
+            else "For requests that resemble earlier ones, try --draft-history, and judge it by "
+            "`paceline status` after real traffic."
+        )
         yield Advice(
             "no_draft",
             "There is no draft model, and the other sources help only where text repeats. Add a small model "
             "of the target's family with `paceline up MODEL --draft DRAFT`, or one of another family with "
-            "--translate-drafts as well. For requests that resemble earlier ones, try --draft-history.",
+            f"--translate-drafts as well. {history}",
         )
     for proposer in verifier.proposers:
         if proposer.state == pb.PROPOSER_STATE_REFUSED:

@@ -13,6 +13,7 @@ from rich.filesize import decimal
 from paceline import PacelineError
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.client.connection import QUERY_TIMEOUT, Endpoint, connect, endpoint_options, explain
+from paceline_cli.client.sources import draft_labels
 from paceline_cli.flags.options import option, seconds
 from paceline_services.network.transport import open_channel
 from paceline_services.serving.lifecycle import LIVENESS
@@ -85,7 +86,7 @@ def _describe(verifier: pb.VerifierStatus) -> Iterator[str]:
         )
     for proposer in verifier.proposers:
         state = pb.ProposerState.Name(proposer.state).removeprefix("PROPOSER_STATE_").lower()
-        drafts = f", with {', '.join(proposer.drafts)}" if proposer.drafts else ""
+        drafts = f", with {', '.join(draft_labels(proposer))}" if proposer.drafts else ""
         yield f"  proposer  {proposer.address}: {state}{drafts}"
         for line in proposer.detail.splitlines():
             yield f"            {line}"
@@ -94,6 +95,8 @@ def _describe(verifier: pb.VerifierStatus) -> Iterator[str]:
 
 
 def _describe_speculation(speculation: pb.SpeculationStatus) -> Iterator[str]:
+    if speculation.available_sources:
+        yield f"  sources   {', '.join(speculation.available_sources)}"
     if not speculation.total.HasField("estimated_speedup"):
         yield "  drafting  no figures until a request with speculation has ended"
         return

@@ -19,6 +19,7 @@ import grpc
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.client.connection import DEFAULT_ADDRESS
+from paceline_cli.client.sources import drafts_summary
 from paceline_cli.flags.options import VARIABLE_PREFIX
 from paceline_cli.flags.services import GATEWAY, SERVER
 from paceline_cli.launch.supervisor import Child, ChildError, Supervisor, while_alive
@@ -143,7 +144,6 @@ async def _outlive(proposers: Sequence[Child]) -> None:
 
 
 def _ready_message(api: GatewaySettings, url: str, address: str, status: pb.VerifierStatus) -> str:
-    drafts = ", ".join(draft for proposer in status.proposers for draft in proposer.drafts)
     command = _own_command()
     flags = "" if address == DEFAULT_ADDRESS else f" --address {shlex.quote(address)}"
     flags += " --tls" if api.ssl_certfile else ""
@@ -154,7 +154,7 @@ def _ready_message(api: GatewaySettings, url: str, address: str, status: pb.Veri
         f"  OpenAI API:  {url}/v1\n"
         f"  gRPC:        {address}\n"
         f"  Model:       {status.model}, context {status.max_model_len} tokens\n"
-        f"  Drafts:      {drafts or 'none; add one with --draft MODEL'}\n"
+        f"  Drafts:      {drafts_summary(status)}\n"
         f"  Backend:     {status.backend}\n\n"
         "In another terminal, try:\n"
         f'  {command} generate{flags} "Why is the sky blue?"\n'

@@ -1315,6 +1315,7 @@ class SpeculationStatus(_message.Message):
     SOURCES_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     CHEAP_ROWS_FIELD_NUMBER: _builtins.int
+    AVAILABLE_SOURCES_FIELD_NUMBER: _builtins.int
     step_seconds: _builtins.float
     """The time that the target's step takes now, for one token and a short context."""
     cheap_rows: _builtins.int
@@ -1331,6 +1332,10 @@ class SpeculationStatus(_message.Message):
         have used, sorted by name.
         """
 
+    @_builtins.property
+    def available_sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the sources that requests can use now, sorted. Empty from a verifier too old to report it."""
+
     def __init__(
         self,
         *,
@@ -1338,10 +1343,11 @@ class SpeculationStatus(_message.Message):
         sources: _abc.Iterable[Global___SourceStatus] | None = ...,
         step_seconds: _builtins.float = ...,
         cheap_rows: _builtins.int = ...,
+        available_sources: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cheap_rows", b"cheap_rows", "sources", b"sources", "step_seconds", b"step_seconds", "total", b"total"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_sources", b"available_sources", "cheap_rows", b"cheap_rows", "sources", b"sources", "step_seconds", b"step_seconds", "total", b"total"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1436,6 +1442,7 @@ class ProposerStatus(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    TRANSLATED_DRAFTS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where the verifier reaches it, as HOST:PORT."""
     state: Global___ProposerState.ValueType
@@ -1446,6 +1453,10 @@ class ProposerStatus(_message.Message):
     def drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of its drafts that this verifier uses."""
 
+    @_builtins.property
+    def translated_drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of `drafts` that have another tokenizer than the target, and are translated."""
+
     def __init__(
         self,
         *,
@@ -1453,10 +1464,11 @@ class ProposerStatus(_message.Message):
         state: Global___ProposerState.ValueType = ...,
         drafts: _abc.Iterable[_builtins.str] | None = ...,
         detail: _builtins.str = ...,
+        translated_drafts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "detail", b"detail", "drafts", b"drafts", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "detail", b"detail", "drafts", b"drafts", "state", b"state", "translated_drafts", b"translated_drafts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

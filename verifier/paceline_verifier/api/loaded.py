@@ -80,7 +80,7 @@ class Loaded:
     def status(self) -> pb.VerifierStatus:
         """The fields that only a loaded verifier has."""
         runner, scheduler, pages = self.loop.runner, self.loop.scheduler, self.loop.allocator
-        pool = runner.pool
+        pool, speculator = runner.pool, self.loop.speculator
         sizes = {pages: pool.page_bytes, pages.sliding: pool.sliding_bytes, pages.states: pool.state_bytes}
         return pb.VerifierStatus(
             max_model_len=runner.max_model_len,
@@ -95,7 +95,7 @@ class Loaded:
             kv_bytes_used=sum((each.used + each.idle) * size for each, size in sizes.items()),
             weight_bytes=runner.weight_bytes,
             proposers=self.proposers.statuses(),
-            speculation=speculation_status(self.loop.speculator.ledger, self.loop.cost),
+            speculation=speculation_status(speculator.ledger, self.loop.cost, speculator.source_names()),
             sliding_pages_used=pages.sliding.used,
             sliding_pages_total=pages.sliding.total,
             recurrent_states_used=pages.states.used,

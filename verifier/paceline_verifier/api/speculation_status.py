@@ -1,6 +1,7 @@
 """The part of a verifier's status that says what speculation has done."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_engine.cost import StepCost
@@ -10,7 +11,7 @@ _CHEAP = 1.5  # times a step of one row
 _ROWS = range(1, 4097)
 
 
-def speculation_status(ledger: Ledger, cost: StepCost) -> pb.SpeculationStatus:
+def speculation_status(ledger: Ledger, cost: StepCost, available: Iterable[str] = ()) -> pb.SpeculationStatus:
     ended, one_row = ledger.ended, cost.seconds(1)
 
     def source(name: str, account: Account) -> pb.SourceStatus:
@@ -34,4 +35,5 @@ def speculation_status(ledger: Ledger, cost: StepCost) -> pb.SpeculationStatus:
         sources=[source(name, ended.sources.get(name, Account())) for name in names],
         step_seconds=one_row,
         cheap_rows=bisect_right(_ROWS, _CHEAP * one_row, key=cost.seconds),
+        available_sources=sorted(available),
     )

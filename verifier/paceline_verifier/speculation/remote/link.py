@@ -156,6 +156,7 @@ class ProposerLink:
             address=self.address,
             state=public.PROPOSER_STATE_READY,
             drafts=drafts,
+            translated_drafts=[name for name in drafts if name in self.translated],
             detail="\n".join(agreement.warnings),
         )
         names = (f"{name} (translated)" if name in self.translated else name for name in drafts)
