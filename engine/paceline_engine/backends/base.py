@@ -77,6 +77,10 @@ class Backend(ABC):
     def head_and_embedding(self, head: Projection, table: torch.Tensor) -> tuple[nn.Module, Embedding]:
         """If they are tied, their weights are kept once."""
 
+    def fused_head(self, head: nn.Module, output: nn.Module) -> Any:
+        """A HeadForward that does without this draft head's torch modules, or None."""
+        return None
+
     def head_forward(self, modules: Any) -> Forward:
         """What runs the steps of a draft head, given its HeadForward."""
         forward: Forward = modules

@@ -8,12 +8,14 @@ from torch import nn
 
 from paceline_engine.backends.base import Backend
 from paceline_engine.backends.cpu.fused import FusedForward, can_fuse
+from paceline_engine.backends.cpu.fused_mtp import FusedMtp
 from paceline_engine.backends.cpu.modules import LAYOUT, NativeAttention, PackedExperts, PackedLinear
 from paceline_engine.backends.cpu.packing import Packer
 from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import Forward
 from paceline_engine.kernels import native
 from paceline_engine.models.families import family_of
+from paceline_engine.models.heads.mtp import Mtp
 from paceline_engine.models.projections import Embedding, Experts, Projection
 from paceline_engine.parallel.group import Group
 from paceline_engine.quant.weight import Unstackable
@@ -41,6 +43,12 @@ class CpuBackend(Backend):
         self.modules = forward = TransformersForward(model, self, torch.float32)
         forward.weight_bytes += self._packer.packed_bytes
         return forward
+
+    def fused_head(self, head: nn.Module, output: nn.Module) -> FusedMtp | None:
+        decoder = head.as_decoder(head.norm) if isinstance(head, Mtp) and self.name == "fused" else None
+        with suppress(Unstackable):
+            return FusedMtp(head, decoder, output, self) if decoder and can_fuse(decoder) else None
+        return None
 
     def start(self) -> str:
         # What is left to torch is too small to parallelise, and its idle threads would spin on our cores.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -56,6 +57,8 @@ class PackedBlock:
     epsilon: float
     scale: float
     branches: Sequence["PackedBlock"] = ()
+    # For attention whose result nobody reads: a row stores its keys and values, and attends only to itself.
+    bind_storing: _Bind | None = None
 
     def attach(self, pool: KVPool) -> None:
         for branch in self.branches:
@@ -86,6 +89,9 @@ class BlockPacker:
         post_norm, epsilon, scale = floats(block.post_norm), self._epsilon, block.output_scale
         sharded = _is_sharded(block)
         ending = (False, None, 1.0) if sharded else (True, post_norm, scale)
+        if isinstance(block, AttentionBlock):
+            attend = self._attention(block, floats(block.norm), ending)
+            return PackedBlock(attend, sharded, post_norm, epsilon, scale, (), partial(attend, window=1))
         if not isinstance(block, BranchBlock):
             return PackedBlock(self._pack(block, ending), sharded, post_norm, epsilon, scale)
         first, second = branches = [self.pack(branch) for branch in block.branches]
@@ -98,8 +104,6 @@ class BlockPacker:
     def _pack(self, block: Block, ending: _Ending) -> _Bind:
         norm = floats(block.norm)
         match block:
-            case AttentionBlock():
-                return self._attention(block, norm, ending)
             case RecurrentBlock():
                 return self._recurrent(block, norm, ending)
             case MlpBlock():
@@ -108,7 +112,9 @@ class BlockPacker:
                 packed = native.moe_block(norm, self._epsilon, self._mixture(block), *ending)
         return lambda pool: packed
 
-    def _attention(self, block: AttentionBlock, norm: Floats | None, ending: _Ending) -> _Bind:
+    def _attention(
+        self, block: AttentionBlock, norm: Floats | None, ending: _Ending
+    ) -> Callable[..., "native.Block"]:
         if not block.kv_from:
             self._cache_owners.append(block)
         layer, epsilon = self._cache_owners.index(block.kv_from or block), self._epsilon
@@ -129,11 +135,10 @@ class BlockPacker:
             "gated": block.gated,
         }
 
-        def bind(pool: KVPool) -> "native.Block":
+        def bind(pool: KVPool, **changes: Any) -> "native.Block":
             arrays, slides = native_arrays(pool.layers[layer]), pool.slides(pool.specs[layer])
-            return native.block(
-                norm, epsilon, qkv, native.attention(*arrays, slides=slides, **options), out, *ending
-            )
+            attention = native.attention(*arrays, slides=slides, **options | changes)
+            return native.block(norm, epsilon, qkv, attention, out, *ending)
 
         return bind
 

@@ -26,5 +26,6 @@ def load_head(read: ReadHead, settings: HeadSettings, backend: Backend, target: 
     target = backend.modules or target
     shared = not read.own_table and backend.group.parallel.tp_size == 1
     embedding = target.table.look_up if shared else backend.embedding(read.table)
-    modules = HeadForward(read.head, read.output, backend, target.activations)
+    modules = backend.fused_head(read.head, read.output)
+    modules = modules or HeadForward(read.head, read.output, backend, target.activations)
     return HeadRunner(read.name, modules, read.output, embedding, backend, row_bytes)

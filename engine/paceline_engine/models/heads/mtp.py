@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
+from paceline_engine.models.blocks import Decoder
 from paceline_engine.models.families import family_of
 from paceline_engine.models.family import MtpLayout
 from paceline_engine.models.heads.base import Head, layer_count
@@ -29,11 +31,17 @@ class Mtp(Head):
             config.layer_types = [*kinds, "full_attention"]
         self.layer: Any = type(decoder.layers[0])(config, layers)
         self.rotary = copy.deepcopy(decoder.rotary_emb)
-        self._mixer = family_of(target).mixers.get(type(self.layer.self_attn).__name__)
+        self._family, self._config = family_of(target), config
+        self._mixer = self._family.mixers.get(type(self.layer.self_attn).__name__)
 
     def adapt(self) -> None:
         if self._mixer:
             self.layer.self_attn = self._mixer(self.layer.self_attn, 0, 1)
+
+    def as_decoder(self, final_norm: nn.Module) -> Decoder | None:
+        """Its layer and one of its norms, as the target's family describes such a model."""
+        parts = SimpleNamespace(layers=[self.layer], norm=final_norm, rotary_emb=self.rotary)
+        return self._family.decoder(SimpleNamespace(model=parts, config=self._config))
 
     def read(self, taps: Sequence[torch.Tensor], positions: torch.Tensor) -> torch.Tensor:
         return taps[0]
