@@ -6,6 +6,7 @@ Two verifiers, one with the flag, take the same requests in turns. No request eq
 import asyncio
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,16 +14,15 @@ import click
 from benchmarks import workloads
 from benchmarks.agents import AGENTS
 from benchmarks.processes import services
-from benchmarks.tables import header, row
+from benchmarks.tables import header, row, spread
 from paceline.v1 import generation_pb2 as pb
-from paceline_cli.bench.prompts import PROMPTS
 from paceline_cli.client.timing import Timing, time_request
 from paceline_cli.commands.up import DEFAULT_DRAFT, DEFAULT_TARGET
 from paceline_verifier.settings import VerifierSettings
 from paceline_verifier.speculation.history.store import Exchange, Store
 
 _MODES = {"defaults": (), "history": ("--draft-history",)}
-_UNRELATED = "Nothing repeats"
+_UNRELATED, _SHORT_TASKS = "Nothing repeats", ("conversation", "qa")
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ class Result:
 
 
 async def _fill(stub: Any, earlier: list[Turn], max_tokens: int) -> None:
-    """Both verifiers warm up and cache the system prompts. Only the one with a history needs the answers."""
+    """Both verifiers answer them, because each learns costs and acceptance from its traffic."""
     for mode in _MODES:
         await time_request(stub, Turn("", "Count to 20.").request(mode, 16))
         for turn in earlier[: len(AGENTS)]:
             await time_request(stub, Turn("", "Hello", turn.system).request(mode, 1))
-    click.echo(f"Answering {len(earlier)} earlier requests together", err=True)
-    await asyncio.gather(*(time_request(stub, turn.request("history", max_tokens)) for turn in earlier))
+        click.echo(f"Answering {len(earlier)} earlier requests together", err=True)
+        await asyncio.gather(*(time_request(stub, turn.request(mode, max_tokens)) for turn in earlier))
 
 
 async def _take(stub: Any, turn: Turn, modes: list[str], max_tokens: int, store: Store) -> Result:
@@ -110,6 +110,9 @@ def _report(name: str, results: list[Result]) -> None:
             name,
             len(results),
             f"{decode['defaults'] / decode['history']:.3f}",
+            spread(
+                [each.decode_seconds("defaults") / each.decode_seconds("history") for each in results], ".2f"
+            ),
             f"{whole['defaults'] / (whole['history'] + indexing):.3f}",
             " / ".join(f"{tokens_per_step(mode):.2f}" for mode in _MODES),
             " / ".join(str(sum(each.timings[mode].drafted_tokens for each in results)) for mode in _MODES),
@@ -130,10 +133,15 @@ def _report(name: str, results: list[Result]) -> None:
 @click.option("--per-agent", type=click.IntRange(0), default=3, show_default=True, help="Timed requests.")
 @click.option(
     "--unrelated",
-    type=click.IntRange(0, len(PROMPTS)),
-    default=4,
+    type=click.IntRange(0),
+    default=6,
     show_default=True,
-    help="Requests that have nothing in common.",
+    help="At most this many requests that have nothing in common.",
+)
+@click.option(
+    "--questions",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Spec-Bench's question.jsonl, for the unrelated requests. Without it there are six built-in ones.",
 )
 @click.option(
     "--max-tokens",
@@ -144,16 +152,33 @@ def _report(name: str, results: list[Result]) -> None:
 )
 @click.option("--seed", type=int, default=0, show_default=True, help="Chooses the agents' tasks.")
 def main(
-    target: str, draft: str, earlier: int, per_agent: int, unrelated: int, max_tokens: int, seed: int
+    target: str,
+    draft: str,
+    earlier: int,
+    per_agent: int,
+    unrelated: int,
+    questions: Path | None,
+    max_tokens: int,
+    seed: int,
 ) -> None:
     tasks = {name: agent.tasks(earlier + per_agent, seed) for name, agent in AGENTS.items()}
     turns = [Turn(name, task, AGENTS[name].system) for name, task in workloads.in_turns(tasks)]
     untimed, turns = turns[: earlier * len(AGENTS)], turns[earlier * len(AGENTS) :]
-    turns += [Turn(_UNRELATED, prompt) for prompt in list(PROMPTS.values())[:unrelated]]
+    others = workloads.in_turns(workloads.tasks(questions, max(1, unrelated), 0, _SHORT_TASKS))
+    turns += [Turn(_UNRELATED, prompt) for _, prompt in others[:unrelated]]
     results = asyncio.run(measure(target, draft, untimed, turns, max_tokens))
 
     print("Speed with history against the defaults, indexing included. Pairs are without / with history.")
-    header("Workload", "Requests", "Decode", "End to end", "Tokens a step", "Drafted", "Indexing, ms each")
+    header(
+        "Workload",
+        "Requests",
+        "Decode",
+        "By request",
+        "End to end",
+        "Tokens a step",
+        "Drafted",
+        "Indexing, ms each",
+    )
     agents = [each for each in results if each.turn.workload in AGENTS]
     for name in AGENTS:
         _report(name, [each for each in agents if each.turn.workload == name])

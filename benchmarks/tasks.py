@@ -23,6 +23,7 @@ class Pair:
     target: str = DEFAULT_TARGET
     draft: str = DEFAULT_DRAFT
     flags: tuple[str, ...] = ()  # of every verifier
+    template_kwargs: str = ""  # of every request
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ async def measure(
                 request = workloads.request(
                     served[name], prompt, max_tokens=max_tokens, **MODES[name].options_for(pair.draft)
                 )
+                request.chat.chat_template_kwargs = pair.template_kwargs
                 timings[task][name].append(await time_request(stub, request))
             latest = {name: each[-1] for name, each in timings[task].items()}
             speeds = ", ".join(
@@ -108,15 +110,18 @@ async def measure(
     multiple=True,
     help="For every verifier, as in --verifier-flag=--translate-drafts.",
 )
+@click.option("--no-thinking", is_flag=True, help="Have a reasoning model answer at once.")
 def main(
-    workload: workloads.Workload, modes: tuple[str, ...], target: str, draft: str, flags: tuple[str, ...]
+    workload: workloads.Workload,
+    modes: tuple[str, ...],
+    target: str,
+    draft: str,
+    flags: tuple[str, ...],
+    no_thinking: bool,
 ) -> None:
     prompts, max_tokens = workload.prompts, workload.max_tokens
-    timings = asyncio.run(
-        measure(
-            prompts | {"editing": workloads.EDITS}, ["off", *modes], max_tokens, Pair(target, draft, flags)
-        )
-    )
+    pair = Pair(target, draft, flags, '{"enable_thinking": false}' if no_thinking else "")
+    timings = asyncio.run(measure(prompts | {"editing": workloads.EDITS}, ["off", *modes], max_tokens, pair))
 
     def speed_up(task: str, mode: str) -> float:
         on, off = (summarize(timings[task][name]).decode_tokens_per_second or 0 for name in (mode, "off"))

@@ -1,7 +1,7 @@
 """The benchmarks' prompts, and requests made of them."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import wraps
 from itertools import zip_longest
@@ -52,17 +52,22 @@ class Workload:
     max_tokens: int
 
 
-def tasks(path: Path | None, count: int, skip: int) -> dict[str, list[str]]:
-    """`count` prompts of each task, evenly spaced from `skip`. Without a file, the built-in ones."""
+def tasks(path: Path | None, count: int, skip: int, only: Collection[str] = ()) -> dict[str, list[str]]:
+    """`count` prompts of each task, evenly spaced from `skip`. Without a file, the built-in ones.
+
+    `only` chooses tasks. A category of the conversation task, such as coding, is then a task of its own.
+    """
     if path is None:
         return {task: [prompt] for task, prompt in PROMPTS.items()}
     prompts = defaultdict(list)
     for prompt in read_prompts(path):
         if not isinstance(prompt.content, str):
             raise click.ClickException(f"{path}, line {prompt.line}: a question must be text, not messages")
-        prompts[prompt.category if prompt.category in _SPEC_BENCH_TASKS else "conversation"].append(
-            prompt.content
-        )
+        task = prompt.category if prompt.category in (*_SPEC_BENCH_TASKS, *only) else "conversation"
+        if task in only or not only:
+            prompts[task].append(prompt.content)
+    if missing := set(only) - set(prompts):
+        raise click.ClickException(f"{path} has no questions for the task {missing.pop()}")
     if min(map(len, prompts.values())) <= skip:
         raise click.ClickException(f"{path} needs more than {skip} questions for each task")
     return {task: each[skip :: max(1, len(each) // count)][:count] for task, each in prompts.items()}
@@ -83,6 +88,7 @@ def options(per_task: int) -> Callable[[Callable[..., None]], Callable[..., None
             type=click.Path(exists=True, dir_okay=False, path_type=Path),
             help="Spec-Bench's question.jsonl. Without it, six built-in prompts serve for tuning too.",
         )
+        @click.option("--task", "only", multiple=True, help="Of --questions, such as qa or coding.")
         @click.option("--per-task", type=click.IntRange(1), default=per_task, show_default=True)
         @click.option(
             "--skip",
@@ -94,9 +100,15 @@ def options(per_task: int) -> Callable[[Callable[..., None]], Callable[..., None
         @click.option("--max-tokens", type=click.IntRange(2), default=128, show_default=True)
         @wraps(command)
         def with_prompts(
-            questions: Path | None, per_task: int, skip: int, max_tokens: int, **others: object
+            questions: Path | None,
+            only: tuple[str, ...],
+            per_task: int,
+            skip: int,
+            max_tokens: int,
+            **others: object,
         ) -> None:
-            command(Workload(tasks(questions, per_task, skip), tasks(questions, 1, 0), max_tokens), **others)
+            prompts = tasks(questions, per_task, skip, only)
+            command(Workload(prompts, tasks(questions, 1, 0, only), max_tokens), **others)
 
         return with_prompts
 
