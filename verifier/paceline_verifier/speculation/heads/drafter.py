@@ -21,6 +21,7 @@ from paceline_engine.sampling.sampler import Sampling
 from paceline_engine.tree import Tree
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.heads.backlog import Backlog
+from paceline_verifier.speculation.heads.guessing import for_guessing
 from paceline_verifier.speculation.snapshot import Quote
 
 log = logging.getLogger(__name__)
@@ -105,7 +106,12 @@ class HeadDrafter:
         requests, self._requests, most = list(self._requests.items()), {}, self._head.most_sequences
         for group in (requests[first : first + most] for first in range(0, len(requests), most)):
             jobs = [
-                Job(self._backlogs[each].take(), request.limits, each.request.sampling, each.processors)
+                Job(
+                    self._backlogs[each].take(),
+                    request.limits,
+                    each.request.sampling,
+                    for_guessing(each.processors),
+                )
                 for each, request in group
             ]
             width = min(_MOST_WIDTH, max(1, round(self._cost.floor / self._cost.row_seconds / len(jobs))))
