@@ -14,7 +14,7 @@ from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.context import pin_frequencies
 from paceline_engine.loading.heads.methods import head_method
-from paceline_engine.loading.heads.weights import HeadFiles, fill, output_of, own_embedding
+from paceline_engine.loading.heads.weights import HeadFiles, check_matrices, fill, output_of, own_embedding
 from paceline_engine.loading.weights import map_weights
 from paceline_engine.models.families import family_of
 from paceline_engine.models.heads.assistant import Assistant
@@ -79,6 +79,8 @@ class HeadReader:
             fill(head, files)
             pin_frequencies(head, None)
             output = output_of(head, files, target, self._target.vocabulary.usable_size(rows))
+            if self._required:
+                check_matrices(head, *([output] if head.draft_vocabulary else []))
             theirs, own = target.get_input_embeddings().weight, own_embedding(head, files, target)
             if own is None or (not theirs.is_meta and torch.equal(own, theirs)):
                 return ReadHead(self._name, head, output, theirs, own_table=False)

@@ -22,6 +22,11 @@ class HeadFiles:
     tensors: Tensors
     scheme: Scheme | None
 
+    def has(self, name: str) -> bool:
+        """Also if the weight is quantised, and so stored under other names."""
+        prefix = name.removesuffix(".weight")
+        return name in self.tensors or bool(self.scheme and self.scheme.holds(self.tensors, prefix))
+
     def take(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self.tensors:
             raise ModelError(f"its files lack {name}")
@@ -35,9 +40,16 @@ class HeadFiles:
         if self.scheme and self.scheme.holds(self.tensors, prefix):
             stored = Stored(self.tensors, prefix, outputs, inputs)
             return Projection(partial(self.scheme.read, stored), outputs, inputs)
-        if not is_unquantized(weight := self.take(f"{prefix}.weight", outputs, inputs)):
-            raise ModelError(f"{prefix}.weight is quantised, in a format that its config does not describe")
-        return Projection(weight.detach, outputs, inputs)
+        return Projection(self.dense(f"{prefix}.weight", outputs, inputs).detach, outputs, inputs)
+
+    def dense(self, name: str, *shape: int) -> torch.Tensor:
+        """Some tools also quantise routers or embeddings, which have no quantised form here."""
+        prefix, _, leaf = name.rpartition(".")
+        if leaf == "weight" and len(shape) == 2 and self.scheme and self.scheme.holds(self.tensors, prefix):
+            return self.scheme.read(Stored(self.tensors, prefix, *shape)).dense()
+        if not is_unquantized(found := self.take(name, *shape)):
+            raise ModelError(f"{name} is quantised, in a format that its config does not describe")
+        return found
 
     def token_ids(self, name: str, count: int, limit: int, *, offsets: bool = False) -> torch.Tensor:
         ids = self.take(name, count).long() + (torch.arange(count) if offsets else 0)
@@ -54,10 +66,9 @@ def fill(head: Head, files: HeadFiles) -> None:
         if name in matrices or name.startswith(head.borrowed):
             continue
         stored = head.stored_name(name)
-        if ".experts." not in name or is_unquantized(
-            files.tensors.get(stored)
-        ):  # or else one for each expert
-            found[name] = files.take(stored, *empty.shape)
+        # Experts that are not stacked in one tensor are read below, a matrix at a time.
+        if ".experts." not in name or is_unquantized(files.tensors.get(stored)):
+            found[name] = files.dense(stored, *empty.shape)
     borrowed = {projection for _, projection in modules_of(head, Projection)}
     head.requires_grad_(False).load_state_dict(found, strict=False, assign=True)
     insert_placeholders(head)
@@ -68,11 +79,18 @@ def fill(head: Head, files: HeadFiles) -> None:
     head.adapt()
 
 
+def check_matrices(*modules: nn.Module) -> None:
+    """A quantised matrix is checked only as it is read, which is otherwise after the target is packed."""
+    for module in modules:
+        for _, projection in modules_of(module, Projection):
+            projection.source()
+
+
 def own_embedding(head: Head, files: HeadFiles, target: Any) -> torch.Tensor | None:
     """None if it uses the target's."""
     rows, width = target.get_input_embeddings().weight.shape
-    if head.embedding_name and (head.embedding_name in files.tensors or head.embedding_size != width):
-        return files.take(head.embedding_name, rows, head.embedding_size)
+    if (name := head.embedding_name) and (files.has(name) or head.embedding_size != width):
+        return files.dense(name, rows, head.embedding_size)
     return None
 
 
