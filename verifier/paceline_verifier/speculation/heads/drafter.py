@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -89,39 +90,41 @@ class HeadDrafter:
         A full page is stored at once, even if nobody drafts now: a later request may find it in the prefix
         cache, when the hidden states are gone.
         """
-        hidden, contexts = self._target.tapped(), []
-        for sequence, rows in committed.items():
-            start, backlog = sequence.table.cached - len(rows), self._backlogs.get(sequence)
-            if not backlog or backlog.end != start:  # it has resumed from the prefix cache
-                backlog = self._backlogs[sequence] = Backlog(sequence, start)
-            backlog.extend(hidden[rows])
-            contexts += [backlog.take()] if backlog.fills_page else []
-        if contexts:
-            await self._in_thread(partial(self._head.store, contexts))
+        with self._contained(committed):
+            hidden, contexts = self._target.tapped(), []
+            for sequence, rows in committed.items():
+                start, backlog = sequence.table.cached - len(rows), self._backlogs.get(sequence)
+                if not backlog or backlog.end != start:  # it has resumed from the prefix cache
+                    backlog = self._backlogs[sequence] = Backlog(sequence, start)
+                backlog.extend(hidden[rows])
+                contexts += [backlog.take()] if backlog.fills_page else []
+            if contexts:
+                await self._in_thread(partial(self._head.store, contexts))
 
     def remove(self, sequence: Sequence) -> None:
         self._backlogs.pop(sequence, None)
 
     async def _draft(self) -> None:
-        requests, self._requests, most = list(self._requests.items()), {}, self._head.most_sequences
-        for group in (requests[first : first + most] for first in range(0, len(requests), most)):
-            jobs = [
-                Job(
-                    self._backlogs[each].take(),
-                    request.limits,
-                    each.request.sampling,
-                    for_guessing(each.processors),
-                )
-                for each, request in group
-            ]
-            width = min(_MOST_WIDTH, max(1, round(self._cost.floor / self._cost.row_seconds / len(jobs))))
-            vocabulary = self._vocabulary([sequence for sequence, _ in group])
-            grown = await self._in_thread(partial(grow_trees, self._head, jobs, width, vocabulary))
-            trees, timings = grown or ([Tree()] * len(jobs), [])
-            for step, timing in enumerate(timings):
-                (self._cost if step else self._first_cost).observe(timing.spans, timing.seconds)
-            for (_, request), tree in zip(group, trees, strict=True):
-                request.deliver(tree)
+        requests, self._requests, most = self._requests, {}, self._head.most_sequences
+        sequences = list(requests)
+        for group in (sequences[first : first + most] for first in range(0, len(sequences), most)):
+            trees = [Tree()] * len(group)
+            with self._contained(group):
+                trees = await self._grow(group, [requests[each].limits for each in group])
+            for sequence, tree in zip(group, trees, strict=True):
+                requests[sequence].deliver(tree)
+
+    async def _grow(self, sequences: list[Sequence], limits: list[Limits]) -> list[Tree]:
+        jobs = [
+            Job(self._backlogs[each].take(), own, each.request.sampling, for_guessing(each.processors))
+            for each, own in zip(sequences, limits, strict=True)
+        ]
+        width = min(_MOST_WIDTH, max(1, round(self._cost.floor / self._cost.row_seconds / len(jobs))))
+        vocabulary = self._vocabulary(sequences)
+        trees, timings = await self._in_thread(partial(grow_trees, self._head, jobs, width, vocabulary))
+        for step, timing in enumerate(timings):
+            (self._cost if step else self._first_cost).observe(timing.spans, timing.seconds)
+        return trees
 
     def _vocabulary(self, sequences: list[Sequence]) -> int:
         sizes, special = self._head.vocabulary_sizes, self._special_tokens
@@ -132,12 +135,18 @@ class HeadDrafter:
         recent = [token for each in sequences for token in each.tokens[-count:] if token not in special]
         return cheapest_vocabulary(sizes, recent, self._cost_per_id)
 
-    async def _in_thread(self, function: Callable[[], T]) -> T | None:
+    async def _in_thread(self, function: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+
+    @contextmanager
+    def _contained(self, sequences: Collection[Sequence]) -> Iterator[None]:
+        """An error, such as a device out of memory, costs these sequences their backlogs and nothing else."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+            yield
         except Exception:
             log.exception("a step of the draft head %s failed", self.name)
-            return None
+            for sequence in sequences:
+                self.remove(sequence)
 
 
 def _measure(head: HeadRunner, target: Runner, cost: StepCost) -> tuple[StepCost, StepCost]:
