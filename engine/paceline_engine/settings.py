@@ -50,3 +50,8 @@ class HeadSettings:
     mtp: Literal["auto", "on", "off"] = "auto"
     # "auto" makes the output matrix int8, and where the CPU's kernels run, the layers too.
     quantization: Literal["auto", "none", "int8", "int4", "fp8", "fp4"] = "auto"
+
+    @property
+    def required(self) -> bool:
+        """A target's own head is a bonus unless it was asked for, so its faults do not stop the server."""
+        return bool(self.checkpoint) or self.mtp == "on"

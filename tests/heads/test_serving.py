@@ -10,6 +10,8 @@ import pytest
 import pytest_asyncio
 
 from paceline_engine.drafting.head_trees import cheapest_vocabulary
+from paceline_engine.errors import ModelError
+from paceline_engine.head_runner import HeadRunner
 from paceline_engine.models.heads import outputs
 from paceline_engine.settings import HeadSettings
 from paceline_verifier.speculation.heads import drafter
@@ -18,7 +20,7 @@ from tests.engine.loading.editing import edit_config, edit_tensors
 from tests.heads.constructed import ruled
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, in_one_batch, open_requests
-from tests.stack.harness import drafting, engine, failure, fixed_drafting, request
+from tests.stack.harness import drafting, engine, failure, fixed_drafting, request, verifier
 from tests.stack.prompts import EOS, TOKENIZER, prompt_of
 from tests.stack.test_leaks import drop
 from tests.stack.test_sampled_distribution import CHANCE, EIGHT, fit, joint_distribution
@@ -170,6 +172,18 @@ async def test_the_head_follows_the_spans_that_are_run_again_after_a_step_fails(
         await assert_nothing_is_held(stack)
     assert [each.tokens for each in answers] == [ruled(21, 9 + start) for start in range(3)]
     assert min(each.speculation.accepted_tokens for each in answers) >= least
+
+
+async def test_an_mtp_head_that_cannot_run_stops_the_start_only_if_it_was_asked_for(right, caplog):
+    target, problem = right("mtp").target, "the draft head mtp cannot run: a planted fault"
+    with patch.object(HeadRunner, "run", side_effect=RuntimeError("a planted fault")):
+        async with fixed_drafting(target) as stack:
+            answer = await stack.generate(PROMPT)
+        assert (answer.tokens, answer.speculation.rounds) == (ruled(24, len(PROMPT)), 0)
+        assert f"{problem}; serving without it" in caplog.messages
+        with pytest.raises(ModelError, match=problem):
+            async with verifier(target, head=HeadSettings(mtp="on")):
+                pass
 
 
 async def test_a_tree_that_misses_its_deadline_is_waited_for_and_used(right):

@@ -34,7 +34,7 @@ from paceline_verifier.inputs.admission import Admission
 from paceline_verifier.inputs.prompter import Prompter
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.settings import VerifierSettings
-from paceline_verifier.speculation.heads.drafter import HeadDrafter
+from paceline_verifier.speculation.heads.drafter import HeadDrafter, start_drafter
 from paceline_verifier.speculation.heads.source import head_provider
 from paceline_verifier.speculation.remote.handshake import Target
 from paceline_verifier.speculation.remote.proposers import Proposers
@@ -95,7 +95,7 @@ class Verifier:
         engine = self._settings.engine
         runner = load_runner(checkpoint, engine, group=self._group, head=self._settings.head)
         cost = measure_cost(runner)
-        head = HeadDrafter(runner, cost, checkpoint.vocabulary.added) if runner.head else None
+        head = start_drafter(runner, cost, checkpoint.vocabulary.added, self._settings.head)
         return runner, cost, head, fingerprint(checkpoint, engine, runner.backend)
 
     def _assemble(

@@ -52,8 +52,7 @@ class HeadReader:
     def __init__(self, checkpoint: Checkpoint, engine: EngineSettings, settings: HeadSettings) -> None:
         self._target, self._engine, self.settings = checkpoint, engine, settings
         self._name = settings.checkpoint or "mtp"
-        # A target's own head is a bonus unless it was asked for, so a fault in it does not stop the server.
-        self._required = bool(settings.checkpoint) or settings.mtp == "on"
+        self._required = settings.required
 
     def check_config(self, target: Any) -> Head | None:
         """The head without weights, if the configs call for one. Raises ModelError if it does not fit."""

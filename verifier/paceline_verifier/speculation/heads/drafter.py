@@ -15,10 +15,12 @@ from paceline_engine.cost import StepCost
 from paceline_engine.drafting.calibration import CLASSES
 from paceline_engine.drafting.growth import Limits
 from paceline_engine.drafting.head_trees import Job, Timing, cheapest_vocabulary, grow_trees
+from paceline_engine.errors import ModelError
 from paceline_engine.head_runner import Context, HeadRunner
 from paceline_engine.runner import Runner
 from paceline_engine.sampling.processors import LogitsProcessors, Penalties
 from paceline_engine.sampling.sampler import Sampling
+from paceline_engine.settings import HeadSettings
 from paceline_engine.tree import Tree
 from paceline_verifier.sequence import Sequence
 from paceline_verifier.speculation.heads.backlog import Backlog
@@ -147,6 +149,23 @@ class HeadDrafter:
             log.exception("a step of the draft head %s failed", self.name)
             for sequence in sequences:
                 self.remove(sequence)
+
+
+def start_drafter(
+    target: Runner, cost: StepCost, special_tokens: Collection[int], settings: HeadSettings
+) -> HeadDrafter | None:
+    """None if the target has no head, or an optional one that cannot run."""
+    if not target.head:
+        return None
+    try:
+        return HeadDrafter(target, cost, special_tokens)
+    except Exception as error:
+        problem = f"the draft head {target.head.name} cannot run: {error}"
+        if settings.required:
+            raise ModelError(problem) from error
+        log.warning("%s; serving without it", problem)
+        log.debug("the head's failure", exc_info=True)
+        return None
 
 
 def _measure(head: HeadRunner, target: Runner, cost: StepCost) -> tuple[StepCost, StepCost]:
