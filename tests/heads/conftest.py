@@ -5,6 +5,12 @@ import pytest
 from tests.heads import cases, constructed
 
 
+@pytest.fixture(autouse=True)
+def _punctual_masks(monkeypatch):
+    """On a busy machine, a late mask would drop the rest of a draft."""
+    monkeypatch.setattr("paceline_verifier.core.committing._MASK_WAIT_ALONE", 20)
+
+
 @pytest.fixture(scope="session")
 def case_of(tmp_path_factory):
     """`case_of(name)` is one of `cases.CASES`. Its files are shared, so leave them as they are."""

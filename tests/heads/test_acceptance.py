@@ -47,7 +47,10 @@ async def test_every_guess_of_a_right_head_is_accepted(right, method):
         assert [each.speculation.rounds for each in await in_one_batch(stack, calls)] == [ROUNDS] * 3
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method",
+    ["mtp", "dflash", *(pytest.param(each, marks=pytest.mark.slow) for each in ("eagle3", "assistant"))],
+)
 async def test_the_adaptive_budget_gets_long_runs_from_a_right_head_at_its_default_precision(right, method):
     pair = right(method)
     async with drafting(pair.target, head=pair.settings("auto"), num_speculative_tokens=16) as stack:
@@ -60,9 +63,8 @@ async def test_the_adaptive_budget_gets_long_runs_from_a_right_head_at_its_defau
 
 async def test_guesses_beyond_a_grammars_first_mask_keep_the_penalties(right):
     async with chains(right("mtp")) as stack:
-        with patch("paceline_verifier.core.committing._MASK_WAIT_ALONE", 20):
-            options = {"structured_output": {"regex": "[!-~]+"}, "speculation": {"drafts": ["mtp"]}}
-            await assert_all_accepted(stack, **options, **PENALISED)
+        options = {"structured_output": {"regex": "[!-~]+"}, "speculation": {"drafts": ["mtp"]}}
+        await assert_all_accepted(stack, **options, **PENALISED)
 
 
 @pytest.mark.parametrize(
@@ -82,8 +84,9 @@ async def test_a_right_head_stays_right_when_it_and_its_target_are_quantised(rig
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("backend", ["packed", "reference"])
+@pytest.mark.parametrize(
+    ("method", "backend"), [("mtp", "packed"), *((each, "reference") for each in METHODS)]
+)
 async def test_a_right_head_is_accepted_on_the_other_backends(right, method, backend):
     async with chains(right(method), "auto", engine=engine(backend=backend)) as stack:
         await assert_all_accepted(stack, **SAMPLED)

@@ -163,7 +163,7 @@ async def test_after_preemption(watched, name, caching):
 @pytest.mark.parametrize("name", ["dflash", pytest.param(HYBRID, marks=slow)])
 async def test_after_failover(watched, name):
     async with watched(name, verifiers=2) as (stack, rounds):
-        options = rounds.options | {"max_tokens": 40}
+        options = rounds.options | {"max_tokens": 60}
         with hopping(3) as resumed_on:
             answer = await stack.generate(prompt_of(40), **options)
         assert set(resumed_on) == {each.address for each in stack.verifiers}
