@@ -1,12 +1,13 @@
-"""Checks a target and a draft as loading and the handshake do, but offline and without weights."""
+"""Checks a target and a draft or head as loading and the handshake do, but offline and without weights."""
 
 from dataclasses import dataclass
 
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.heads.reading import HeadReader
 from paceline_engine.loading.skeleton import skeleton_of
-from paceline_engine.loading.step_size import StepSize, step_size
-from paceline_engine.settings import EngineSettings
+from paceline_engine.loading.step_size import StepSize, head_step_size, step_size
+from paceline_engine.settings import EngineSettings, HeadSettings
 from paceline_engine.vocabulary import check_translatable, compare
 
 # A draft that costs this share of the target's step, and is right 70% of the time, gains at most 1.7 / 1.5.
@@ -20,6 +21,7 @@ class Pairing:
     target: StepSize
     draft: StepSize
     tokenizer_warnings: list[str]
+    guesses: int = 1  # tokens in a row from one step of the draft
 
     @property
     def share(self) -> float:
@@ -27,9 +29,9 @@ class Pairing:
         return self.draft.weight_bytes / self.target.weight_bytes
 
     def warnings(self, draft_name: str) -> list[str]:
-        if self.share < _DOUBTFUL_SHARE:
+        if (share := self.share / self.guesses) < _DOUBTFUL_SHARE:
             return self.tokenizer_warnings
-        verdict, cost = ("cannot", "as long") if self.share >= 1 else ("is unlikely to", "half as long")
+        verdict, cost = ("cannot", "as long") if share >= 1 else ("is unlikely to", "half as long")
         too_large = (
             f"the draft {draft_name} is too large, and {verdict} pay: on the same hardware, guessing a token "
             f"takes at least {cost} as generating it. Choose a draft under a fifth of the target's size, "
@@ -61,6 +63,19 @@ def check_pair(
             "translated"
         ]
     return Pairing(target_size, draft_size, warnings)
+
+
+def check_head(target: str, settings: EngineSettings, head: HeadSettings) -> Pairing | None:
+    """None if the target would be served without a head. Raises ModelError if it could not be served."""
+    checkpoint = Checkpoint(target, settings)
+    skeleton, reader = skeleton_of(checkpoint, settings), HeadReader(checkpoint, settings, head)
+    target_size = step_size(checkpoint, skeleton, settings, draft=False)
+    _ = checkpoint.vocabulary  # a head has no tokenizer, but the target needs one
+    if built := reader.check_config(skeleton):
+        with reader.guarding():
+            size = head_step_size(built, checkpoint, skeleton, settings, head)
+            return Pairing(target_size, size, [], guesses=max(1, built.block_size - 1))
+    return None
 
 
 def _checked(name: str, settings: EngineSettings, *, draft: bool) -> tuple[Checkpoint, StepSize]:
