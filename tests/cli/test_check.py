@@ -46,7 +46,13 @@ def test_a_tokenizer_whose_tokens_are_not_bytes_is_refused_even_with_translation
 
 @pytest.mark.parametrize(
     "command",
-    [["check", "target"], ["proposer"], ["verifier", "target", "--proposer=127.0.0.1:1", "--draft"]],
+    [
+        ["check", "target"],
+        ["proposer"],
+        ["up", "target", "--draft"],
+        ["verifier", "target", "--proposer=127.0.0.1:1", "--draft"],
+        ["verifier", "target", "--draft-head"],
+    ],
 )
 def test_a_draft_named_like_a_built_in_source_is_refused_before_anything_loads(command):
     result = CliRunner().invoke(main, [*command, "lookup"], catch_exceptions=False)

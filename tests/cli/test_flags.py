@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from paceline_cli.commands import up
 from paceline_cli.flags import services
 from paceline_cli.main import main
 from paceline_engine.errors import ModelError
-from paceline_engine.settings import EngineSettings
+from paceline_engine.settings import EngineSettings, HeadSettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.settings import ServerSettings
 from paceline_verifier.settings import VerifierSettings
@@ -20,6 +21,9 @@ from paceline_verifier.settings import VerifierSettings
 FREE_PORTS = {"PACELINE_PORT": "0", "PACELINE_GRPC_PORT": "0", "PACELINE_METRICS_PORT": "0"}
 TARGET_SHARES = {"kv_cache_share": 0.8, "gpu_memory_utilization": 0.765}
 DRAFT_SHARES = {"kv_cache_share": 0.2, "gpu_memory_utilization": 0.135}
+
+
+HEADS = {"e3": "eagle3", "df": "dflash", "gemma": "assistant"}
 
 
 def paceline(*arguments, **variables):
@@ -36,7 +40,8 @@ def started(monkeypatch):
         if draft == "alien":
             raise ModelError("the tokenizers differ")
         size = SimpleNamespace(weight_bytes=1, weight_format="int8")
-        return SimpleNamespace(target=size, draft=size, share=1, warnings=lambda _: ["a token is renamed"])
+        warnings = ["a token is renamed"]
+        return SimpleNamespace(target=size, draft=size, share=1, guesses=1, warnings=lambda _: warnings)
 
     async def run_stack(plan, supervisor):
         calls.append(plan)
@@ -45,9 +50,9 @@ def started(monkeypatch):
     monkeypatch.setitem(sys.modules, "paceline_gateway.app", app)
     monkeypatch.setitem(sys.modules, "paceline_verifier.app", app)
     monkeypatch.setitem(sys.modules, "paceline_proposer.app", app)
-    monkeypatch.setitem(
-        sys.modules, "paceline_engine.loading.pairing", SimpleNamespace(check_pair=check_pair)
-    )
+    pairing = SimpleNamespace(check_pair=check_pair, check_head=lambda *_: None)
+    monkeypatch.setitem(sys.modules, "paceline_engine.loading.pairing", pairing)
+    monkeypatch.setattr("paceline_cli.flags.drafts.find_method", lambda name, *_: HEADS.get(name))
     monkeypatch.setattr("paceline_cli.commands.services.configure_logging", lambda service, **options: None)
     monkeypatch.setattr(up, "run_stack", run_stack)
     monkeypatch.setattr("paceline_cli.commands.services.local_ranks", lambda tp_size, pp_size: nullcontext())
@@ -73,7 +78,7 @@ def settings_under_up(started, *arguments, **variables):
         ([services.ENGINE], set()),
         ([services.PROPOSER], {"models", "engine"}),
         ([services.GATEWAY, services.GATEWAY_PEERS], {"poll_interval"}),
-        ([services.VERIFIER, services.VERIFIER_PEERS], {"model", "engine"}),
+        ([services.VERIFIER, services.VERIFIER_PEERS], {"model", "engine", "head"}),
     ],
 )
 def test_every_setting_has_a_flag_and_every_flag_a_setting(groups, others):
@@ -164,9 +169,27 @@ def test_the_port_variables_that_kubernetes_injects_are_ignored(started, monkeyp
         (["up", "m", "--speculative-config", "{"], "not JSON"),
         (["up", "m", "--speculative-config", '{"method": "eagle", "model": "d"}'], "eagle"),
         (["up", "m", "--speculative-config", '{"model": "d", "quantization": "fp8"}'], "quantization"),
-        (["up", "m", "--speculative-config", '{"method": []}'], "use draft_model, ngram or suffix"),
+        (["up", "m", "--speculative-config", '{"method": []}'], "use one of draft_model, eagle3"),
         (["up", "m", "--speculative-config", '{"method": "ngram", "model": "d"}'], "does not support model"),
         (["up", "m", "--no-draft-history", "--speculative-config", '{"method": "suffix"}'], "disagree"),
+        (["up", "m", "--no-mtp", "--speculative-config", '{"method": "mtp"}'], "--no-mtp and"),
+        (["up", "m", "--draft=e3", "--speculative-config", '{"method": "mtp"}'], "e3 and the target's MTP"),
+        (["up", "m", "--speculative-config", '{"method": "eagle3"}'], "model must name"),
+        (["up", "m", "--speculative-config", '{"method": "gemma4_mtp"}'], "model must name"),
+        (["up", "m", "--speculative-config", '{"method": "dflash", "model": "e3"}'], "method is eagle3"),
+        (["up", "m", "--speculative-config", '{"method": "draft_model", "model": "e3"}'], "is a head"),
+        (["up", "m", "--speculative-config", '{"model": "d", "draft_tensor_parallel_size": 2}'], "must be 1"),
+        (["up", "m", "--draft=e3", "--draft=df"], "choose between e3 and df"),
+        (["verifier", "m", "--draft-head=e3", "--draft-head=df"], "choose between e3 and df"),
+        (["up", "m", "--draft-head-method=eagle3"], "needs a head"),
+        (["verifier", "m", "--draft-head="], "must name a folder"),
+        (["verifier", "m", "--draft=e3"], "use --draft-head"),
+        (["verifier", "m", "--no-mtp", "--draft-head-quantization=int4"], "--no-mtp leaves none"),
+        (["up", "m", "--draft=e3", "--draft-revision=r"], "HEAD@REVISION"),
+        (["check", "m", "e3", "--draft-dtype=half"], "--draft-dtype is for the proposer"),
+        (["up", "m", "--draft-quantization=int4"], "use --draft-head-quantization"),
+        (["up", "m", "--draft=e3", "--draft-quantization=gptq"], "is not for a head"),
+        (["up", "m", "--draft=e3", "--draft-quantization=int4", "--draft-head-quantization=fp8"], "disagree"),
     ],
 )
 def test_a_command_line_that_cannot_work_is_refused_with_the_cause(started, arguments, message):
@@ -305,6 +328,60 @@ def test_vllms_methods_without_a_model_turn_on_lookup_and_history(started):
     plan = started.pop()
     assert "--draft-history" in plan.verifier
     assert not plan.proposer
+
+
+@pytest.mark.parametrize(
+    ("line", "head", "models"),
+    [
+        ("m --draft e3", {"checkpoint": "e3"}, None),
+        ("--draft e3", {"checkpoint": "e3"}, None),
+        ("--draft-head any --no-mtp", {"checkpoint": "any", "mtp": "off"}, None),
+        ("m --draft d --draft df --draft-head df", {"checkpoint": "df"}, ("d",)),
+        ("--no-mtp", {"mtp": "off"}, (up.DEFAULT_DRAFT,)),
+        ("m --draft-head-quantization int4", {"mtp": "on", "quantization": "int4"}, None),
+        ("m --draft e3 --draft-quantization int4", {"checkpoint": "e3", "quantization": "int4"}, None),
+        ("m --draft e3 --draft d --draft-quantization gptq", {"checkpoint": "e3"}, ("d",)),
+        ("m --draft d --draft-quantization int4", {}, ("d",)),
+    ],
+)
+def test_up_gives_a_head_to_the_verifier_and_only_models_to_a_proposer(started, line, head, models):
+    verifier, proposer = settings_under_up(started, "up", *line.split())
+    assert verifier.head == HeadSettings(**head)
+    assert (proposer and proposer.models) == models
+    assert verifier.engine == EngineSettings(**TARGET_SHARES if models else {})
+
+
+@pytest.mark.parametrize(
+    ("config", "head"),
+    [
+        ({"method": "mtp"}, {"mtp": "on"}),
+        ({"method": "qwen3_5_mtp", "model": "m"}, {"mtp": "on"}),
+        ({"method": "mtp", "model": "gemma"}, {"checkpoint": "gemma", "method": "assistant"}),
+        ({"method": "dflash", "model": "any"}, {"checkpoint": "any", "method": "dflash"}),
+        ({"model": "e3", "draft_tensor_parallel_size": 1}, {"checkpoint": "e3"}),
+    ],
+)
+def test_vllms_methods_choose_a_head(started, config, head):
+    verifier, proposer = settings_under_up(started, "up", "m", "--speculative-config", json.dumps(config))
+    assert (verifier.head, proposer) == (HeadSettings(**head), None)
+
+
+def test_up_checks_a_head_that_is_named(started):
+    paceline("up", "m", "--draft", "e3", "-q", "int8")
+    assert started.pop().check == ["--quantization=int8", "--draft-head=e3", "--", "m"]
+
+
+def test_a_heads_flags_can_be_variables(started):
+    variables = {"DRAFT_HEAD": "e3", "MTP": "0", "DRAFT_HEAD_QUANTIZATION": "none"}
+    paceline("verifier", "m", **{f"PACELINE_{name}": value for name, value in variables.items()})
+    assert started[0][0].head == HeadSettings(checkpoint="e3", mtp="off", quantization="none")
+
+
+@pytest.mark.parametrize("line", ["proposer d e3", "verifier m --proposer 127.0.0.1:1 --draft e3"])
+def test_a_head_in_place_of_a_proposers_draft_is_sent_to_the_verifiers_flag(started, line):
+    result = paceline(*line.split())
+    assert (result.exit_code, started) == (1, [])
+    assert "--draft-head e3" in result.stderr
 
 
 def test_the_command_line_and_the_gateway_import_no_model_library():

@@ -1,15 +1,16 @@
 """The commands that run one service, and `check`. Only these import torch, and only when they run."""
 
 import os
-from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich.filesize import decimal
 
-from paceline_cli.failures import Failure, startup_errors
+from paceline_cli.failures import startup_errors
 from paceline_cli.flags import vllm
+from paceline_cli.flags.drafts import check_names, drafts_to_check, explaining_a_head_as_target, refuse_heads
+from paceline_cli.flags.heads import head_options, head_settings
 from paceline_cli.flags.keys import gateway_settings, listed_keys_option
 from paceline_cli.flags.services import (
     CHECK_MODEL,
@@ -30,11 +31,13 @@ from paceline_engine.settings import EngineSettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.network.addresses import available_port
 from paceline_services.network.tls import mutual_identity
-from paceline_services.protocol.drafts import name_clashes
 from paceline_services.settings import ServerSettings
 from paceline_services.telemetry.logs import configure_logging, printable
 from paceline_services.telemetry.tracing import exporting_spans
 from paceline_verifier.settings import VerifierSettings
+
+if TYPE_CHECKING:
+    from paceline_engine.loading.pairing import Pairing
 
 
 def server_settings(parameters: dict[str, Any]) -> ServerSettings:
@@ -48,11 +51,6 @@ def server_settings(parameters: dict[str, Any]) -> ServerSettings:
         available_port(settings.host, settings.health_port, "--health-port")
     mutual_identity(settings)
     return settings
-
-
-def _check_names(drafts: Iterable[str]) -> None:
-    if clashes := name_clashes(drafts):
-        raise Failure("; ".join(clashes))
 
 
 def _report_as(service: str, server: ServerSettings) -> None:
@@ -85,6 +83,7 @@ def gateway(**parameters: Any) -> None:
 @click.argument("model", required=False)
 @vllm.model_option
 @VERIFIER_PEERS.options()
+@head_options
 @VERIFIER.options()
 @ENGINE.options()
 @SERVER.options(defaults=DEFAULT_PORTS["verifier"])
@@ -99,12 +98,14 @@ def verifier(model: str | None, **parameters: Any) -> None:
     if parameters["drafts"] and not parameters["proposers"]:
         raise click.UsageError(
             "--draft picks among a proposer's drafts, so it needs --proposer HOST:PORT. "
-            "To run a draft model on this machine, use `paceline up MODEL --draft MODEL`."
+            "To run a draft model on this machine, use `paceline up MODEL --draft MODEL`. "
+            "For a trained head, use --draft-head HEAD."
         )
-    _check_names(parameters["drafts"])
+    check_names([*parameters["drafts"], *parameters["draft_heads"]])
     settings = VerifierSettings(
         model=target,
         engine=EngineSettings(**ENGINE.given(parameters)),
+        head=head_settings(parameters),
         **VERIFIER.given(parameters),
         **VERIFIER_PEERS.given(parameters),
     )
@@ -116,10 +117,13 @@ def verifier(model: str | None, **parameters: Any) -> None:
     _report_as(f"verifier rank {given.rank}" if given and follows else "verifier", server)
     if follows:
         leave_signals_to_rank_0()
+    else:
+        refuse_heads(settings.drafts, settings.engine.download_dir)
     with nullcontext(given) if given else local_ranks(tp_size, pp_size) as parallel:
         from paceline_verifier.app import run
 
-        run(settings, server, parallel)
+        with explaining_a_head_as_target(target, settings.engine):
+            run(settings, server, parallel)
 
 
 @click.command()
@@ -133,12 +137,13 @@ def proposer(models: tuple[str, ...], **parameters: Any) -> None:
     """Run a proposer: draft models that guess ahead for verifiers."""
     if not (drafts := vllm.named_models(models)):
         raise click.UsageError("give at least one draft MODEL")
-    _check_names(drafts)
+    check_names(drafts)
     settings = ProposerSettings(
         models=drafts, engine=EngineSettings(**ENGINE.given(parameters)), **PROPOSER.given(parameters)
     )
     server = server_settings(parameters)
     _report_as("proposer", server)
+    refuse_heads(drafts, settings.engine.download_dir, settings.engine.revision)
     from paceline_proposer.app import run
 
     run(settings, server)
@@ -146,32 +151,50 @@ def proposer(models: tuple[str, ...], **parameters: Any) -> None:
 
 @click.command()
 @click.argument("target")
-@click.argument("drafts", metavar="DRAFT...", nargs=-1, required=True)
+@click.argument("drafts", metavar="[DRAFT]...", nargs=-1)
 @CHECK_PAIR.options()
+@head_options
 @CHECK_MODEL.options()
 @CHECK_MODEL.options(prefix="draft_", note="The drafts' {}.")
 @startup_errors()
 def check(target: str, drafts: tuple[str, ...], **parameters: Any) -> None:
-    """Say whether both models can be served and DRAFT can draft for TARGET, without loading weights.
+    """Say whether TARGET can be served and each DRAFT can draft for it, without loading weights.
 
-    Exits with 0 if so, and otherwise with 1 and the reason. It also compares their sizes, and warns of a
-    draft that is too large to pay. --download-dir and --trust-remote-code apply to all the models. The other
-    model flags are the target's, and their --draft- forms the drafts'.
+    A DRAFT is a draft model or a trained head. Exits with 0 if so, and otherwise with 1 and the reason. It
+    also compares their sizes, warns of a draft that is too large to pay, and mentions the target's own MTP
+    head. --download-dir and --trust-remote-code apply to all the models. The other model flags are the
+    target's, and their --draft- forms the draft models'. --draft-quantization applies to a named head too.
     """
-    _check_names(drafts)
+    models, heads = drafts_to_check(drafts, parameters)
     configure_logging("check")
-    from paceline_engine.loading.pairing import check_pair
+    from paceline_engine.loading.pairing import check_head, check_pair
 
     settings = EngineSettings(**CHECK_MODEL.given(parameters))
     for_drafts = EngineSettings(**ENGINE_SHARED.given(parameters) | CHECK_MODEL.given(parameters, "draft_"))
-    for draft in drafts:
-        pairing = check_pair(target, draft, settings, for_drafts, **CHECK_PAIR.given(parameters))
+    with explaining_a_head_as_target(target, settings):
+        for draft in models:
+            pairing = check_pair(target, draft, settings, for_drafts, **CHECK_PAIR.given(parameters))
+            _report(f"{draft} is compatible with {target}.", pairing, pairing.warnings(draft))
+        for head in heads:
+            fit = check_head(target, settings, head)
+            if fit and head.checkpoint:
+                verdict = f"{head.checkpoint} is a draft head, and is compatible with {target}."
+                _report(verdict, fit, fit.warnings(head.checkpoint))
+            elif fit:
+                _report(f"{target} has an MTP head in its config, which drafts by default.", fit, [])
+            elif not models:
+                _report(f"{target} can be served, without an MTP head.", None, [])
+
+
+def _report(verdict: str, pairing: "Pairing | None", warnings: list[str]) -> None:
+    click.echo(printable(verdict))
+    if pairing:
         ours, theirs, share = pairing.target, pairing.draft, pairing.share
         relative = f"{share:.1%} of" if share < 1 else f"{share:,.1f} times"
-        click.echo(printable(f"{draft} is compatible with {target}."))
+        step = "A draft step" + (f", which guesses {pairing.guesses} tokens," if pairing.guesses > 1 else "")
         click.echo(
-            f"  A draft step reads {decimal(theirs.weight_bytes)} of weights ({theirs.weight_format}): "
+            f"  {step} reads {decimal(theirs.weight_bytes)} of weights ({theirs.weight_format}): "
             f"{relative} the target's {decimal(ours.weight_bytes)} ({ours.weight_format})."
         )
-        for warning in pairing.warnings(draft):
-            click.echo(printable(f"Warning: {warning}"), err=True)
+    for warning in warnings:
+        click.echo(printable(f"Warning: {warning}"), err=True)

@@ -10,6 +10,8 @@ import click
 from paceline_cli.commands.services import server_settings
 from paceline_cli.failures import startup_errors
 from paceline_cli.flags import vllm
+from paceline_cli.flags.drafts import refuse_model_flags, sort_drafts
+from paceline_cli.flags.heads import head_arguments, head_options
 from paceline_cli.flags.keys import gateway_settings, listed_keys_option
 from paceline_cli.flags.options import option
 from paceline_cli.flags.services import (
@@ -49,9 +51,10 @@ _EXIT_SECONDS = 10.0
     "drafts",
     metavar="MODEL",
     multiple=True,
-    help="A draft model. Repeatable.",
+    help="A draft model, or a trained head. Repeatable, with at most one head.",
 )
 @option("--speculative-config", type=speculative_config, metavar="JSON", help="vLLM's way to choose drafts.")
+@head_options
 @listed_keys_option
 @GATEWAY.options(defaults=DEFAULT_PORTS["gateway"])
 @SERVER.options(defaults=DEFAULT_PORTS["gateway"])
@@ -64,11 +67,12 @@ def up(**parameters: Any) -> None:
     """Run a gateway, a verifier and a proposer on this machine.
 
     MODEL is a Hugging Face id, id@revision, or a folder. With no arguments, SmolLM2-135M-Instruct drafts
-    for SmolLM2-1.7B-Instruct. With a MODEL and no --draft, there is no proposer.
+    for SmolLM2-1.7B-Instruct. With a MODEL and no draft model, there is no proposer. A head runs in the
+    verifier: the target's own MTP head if it has one, or the one that --draft names.
 
     --host and the ports are the gateway's; the other two services get free loopback ports. Model flags are
     the verifier's, and their --draft- forms the proposer's. --download-dir, --load-format,
-    --trust-remote-code and --enforce-eager apply to both.
+    --trust-remote-code and --enforce-eager apply to both. --draft-quantization applies to a named head too.
     """
     vllm.warn_of_ignored(parameters)
     plan = _plan(parameters)
@@ -76,17 +80,16 @@ def up(**parameters: Any) -> None:
 
 
 def _plan(parameters: dict[str, Any]) -> StackPlan:
-    target = vllm.named_target(parameters["model"])
-    drafts = list(parameters["drafts"])
+    named = vllm.named_target(parameters["model"])
+    target = named or DEFAULT_TARGET
     verifier = VERIFIER.given(parameters)
     if config := parameters["speculative_config"]:
-        drafts += [config.draft] if config.draft else []
         for flag in VERIFIER.only(*config.settings).flags:
             if verifier.setdefault(flag.field, config.settings[flag.field]) != config.settings[flag.field]:
                 raise click.UsageError(f"{flag.spelling()} and --speculative-config disagree")
-    if not target:
-        target, drafts = DEFAULT_TARGET, drafts or ([] if config else [DEFAULT_DRAFT])
-    drafts = list(dict.fromkeys(drafts))
+    drafts, head = sort_drafts(target, parameters)
+    if not (named or drafts or config or head.checkpoint):
+        drafts = [DEFAULT_DRAFT]
 
     engine, draft_engine = ENGINE.given(parameters), ENGINE.given(parameters, "draft_")
     proposer, check = [], []
@@ -97,14 +100,21 @@ def _plan(parameters: dict[str, Any]) -> StackPlan:
         ranks = verifier.get("tensor_parallel_size", 1) * verifier.get("pipeline_parallel_size", 1)
         _divide_gpu(engine, draft_engine, ranks)
         proposer = [*ENGINE.arguments(draft_engine), "--", *drafts]
-        models = [*CHECK_MODEL.arguments(engine), *CHECK_MODEL.arguments(draft_engine, "draft_")]
-        check = [*models, *CHECK_PAIR.arguments(verifier), "--", target, *drafts]
-    elif unused := [flag.spelling("draft_") for flag in ENGINE.flags if flag.field in draft_engine]:
-        raise click.UsageError(f"{unused[0]} is for the proposer, and there is none without --draft MODEL")
+    else:
+        refuse_model_flags(parameters, head)
+    if drafts or head.checkpoint:
+        check = [*CHECK_MODEL.arguments(engine), *CHECK_MODEL.arguments(draft_engine, "draft_")]
+        check += [*CHECK_PAIR.arguments(verifier), *head_arguments(head), "--", target, *drafts]
     return StackPlan(
         gateway=server_settings(parameters),
         api=_gateway_settings(parameters),
-        verifier=[*VERIFIER.arguments(verifier), *ENGINE.arguments(engine), "--", target],
+        verifier=[
+            *VERIFIER.arguments(verifier),
+            *ENGINE.arguments(engine),
+            *head_arguments(head),
+            "--",
+            target,
+        ],
         proposer=proposer,
         check=check,
     )

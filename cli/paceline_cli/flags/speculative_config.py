@@ -1,9 +1,13 @@
 """Reads vLLM's --speculative-config."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
+_WITH_MODEL = ("draft_model", "eagle3", "dflash")
+# vLLM's older names for mtp, one for each family, such as deepseek_mtp and qwen3_5_mtp.
+_OLD_MTP = re.compile(r"\w+_mtp")
 # The verifier's setting that each method without a model turns on.
 _SWITCHES = {"ngram": "prompt_lookup", "suffix": "draft_history"}
 # vLLM's limits on how far a method matches and guesses. Here the budget decides that.
@@ -19,6 +23,7 @@ _TUNING = {
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
+    method: str | None  # None if the config of `draft` decides
     draft: str | None
     # Fields of VerifierSettings.
     settings: dict[str, Any]
@@ -32,19 +37,30 @@ def speculative_config(text: str) -> SpeculativeConfig:
         raise ValueError(f"it is not JSON: {error}") from error
     if not isinstance(config, dict):
         raise ValueError('it must be a JSON object, such as {"model": "NAME", "num_speculative_tokens": 5}')
-    method, draft = config.pop("method", "draft_model"), None
+    stated, draft = config.pop("method", None), None
+    method = "mtp" if isinstance(stated, str) and _OLD_MTP.fullmatch(stated) else stated
     settings: dict[str, Any] = {}
-    if method == "draft_model":
-        if not isinstance(draft := config.pop("model", None), str) or not draft:
-            raise ValueError("model must name the draft model")
+    if method is None or method in _WITH_MODEL or stated == "gemma4_mtp":
+        draft = _model(config)
+    elif method == "mtp":  # the target's own head, or with a model, Gemma 4's assistant
+        draft = _model(config) if "model" in config else None
     elif isinstance(method, str) and method in _SWITCHES:
         settings[_SWITCHES[method]] = True
     else:
-        raise ValueError(f"the method {method!r} is not supported; use draft_model, ngram or suffix")
+        methods = ", ".join([*_WITH_MODEL, "mtp", *_SWITCHES])
+        raise ValueError(f"the method {method!r} is not supported; use one of {methods}")
+    if config.pop("draft_tensor_parallel_size", 1) != 1:
+        raise ValueError("draft_tensor_parallel_size must be 1: a draft model or a head runs on one rank")
     if "num_speculative_tokens" in config:
         depth = settings["num_speculative_tokens"] = config.pop("num_speculative_tokens")
         if type(depth) is not int or depth < 0:
             raise ValueError(f"num_speculative_tokens must be a whole number of at least 0, got {depth!r}")
     if unknown := sorted(config.keys() - _TUNING.get(method, ())):
-        raise ValueError(f"the method {method} does not support {', '.join(unknown)}")
-    return SpeculativeConfig(draft, settings, sorted(config))
+        raise ValueError(f"the method {stated or 'draft_model'} does not support {', '.join(unknown)}")
+    return SpeculativeConfig(method, draft, settings, sorted(config))
+
+
+def _model(config: dict[str, Any]) -> str:
+    if not isinstance(draft := config.pop("model", None), str) or not draft:
+        raise ValueError("model must name the draft model or head")
+    return draft

@@ -41,7 +41,7 @@ class StackPlan:
     gateway: ServerSettings
     api: GatewaySettings
     # The arguments of `paceline verifier`, `proposer` and `check`, without addresses. The last two are
-    # empty when there is no draft.
+    # empty when there is no draft model, but a head that is named is checked too.
     verifier: Sequence[str]
     proposer: Sequence[str]
     check: Sequence[str]
