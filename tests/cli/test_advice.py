@@ -32,6 +32,12 @@ def verifier(*, address="v:1", state=pb.PROPOSER_STATE_READY, cheap_rows=8, **dr
     )
 
 
+def with_head(**head):
+    status = verifier(state=None, **head)
+    status.speculation.available_sources.extend(["lookup", status.speculation.sources[1].name])
+    return status
+
+
 def advise(result, *after, before=(), concurrency=1, temperature=0.0):
     return advice.advise(result, before, after, prompts=1, concurrency=concurrency, temperature=temperature)
 
@@ -48,6 +54,10 @@ FAULTS = [
     ("slow_proposer", measured(), verifier(delay_seconds=0.08), {}),
     ("late_drafts", measured(), verifier(missed_deadlines=9), {}),
     ("low_acceptance", measured(), verifier(accepted_tokens=8), {}),
+    ("costly_head", measured(), with_head(name="mtp", step_seconds=0.05), {}),
+    ("costly_head", measured(), with_head(delay_seconds=0.08), {}),
+    ("low_head_acceptance", measured(), with_head(accepted_tokens=8), {}),
+    ("unknown", measured(), with_head(), {}),
     ("costly_rows", measured(), verifier(cheap_rows=2), {}),
     ("concurrency", measured(), verifier(), {"concurrency": 4}),
     ("temperature", measured(accepted=30), verifier(), {"temperature": 0.9}),
@@ -62,7 +72,8 @@ FAULTS = [
 def test_each_fault_alone_gets_its_own_advice_with_flags_that_exist(cause, result, status, options):
     (given,) = advise(result, status, **options)
     assert given.cause == cause
-    flags = {flag for command in main.commands.values() for each in command.params for flag in each.opts}
+    options = [each for command in main.commands.values() for each in command.params]
+    flags = {flag for each in options for flag in (*each.opts, *each.secondary_opts)}
     assert set(re.findall(r"--[a-z-]+", given.text)) <= flags
 
 

@@ -7,8 +7,10 @@ from paceline_cli.client.sources import drafts_summary
 @pytest.mark.parametrize(
     ("proposers", "sources", "summary"),
     [
-        ([], ["grammar", "lookup", "prediction"], "none; add a model with --draft MODEL"),
-        ([], ["history", "lookup"], "history; add a model with --draft MODEL"),
+        ([], ["grammar", "lookup", "prediction"], "none; add a model or a head with --draft"),
+        ([], ["history", "lookup"], "history; add a model or a head with --draft"),
+        ([], ["lookup", "mtp"], "mtp (head)"),
+        ([{"drafts": ["a"]}], ["./lookup", "a", "lookup"], "a, ./lookup (head)"),
         ([{"drafts": ["a"], "translated_drafts": ["a"]}], ["a", "history"], "a (translated), history"),
     ],
 )

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
+from tests.heads.cases import build
 from tests.stack.models import swapped
 from tests.stack.processes import paceline, started
 
@@ -23,6 +24,14 @@ def test_ctrl_c_leaves_no_process(tiny, tmp_path):
         assert up.interrupt() == 0
         assert up.survivors() == []
         assert "Traceback" not in up.output
+
+
+def test_up_serves_a_head_without_a_proposer(tmp_path):
+    case = build("eagle3-specforge", tmp_path)
+    with started(tmp_path, "up", str(case.target), "--draft", str(case.head)) as up:
+        up.wait_until(lambda: "Ctrl-C stops everything" in up.output)
+        assert f"Drafts:      {case.head} (head)\n" in up.output
+        assert "proposer:" not in up.output
 
 
 def test_up_and_check_refuse_a_different_tokenizer_without_any_weights(tiny, tmp_path):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.bench.comparison import Comparison
+from paceline_cli.client.sources import head_name
 
 _PAYS = 1.2  # the least decode speed-up that needs no advice; runs differ by about a tenth
 _SHORT_ANSWER = 16  # tokens
@@ -49,7 +50,8 @@ def advise(
         found += _proposers(verifier)
         if verifier.HasField("speculation"):
             found += _target(verifier.speculation.cheap_rows, -(-concurrency // len(after)))
-            found += _drafts(earlier.get(verifier.address, pb.SpeculationStatus()), verifier)
+            start = earlier.get(verifier.address, pb.SpeculationStatus())
+            found += [*_drafts(start, verifier), *_head(start, verifier)]
     if temperature > 0 and (result.on.tokens_per_round or 0) < 2 and result.on.acceptance_rate is not None:
         text = (
             f"Tokens sampled at temperature {temperature:g} are harder to guess. Compare with "
@@ -61,7 +63,7 @@ def advise(
 
 
 def _proposers(verifier: pb.VerifierStatus) -> Iterator[Advice]:
-    if not verifier.proposers:
+    if not (verifier.proposers or head_name(verifier)):
         history = (
             "This run says nothing of --draft-history, as each request had a cache salt of its own; "
             "`paceline status` shows what it gains on real traffic."
@@ -71,9 +73,10 @@ def _proposers(verifier: pb.VerifierStatus) -> Iterator[Advice]:
         )
         yield Advice(
             "no_draft",
-            "There is no draft model, and the other sources help only where text repeats. Add a small model "
-            "of the target's family with `paceline up MODEL --draft DRAFT`, or one of another family with "
-            f"--translate-drafts as well. {history}",
+            "There is no draft model or head, and the other sources help only where text repeats. Add a head "
+            "that was trained for the target (EAGLE-3, DFlash or an assistant) or a small model of its "
+            "family with `paceline up MODEL --draft DRAFT`, or a model of another family with "
+            f"--translate-drafts as well. If the target has an MTP head, leave out --no-mtp. {history}",
         )
     for proposer in verifier.proposers:
         if proposer.state == pb.PROPOSER_STATE_REFUSED:
@@ -102,8 +105,8 @@ def _drafts(before: pb.SpeculationStatus, verifier: pb.VerifierStatus) -> Iterat
             yield Advice(
                 "costly_draft",
                 f"The draft {draft.name} costs too much: its step takes {_milliseconds(draft.step_seconds)}, "
-                f"and {target}. Choose a smaller draft (`paceline check` compares sizes), give its proposer "
-                "cores or a GPU of its own, or serve without it.",
+                f"and {target}. Choose a smaller draft or a trained head (`paceline check` compares sizes), "
+                "give its proposer cores or a GPU of its own, or serve without it.",
             )
         if draft.delay_seconds >= _LONG_DELAY * after.step_seconds:
             yield Advice(
@@ -127,8 +130,32 @@ def _drafts(before: pb.SpeculationStatus, verifier: pb.VerifierStatus) -> Iterat
                 "low_acceptance",
                 f"Few guesses of {draft.name} are accepted: {tokens:.2f} tokens a round, where a good draft "
                 "gives 2 or more. Choose one of the target's family that is tuned as the target is (instruct "
-                "for instruct) and knows the prompts' language.",
+                "for instruct) and knows the prompts' language, or a head that was trained for the target.",
             )
+
+
+def _head(before: pb.SpeculationStatus, verifier: pb.VerifierStatus) -> Iterator[Advice]:
+    after, name = verifier.speculation, head_name(verifier)
+    if not (head := next((each for each in after.sources if each.name == name), None)):
+        return
+    # A head's delay is what the first step of a round costs beyond the others.
+    if (first_step := head.step_seconds + head.delay_seconds) >= _COSTLY_STEP * after.step_seconds:
+        yield Advice(
+            "costly_head",
+            f"The head {name} costs too much: its first step in a round takes {_milliseconds(first_step)}, "
+            f"and the target's step takes {_milliseconds(after.step_seconds)}. Make it smaller, with "
+            "--draft-head-quantization int4 or another head (`paceline check` compares sizes), or serve "
+            + ("with --no-mtp." if name == "mtp" else "without it."),
+        )
+    start = next((each for each in before.sources if each.name == name), pb.SourceStatus())
+    tokens = _tokens_a_round(start, head)
+    if tokens is not None and tokens < _POOR_TOKENS_A_ROUND:
+        yield Advice(
+            "low_head_acceptance",
+            f"Few guesses of the head {name} are accepted: {tokens:.2f} tokens a round, where a good head "
+            "gives 2 or more. A head suits only the weights that it was trained for, and not a fine-tune of "
+            "them. Choose or train one for this very target, on text like the prompts, or add a draft model.",
+        )
 
 
 def _tokens_a_round(before: pb.SourceStatus, after: pb.SourceStatus) -> float | None:

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from paceline import PacelineError
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.client.connection import QUERY_TIMEOUT, Endpoint, connect, endpoint_options, explain
-from paceline_cli.client.sources import draft_labels
+from paceline_cli.client.sources import draft_labels, source_labels
 from paceline_cli.flags.options import option, seconds
 from paceline_services.network.transport import open_channel
 from paceline_services.serving.lifecycle import LIVENESS
@@ -90,13 +90,13 @@ def _describe(verifier: pb.VerifierStatus) -> Iterator[str]:
         yield f"  proposer  {proposer.address}: {state}{drafts}"
         for line in proposer.detail.splitlines():
             yield f"            {line}"
+    if sources := source_labels(verifier):
+        yield f"  sources   {', '.join(sources.values())}"
     if verifier.HasField("speculation"):
         yield from _describe_speculation(verifier.speculation)
 
 
 def _describe_speculation(speculation: pb.SpeculationStatus) -> Iterator[str]:
-    if speculation.available_sources:
-        yield f"  sources   {', '.join(speculation.available_sources)}"
     if not speculation.total.HasField("estimated_speedup"):
         yield "  drafting  no figures until a request with speculation has ended"
         return
