@@ -171,6 +171,7 @@ def test_the_port_variables_that_kubernetes_injects_are_ignored(started, monkeyp
         (["up", "m", "--speculative-config", '{"model": "d", "quantization": "fp8"}'], "quantization"),
         (["up", "m", "--speculative-config", '{"method": []}'], "use one of draft_model, eagle3"),
         (["up", "m", "--speculative-config", '{"method": "ngram", "model": "d"}'], "does not support model"),
+        (["verifier", "m", "--draft-history-tokens", "5"], "no effect without --draft-history"),
         (["up", "m", "--no-draft-history", "--speculative-config", '{"method": "suffix"}'], "disagree"),
         (["up", "m", "--no-mtp", "--speculative-config", '{"method": "mtp"}'], "--no-mtp and"),
         (["up", "m", "--draft=e3", "--speculative-config", '{"method": "mtp"}'], "e3 and the target's MTP"),

@@ -109,7 +109,7 @@ def refused_unread(target, **settings):
         (DFLASH, [config(num_target_layers=36)], "a layer count of 36, and this one has 8"),
         (DFLASH, [nested("dflash_config", target_layer_ids=[0, 3, 9])], "layers [1, 4, 10]"),
         (DFLASH, [nested("dflash_config", mask_token_id=293)], "its mask_token_id of 293"),
-        (DFLASH, [config(dflash_config={"target_layer_ids": [0, 3, 6]})], "its config lacks 'mask_token_id'"),
+        (DFLASH, [config(dflash_config={"target_layer_ids": [0, 3, 6]})], "missing name 'mask_token_id'"),
         (DFLASH, [config(block_size=1)], "its block_size of 1"),
         (ASSISTANT, [config(backbone_hidden_size=96)], "a hidden size of 96, and this one has 64"),
         (ASSISTANT, [nested("text_config", num_key_value_heads=1)], "KV heads and sizes of (1, 16)"),

@@ -92,10 +92,11 @@ class Verifier:
         return checkpoint, Prompter(checkpoint, self._settings)
 
     def _load(self, checkpoint: Checkpoint) -> tuple[Runner, StepCost, HeadDrafter | None, str]:
-        engine = self._settings.engine
-        runner = load_runner(checkpoint, engine, group=self._group, head=self._settings.head)
+        engine, wanted = self._settings.engine, self._settings.head
+        idle = not (self._settings.num_speculative_tokens or wanted.required)
+        runner = load_runner(checkpoint, engine, group=self._group, head=None if idle else wanted)
         cost = measure_cost(runner)
-        head = start_drafter(runner, cost, checkpoint.vocabulary.added, self._settings.head)
+        head = start_drafter(runner, cost, checkpoint.vocabulary.added, wanted)
         return runner, cost, head, fingerprint(checkpoint, engine, runner.backend)
 
     def _assemble(
@@ -110,6 +111,7 @@ class Verifier:
     ) -> Loaded:
         settings, metrics, size = self._settings, self._metrics, runner.vocabulary_size
         placement = own_placement(runner.backend.threads, runner.backend.gpu, usable_cores())
+        providers = local_providers(settings) + ([head_provider(head)] if head else [])
         target = Target(
             settings.model,
             checkpoint.vocabulary,
@@ -118,10 +120,10 @@ class Verifier:
             settings.drafts,
             settings.translate_drafts,
             cache(partial(tokenizer_json, checkpoint.tokenizer)),
+            frozenset(name for provider in providers for name in provider.names()),
         )
         proposers = Proposers(target, settings.max_draft_wait, metrics, self._credentials)
-        providers = local_providers(settings) + ([remote_provider(proposers)] if settings.proposers else [])
-        providers += [head_provider(head)] if head else []
+        providers += [remote_provider(proposers)] if settings.proposers else []
         speculator = Speculator(providers, cost, size, settings, metrics)
         loop = EngineLoop(runner, cost, speculator, settings, self._lifecycle.watching, metrics, head)
         self._lifecycle.at_drain_end.append(partial(loop.hand_back, "the verifier is shutting down"))

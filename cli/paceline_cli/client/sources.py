@@ -1,9 +1,7 @@
 """How the commands name a verifier's draft sources."""
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.protocol.drafts import BUILT_IN_SOURCES
-
-_USUAL_SOURCES = ("grammar", "lookup", "prediction")  # any verifier has them by default
+from paceline_services.protocol.drafts import BUILT_IN_SOURCES, USUAL_SOURCES
 
 
 def draft_labels(proposer: pb.ProposerStatus) -> list[str]:
@@ -28,7 +26,7 @@ def source_labels(verifier: pb.VerifierStatus) -> dict[str, str]:
 def drafts_summary(verifier: pb.VerifierStatus) -> str:
     """Its draft models, and then any other sources that not every verifier has."""
     models = [label for proposer in verifier.proposers for label in draft_labels(proposer)]
-    known = {*_USUAL_SOURCES, *(name for proposer in verifier.proposers for name in proposer.drafts)}
+    known = {*USUAL_SOURCES, *(name for proposer in verifier.proposers for name in proposer.drafts)}
     others = [label for name, label in source_labels(verifier).items() if name not in known]
     hint = "" if models or head_name(verifier) else "; add a model or a head with --draft"
     return (", ".join(models + others) or "none") + hint

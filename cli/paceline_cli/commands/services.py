@@ -101,7 +101,7 @@ def verifier(model: str | None, **parameters: Any) -> None:
             "To run a draft model on this machine, use `paceline up MODEL --draft MODEL`. "
             "For a trained head, use --draft-head HEAD."
         )
-    check_names([*parameters["drafts"], *parameters["draft_heads"]])
+    check_names(parameters["drafts"], parameters["draft_heads"])
     settings = VerifierSettings(
         model=target,
         engine=EngineSettings(**ENGINE.given(parameters)),
@@ -109,6 +109,8 @@ def verifier(model: str | None, **parameters: Any) -> None:
         **VERIFIER.given(parameters),
         **VERIFIER_PEERS.given(parameters),
     )
+    if parameters["draft_history_tokens"] and not settings.draft_history:
+        raise click.UsageError("--draft-history-tokens has no effect without --draft-history")
     tp_size, pp_size = settings.tensor_parallel_size, settings.pipeline_parallel_size
     given = config_from_environment(tp_size, pp_size, os.environ)
     follows = bool(given and given.rank)

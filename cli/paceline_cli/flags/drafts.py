@@ -12,11 +12,11 @@ from paceline_cli.flags.services import ENGINE
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.heads.methods import find_method
 from paceline_engine.settings import EngineSettings, HeadSettings
-from paceline_services.protocol.drafts import name_clashes
+from paceline_services.protocol.drafts import BUILT_IN_SOURCES, USUAL_SOURCES, name_clashes
 
 
-def check_names(drafts: Iterable[str]) -> None:
-    if clashes := name_clashes(drafts):
+def check_names(drafts: Iterable[str], heads: Iterable[str] = ()) -> None:
+    if clashes := name_clashes(drafts, USUAL_SOURCES) + name_clashes(heads, BUILT_IN_SOURCES):
         raise Failure("; ".join(clashes))
 
 
@@ -65,9 +65,10 @@ def sort_drafts(target: str, parameters: Mapping[str, Any]) -> tuple[list[str], 
     elif config and config.draft:
         drafts.append(config.draft)
         method = "assistant" if config.method == "mtp" else config.method  # vLLM counts it as MTP
-    check_names([*drafts, *named_heads])
+    check_names(drafts, named_heads)
 
     heads = _heads_in(drafts, parameters)
+    check_names((), heads)
     if method and (found := heads.get(config.draft, method)) != method:
         raise click.UsageError(
             f"--speculative-config has the method {config.method}, but {config.draft} is a head whose method "
@@ -90,8 +91,9 @@ def drafts_to_check(
     drafts: Sequence[str], parameters: Mapping[str, Any]
 ) -> tuple[list[str], list[HeadSettings]]:
     """From the arguments of `check`, which judges each head by itself, or else the target's own."""
-    check_names([*drafts, *parameters["draft_heads"]])
+    check_names(drafts, parameters["draft_heads"])
     heads = _heads_in(drafts, parameters)
+    check_names((), heads)
     models = [name for name in drafts if name not in heads]
     choices = [[name] for name in dict.fromkeys([*parameters["draft_heads"], *heads])] or [[]]
     settings = [_head({**parameters, "draft_heads": names}, alone=not models) for names in choices]

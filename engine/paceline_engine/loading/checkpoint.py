@@ -81,6 +81,8 @@ class Checkpoint:
         """config.json, with --hf-overrides applied."""
         with self.reading("config"):
             fields = json.loads((self.folder / "config.json").read_bytes())
+            if not (isinstance(fields, dict) and isinstance(fields.get("text_config") or {}, dict)):
+                raise ModelError("its config.json, or the text_config in it, is not a JSON object")
             return overridden(fields, self._settings.hf_overrides or {})
 
     @cached_property

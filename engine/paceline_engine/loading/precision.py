@@ -6,12 +6,24 @@ import torch
 
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.models.projections import online_format_of
 from paceline_engine.quant.formats import scheme_of
 from paceline_engine.quant.scheme import Scheme
 from paceline_engine.quant.weight import GROUP_SIZES, QuantFormat
-from paceline_engine.settings import EngineSettings
+from paceline_engine.settings import EngineSettings, HeadSettings
 
 _KV_DTYPES = {"float32": torch.float32, "float16": torch.float16, "fp8": torch.float8_e4m3fn}
+
+
+def head_formats(
+    settings: HeadSettings, *, has_kernels: bool, int8_drafts: bool
+) -> tuple[QuantFormat | None, QuantFormat | None]:
+    """What a draft head's layers and its output matrix are quantised to, on a backend with these traits."""
+    if settings.quantization == "auto":
+        return "int8" if int8_drafts else None, "int8" if has_kernels else None
+    if settings.quantization == "none":
+        return None, None
+    return settings.quantization, online_format_of("", True, settings.quantization)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from paceline_engine import kernels
 from paceline_engine.devices import choose_device
 from paceline_engine.loading.checkpoint import Checkpoint
-from paceline_engine.loading.precision import Precision
+from paceline_engine.loading.precision import Precision, head_formats
 from paceline_engine.loading.weight_estimate import expert_share
 from paceline_engine.models.heads.base import Head
 from paceline_engine.models.projections import (
@@ -66,10 +66,8 @@ def head_step_size(
 ) -> StepSize:
     """Of a round's first step, with its whole vocabulary. `checkpoint` and `skeleton` are the target's."""
     hardware = _Hardware.of(settings)
-    layers = outputs = None if wanted.quantization in ("auto", "none") else wanted.quantization
     has_kernels = hardware.cpu_kernels or (hardware.gpu and settings.backend != "reference")
-    if wanted.quantization == "auto" and has_kernels:
-        layers, outputs = "int8" if hardware.cpu_kernels else None, "int8"
+    layers, outputs = head_formats(wanted, has_kernels=has_kernels, int8_drafts=hardware.cpu_kernels)
     precision = replace(Precision.of(checkpoint, settings, int8_by_default=False), online_format=layers)
     if wanted.checkpoint:
         own = Checkpoint(wanted.checkpoint, EngineSettings(download_dir=settings.download_dir))
@@ -84,9 +82,7 @@ def head_step_size(
         count, scored = head.clusters
         rows = count + rows * scored // count
     matrix = Projection(partial(torch.empty, 0), rows, head.logit_inputs)
-    total += matrix.estimated_bytes(
-        outputs and online_format_of("", True, outputs), hardware.dense_bits(precision)
-    )
+    total += matrix.estimated_bytes(outputs, hardware.dense_bits(precision))
     return _step_size(total, precision, hardware)
 
 

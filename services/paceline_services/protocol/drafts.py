@@ -1,20 +1,22 @@
 """What both ends of the draft stream must agree on, beyond draft.proto."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 PROTOCOL_VERSION = 1
 EMPTY_PREFIX_HASH = 0xCBF29CE484222325
 
-# Requests, metrics and the status tell sources apart by name, so no draft model may have one of these.
+# Requests, metrics and the status tell sources apart by name, so no draft head may have one of these.
 BUILT_IN_SOURCES = frozenset({"grammar", "history", "lookup", "mtp", "prediction"})
+# A draft model may have the other names, as in the first release, while those sources are off.
+USUAL_SOURCES = frozenset({"grammar", "lookup", "prediction"})
 
 
-def name_clashes(drafts: Iterable[str]) -> list[str]:
-    """The reason to refuse each of these draft models that is named like a built-in source."""
+def name_clashes(drafts: Iterable[str], taken: Collection[str]) -> list[str]:
+    """The reason to refuse each of these drafts that is named like one of the `taken` sources."""
     return [
-        f"the draft model {name!r} has the name of a built-in source; if it is a folder, call it ./{name}"
+        f"the draft {name!r} has the name of a built-in source; if it is a folder, call it ./{name}"
         for name in drafts
-        if name in BUILT_IN_SOURCES
+        if name in taken
     ]
 
 

@@ -6,6 +6,7 @@ from paceline_engine.backends.base import Backend
 from paceline_engine.backends.head_forward import HeadForward
 from paceline_engine.head_runner import HeadRunner
 from paceline_engine.loading.heads.reading import ReadHead
+from paceline_engine.loading.precision import head_formats
 from paceline_engine.models.projections import Projection, modules_of, online_format_of
 from paceline_engine.quant.weight import BITS
 from paceline_engine.settings import HeadSettings
@@ -13,12 +14,9 @@ from paceline_engine.settings import HeadSettings
 
 def load_head(read: ReadHead, settings: HeadSettings, backend: Backend, target: Any) -> HeadRunner:
     """`target` is what the backend has built of the target's model."""
-    layers = outputs = None if settings.quantization in ("auto", "none") else settings.quantization
-    if settings.quantization == "auto" and backend.has_kernels:
-        layers, outputs = "int8" if backend.int8_drafts else None, "int8"
+    layers, outputs = head_formats(settings, has_kernels=backend.has_kernels, int8_drafts=backend.int8_drafts)
     for name, projection in modules_of(read.head, Projection):
         projection.online_format = layers and online_format_of(name, False, layers)
-    outputs = outputs and online_format_of("", True, outputs)
     for _, projection in modules_of(read.output, Projection):
         projection.online_format = outputs
     row_bytes = read.head.logit_inputs * (BITS[outputs] / 8 if outputs else read.table.itemsize)

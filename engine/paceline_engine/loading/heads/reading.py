@@ -93,7 +93,7 @@ class HeadReader:
         try:
             yield
         except Exception as error:
-            cause = f"its config lacks {error}" if isinstance(error, KeyError) else error
+            cause = f"unknown or missing name {error} in its config" if isinstance(error, KeyError) else error
             problem = f"cannot use {head} with {self._target.name}: {cause}"
             if self._required:
                 raise ModelError(problem) from error
@@ -126,7 +126,7 @@ class HeadReader:
         if method not in _CLASSES:
             raise ModelError(f"its method is {method}, and the supported ones are {', '.join(_CLASSES)}")
         if self.settings.method not in (None, method):
-            raise ModelError(f"its method is {method}, and --speculative-config says {self.settings.method}")
+            raise ModelError(f"its method is {method}, and the flags ask for {self.settings.method}")
         if not family.model_types:
             raise ModelError(
                 f"heads need a target of a listed family, and it is a {target.config.model_type}"

@@ -35,7 +35,7 @@ class DFlash(Head):
 
     def __init__(self, fields: Fields, target: Any) -> None:
         super().__init__()
-        flat, layers = "transformer_layer_config" not in fields, layer_count(target)
+        flat, layers = not fields.get("transformer_layer_config"), layer_count(target)
         config = layer_config(fields if flat else fields["transformer_layer_config"], "qwen3")
         options = {**fields, **(fields.get("dflash_config") or {})}
         if unsupported := next((name for name in _UNSUPPORTED if options.get(name)), None):
@@ -105,7 +105,7 @@ class DFlash(Head):
 
 def _taps(options: Fields, own_layers: int, layers: int) -> Sequence[int]:
     """DFlash's authors number a layer's output, and speculators a layer's input."""
-    if "transformer_layer_config" in options:
+    if options.get("transformer_layer_config"):
         return list(options["aux_hidden_state_layer_ids"])
     spread = [round(1 + index * (layers - 4) / max(1, own_layers - 1)) for index in range(own_layers)]
     outputs = options.get("target_layer_ids") or (spread if own_layers > 1 else [layers // 2])

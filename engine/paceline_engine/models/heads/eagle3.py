@@ -26,7 +26,7 @@ class Eagle3(Head):
 
     def __init__(self, fields: Fields, target: Any) -> None:
         super().__init__()
-        self._flat = "transformer_layer_config" not in fields
+        self._flat = not fields.get("transformer_layer_config")
         own = fields if self._flat else fields["transformer_layer_config"]
         config = layer_config(own, own.get("model_type", "llama"))
         options = {**(fields.get("eagle_config") or {}), **fields}

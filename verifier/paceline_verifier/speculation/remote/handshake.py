@@ -30,6 +30,7 @@ class Target:
     wanted_drafts: tuple[str, ...]
     translate_drafts: bool = False
     tokenizer_json: Callable[[], str] | None = None  # called only if a proposer asks, as it takes a while
+    own_sources: frozenset[str] = frozenset()  # the verifier's, whose names no draft model may have
 
 
 async def shake_hands(call: Call, target: Target) -> tuple[pb.Offer, pb.Agreement]:

@@ -14,7 +14,7 @@ from paceline.internal.v1 import draft_pb2_grpc
 from paceline.v1 import generation_pb2 as public
 from paceline_engine.cost import StepCost
 from paceline_services.network.placement import compete
-from paceline_services.protocol.drafts import BUILT_IN_SOURCES, name_clashes
+from paceline_services.protocol.drafts import name_clashes
 from paceline_verifier.metrics import VerifierMetrics
 from paceline_verifier.speculation.remote.handshake import Call, Refused, Target, shake_hands
 from paceline_verifier.speculation.remote.health import LinkHealth
@@ -142,8 +142,8 @@ class ProposerLink:
             offer, agreement = await shake_hands(call, self.target)
         wanted = self.target.wanted_drafts
         agreed = [name for name in agreement.drafts if not wanted or name in wanted]
-        clashes = name_clashes(agreed)  # a proposer of another release may not know these names
-        if not (drafts := [name for name in agreed if name not in BUILT_IN_SOURCES]):
+        clashes = name_clashes(agreed, self.target.own_sources)
+        if not (drafts := [name for name in agreed if name not in self.target.own_sources]):
             raise Refused("; ".join(clashes) or "the proposer agreed to none of the wanted drafts")
         agreement.warnings.extend(clashes)
         self.metrics.handshakes.labels("accepted").inc()
