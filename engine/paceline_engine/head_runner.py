@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
 import torch
 
 from paceline_engine.backends.base import Backend
@@ -89,7 +90,7 @@ class HeadRunner:
     def logits(self, inputs: torch.Tensor, size: int) -> torch.Tensor:
         """For the ids below `size`, which is one of `vocabulary_sizes`."""
         with self.backend.using_kernels():
-            logits: torch.Tensor = self._output(inputs, size)
+            logits: torch.Tensor = self._output(inputs.contiguous(), size)
         if (scale := self.head.logit_scale) != 1:
             logits *= scale
         if cap := self.head.logit_softcap:
@@ -97,7 +98,7 @@ class HeadRunner:
         return logits
 
     def _embed(self, tokens: Sequence[Sequence[int]]) -> torch.Tensor:
-        ids = torch.tensor([*chain.from_iterable(tokens)], device=self.backend.device)
+        ids = self.backend.upload(np.fromiter(chain.from_iterable(tokens), np.int64))
         return self._embedding(ids).to(self.modules.activations)
 
 

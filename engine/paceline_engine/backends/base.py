@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from paceline_engine.backends.attention import Attention
@@ -85,6 +86,10 @@ class Backend(ABC):
         """What runs the steps of a draft head, given its HeadForward."""
         forward: Forward = modules
         return forward
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        """A contiguous array, on the device. The CUDA backend does not wait for the copy."""
+        return torch.from_numpy(array).to(self.device)
 
     def using_kernels(self) -> AbstractContextManager[None]:
         """For calling what `linear` has made outside a forward pass."""

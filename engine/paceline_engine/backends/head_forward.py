@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import nn
 
 from paceline_engine.backends.attention import IMPLEMENTATION, Attention, LayerInput, attending
 from paceline_engine.backends.base import Backend
 from paceline_engine.backends.module_loading import CacheProbe, load_weights
-from paceline_engine.backends.reference.attention import pages_and_slots, write_cache
+from paceline_engine.backends.reference.attention import write_cache
 from paceline_engine.batch import Batch
+from paceline_engine.cache.pages import PAGE_SIZE
 from paceline_engine.cache.pool import KVPool
 from paceline_engine.cache.specs import AttentionSpec, CacheSpec
 from paceline_engine.models.heads.base import Head
@@ -62,20 +64,22 @@ class HeadForward:
     @torch.inference_mode()
     def read(self, batch: Batch, taps: Sequence[torch.Tensor]) -> torch.Tensor:
         with self._backend.using_kernels():
-            return self.head.read(taps, torch.from_numpy(batch.positions).to(self._backend.device))
+            return self.head.read(taps, self._backend.upload(batch.positions))
 
     @torch.inference_mode()
     def store(self, batch: Batch, embeddings: torch.Tensor, states: torch.Tensor) -> None:
         """Fills the batch's slots, and computes nothing else."""
-        with self._backend.using_kernels(), attending(_Storing(self._pool, batch)):
-            self.head.store(embeddings, states, torch.from_numpy(batch.positions).to(states.device))
+        indices = np.stack([batch.positions, *np.divmod(batch.slots, PAGE_SIZE)])
+        positions, pages, slots = self._backend.upload(indices)
+        with self._backend.using_kernels(), attending(_Storing(self._pool, pages, slots)):
+            self.head.store(embeddings, states, positions)
 
 
 class _Storing:
     """Attention that only stores the keys and values."""
 
-    def __init__(self, pool: KVPool, batch: Batch) -> None:
-        self._pool, self._places = pool, pages_and_slots(batch.slots, pool.device)
+    def __init__(self, pool: KVPool, pages: torch.Tensor, slots: torch.Tensor) -> None:
+        self._pool, self._places = pool, (pages, slots)
 
     def attend(self, layer: LayerInput) -> torch.Tensor:
         write_cache(self._pool.layers[layer.index], self._places, layer)

@@ -68,7 +68,7 @@ class FixedPosition(Round):
         states = self._runner.store(self._contexts)
         last_rows = [end - 1 for end in accumulate(len(each.next_tokens) for each in self._contexts)]
         spans = [self._span(index, each.next_tokens[-1:]) for index, each in enumerate(self._contexts)]
-        return self._step(spans, states[last_rows], roots)
+        return self._step(spans, torch.stack([states[row] for row in last_rows]), roots)
 
     def grow(self, nodes: Nodes) -> torch.Tensor:
         spans = [self._span(index, [node.token for node in new]) for index, new in nodes.items()]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import nn
 
 from paceline_engine.backends.base import Backend, Sampler
@@ -27,7 +28,7 @@ from paceline_engine.backends.transformers_forward import TransformersForward
 from paceline_engine.batch import MOST_SCORED_ROWS, Forward
 from paceline_engine.cache.pool import NO_SIDE_POOLS, SidePools
 from paceline_engine.cache.specs import CacheSpec
-from paceline_engine.devices import PeakMemory, context_error
+from paceline_engine.devices import PeakMemory, context_error, make_current
 from paceline_engine.errors import BackendFailed, ModelError
 from paceline_engine.models.families import family_of
 from paceline_engine.models.projections import Embedding, Experts, Projection
@@ -162,6 +163,10 @@ class CudaBackend(Backend):
         forward.bind(self.new_pool(forward.cache_specs, 1, self._kv_dtype))
         forward.run_padding(forward.buckets, 0)
         return forward
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        make_current(self.device)
+        return self._uploads.stage(array)()
 
     def using_kernels(self) -> AbstractContextManager[None]:
         return using_kernels()

@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from paceline_engine.cost import StepCost
@@ -94,11 +96,13 @@ class HeadDrafter:
         """
         with self._contained(committed):
             hidden, contexts = self._target.tapped(), []
-            for sequence, rows in committed.items():
+            # Indexing a GPU's tensor with a list would wait for a copy, once for each sequence.
+            indices = self._target.backend.upload(np.fromiter(chain(*committed.values()), np.int64))
+            for sequence, rows in zip(committed, indices.split([*map(len, committed.values())]), strict=True):
                 start, backlog = sequence.table.cached - len(rows), self._backlogs.get(sequence)
                 if not backlog or backlog.end != start:  # it has resumed from the prefix cache
                     backlog = self._backlogs[sequence] = Backlog(sequence, start)
-                backlog.extend(hidden[rows])
+                backlog.extend(hidden.index_select(0, rows))
                 contexts += [backlog.take()] if backlog.fills_page else []
             if contexts:
                 await self._in_thread(partial(self._head.store, contexts))
