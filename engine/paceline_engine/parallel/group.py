@@ -157,10 +157,13 @@ class Group:
             self.from_previous_stage(probe)
         if not parallel.last_stage:
             self.to_next_stage(probe).wait()
+        # The last stage's ranks send logits, and the first rank of any stage may send a draft head's taps.
+        ranks, size = parallel.ranks, parallel.tp_size
+        senders = [rank for rank in range(1, ranks) if rank >= ranks - size or not rank % size]
         if not parallel.rank:
-            for rank in range(max(1, parallel.ranks - parallel.tp_size), parallel.ranks):
+            for rank in senders:
                 self.from_rank(rank, probe)
-        elif parallel.last_stage:
+        elif parallel.rank in senders:
             self.to_leader(probe)
 
     def _connect(self, name: str, rank: int, size: int, device: torch.device | None = None) -> Any:
