@@ -1,28 +1,25 @@
 """A draft head's steps on the Triton kernels, in CUDA graphs."""
 
-from dataclasses import replace
-
 import torch
 
 from paceline_engine.backends.cuda.forward import CudaForward
-from paceline_engine.backends.cuda.modules import StepAttention, using_kernels
+from paceline_engine.backends.cuda.modules import Linear, StepAttention, using_kernels
 from paceline_engine.backends.cuda.step import Step
 from paceline_engine.backends.cuda.uploads import Uploads
 from paceline_engine.backends.head_forward import HeadForward
 from paceline_engine.cache.pool import KVPool
+from paceline_engine.models.projections import modules_of
 from paceline_engine.parallel.config import SINGLE_RANK
 from paceline_engine.settings import EngineSettings
-
-_MOST_GRAPH_ROWS = 128  # a head's steps seldom have more: prefill only stores keys and values
 
 
 class CudaHeadForward(CudaForward):
     def __init__(self, modules: HeadForward, uploads: Uploads, settings: EngineSettings) -> None:
-        rows = min(settings.max_num_batched_tokens, _MOST_GRAPH_ROWS)
-        settings = replace(settings, max_num_batched_tokens=rows)
         super().__init__(_HeadModel(modules), modules, uploads, SINGLE_RANK, settings)
         self._takes_hidden = True
         self._result_size = modules.head.state_size + modules.head.logit_inputs
+        for _, linear in modules_of(modules.output, Linear):
+            linear.out_dtype = torch.float32  # as the target's logits, whose close calls it has to guess
 
 
 class _HeadModel:

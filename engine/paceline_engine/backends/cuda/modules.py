@@ -54,15 +54,15 @@ class Linear(nn.Module):
 
     def __init__(self, matrix: DeviceMatrix, rows: range, out_dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.matrix, self._rows, self._out_dtype = matrix, rows, out_dtype
+        self.matrix, self._rows, self.out_dtype = matrix, rows, out_dtype
         self.out_features, self.in_features = len(rows), matrix.inputs
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, self.in_features).contiguous()
         if _kernels.get() and len(rows):
-            out = multiply(rows, self.matrix, self._out_dtype)
+            out = multiply(rows, self.matrix, self.out_dtype)
         else:
-            out = _plain_product(rows, self.matrix, self._rows).to(self._out_dtype or x.dtype)
+            out = _plain_product(rows, self.matrix, self._rows).to(self.out_dtype or x.dtype)
         return out.view(*x.shape[:-1], self.out_features)
 
 
