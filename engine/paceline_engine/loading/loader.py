@@ -25,6 +25,7 @@ from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.context import context_length, frequency_length
 from paceline_engine.loading.heads.loader import load_head
 from paceline_engine.loading.heads.reading import HeadReader
+from paceline_engine.loading.heads.rehearsal import rehearse_head
 from paceline_engine.loading.precision import Precision
 from paceline_engine.loading.skeleton import skeleton_of
 from paceline_engine.loading.weights import read_model
@@ -147,7 +148,9 @@ def _load_on(
         working_bytes = backend.rehearse(kv_dtype, context, checkpoint.vocabulary.usable_size(rows), rows)
     if heads and read:
         with heads.guarding():
-            head = load_head(read, heads.settings, backend, forward)
+            head, working_bytes = _rehearsed(
+                load_head(read, heads.settings, backend, forward), working_bytes, kv_dtype, settings
+            )
         del read
         gc.collect()
     with checkpoint.reading("weights"):
@@ -162,10 +165,25 @@ def _load_on(
     counts = {"KV pages": pages, "sliding-window pages": side.sliding_pages, "recurrent states": side.states}
     cache = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
     log.info("loaded %s: %s; context %d; %s", checkpoint.name, backend.description, context, cache)
-    if head:
+    head = _attached(head, heads, pages, kv_dtype, settings) if head and heads else None
+    return _Share(forward, backend.new_pool(specs, pages, kv_dtype, side), context, backend, head)
+
+
+def _rehearsed(
+    head: HeadRunner, working_bytes: int | None, kv_dtype: torch.dtype, settings: EngineSettings
+) -> tuple[HeadRunner, int | None]:
+    """A backend that has measured the target's steps gets the head's added."""
+    return head, None if working_bytes is None else working_bytes + rehearse_head(head, kv_dtype, settings)
+
+
+def _attached(
+    head: HeadRunner, heads: HeadReader, pages: int, kv_dtype: torch.dtype, settings: EngineSettings
+) -> HeadRunner | None:
+    with heads.guarding():
         head.attach(pages, kv_dtype, settings.max_num_seqs)
         log.info("drafting with the head %s", head.name)
-    return _Share(forward, backend.new_pool(specs, pages, kv_dtype, side), context, backend, head)
+        return head
+    return None
 
 
 def _plan(

@@ -42,6 +42,9 @@ _DRIVER_BYTES_PER_GRAPH = 4 << 20
 # The rows of logits that a draft has memory set aside for. Its steps seldom have more: most rows are prefill.
 _DRAFT_OUTPUTS = 128
 
+_NOT_COMPILED = "its kernels do not compile or run"
+_NOT_CAPTURED = "its step cannot be captured, which --enforce-eager would avoid"
+
 
 class CudaBackend(Backend):
     name = "cuda"
@@ -87,14 +90,14 @@ class CudaBackend(Backend):
         outputs = min(
             most_rows, max(_DRAFT_OUTPUTS if self.draft else MOST_SCORED_ROWS, settings.max_num_seqs)
         )
-        with self._together("its kernels do not compile or run"), group.alone():
+        with self._together(_NOT_COMPILED), group.alone():
             forward.bind(pool)
             forward.run_padding([*forward.buckets, most_rows], outputs)
             if not group.parallel.rank:
                 logits = torch.zeros(2, logit_count, device=self.device)[:, :vocabulary_size]
                 self._sampler.warm_up(logits)
                 self_check.check_sampler(self._sampler.prepare, logits)
-        with self._together("its step cannot be captured, which --enforce-eager would avoid"):
+        with self._together(_NOT_CAPTURED):
             if not settings.enforce_eager:
                 with group.alone(), refusing_waits():
                     forward.run_padding(forward.buckets, 0)
@@ -160,8 +163,16 @@ class CudaBackend(Backend):
     def head_forward(self, modules: HeadForward) -> Forward:
         self._built.clear()
         forward = CudaHeadForward(modules, self._uploads, self._settings)
-        forward.bind(self.new_pool(forward.cache_specs, 1, self._kv_dtype))
-        forward.run_padding(forward.buckets, 0)
+        problem = _NOT_COMPILED
+        try:  # only rank 0 is here
+            forward.bind(self.new_pool(forward.cache_specs, 1, self._kv_dtype))
+            forward.run_padding(forward.buckets, 0)
+            if not self._settings.enforce_eager:
+                problem = _NOT_CAPTURED
+                with refusing_waits():
+                    forward.run_padding(forward.buckets, 0)
+        except Exception as error:
+            raise ModelError(f"{problem}: {_summary(error)}") from error
         return forward
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
