@@ -12,6 +12,7 @@ if __name__ == "__main__":
 import torch
 
 from benchmarks.gpu.batches import GREEDY, full_step, prefill, tree, unlike_sequences
+from benchmarks.gpu.heads import HEADS, in_and_outside_graph, rehearsed_head
 from benchmarks.gpu.launches import Launch, launches_of
 from benchmarks.gpu.meta import unchecked_runner
 from benchmarks.gpu.random_models import fill_cache
@@ -60,6 +61,17 @@ def print_launches() -> None:
             row(shape.name, name, count, cublas, f"{each_layer:g}", *averages)
 
 
+def print_head_launches() -> None:
+    print(
+        "\nLaunches of a draft head's steps for one sequence, with the whole vocabulary and top-p sampling."
+    )
+    header("Head", "In its graph", "Outside it, a round's first step", "Outside it, a later step")
+    for name in HEADS:
+        head, _ = rehearsed_head(name)
+        inside, outside = in_and_outside_graph(head, head.vocabulary_sizes[-1])
+        row(name, inside, *outside)
+
+
 def print_argument_bytes(shape: Shape) -> None:
     print(f"\n{shape.name} {shape.quantization} on an RTX 3090's grid: the sizes of all launches' arguments.")
     header("Context", "Rows", "Weights and KV, GB", "Arguments")
@@ -97,6 +109,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="skip the interpreter, which takes minutes")
     quick = parser.parse_args().quick
     print_launches()
+    print_head_launches()
     print_argument_bytes(QWEN_14B)
     if not quick:
         print_traffic(QWEN_14B)

@@ -1,8 +1,10 @@
 """Lists what a step would launch on a GPU: Triton's kernels, and torch's operations and copies."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -23,6 +25,7 @@ class Launch:
     # For a Triton kernel: its grid and its arguments' shapes, and a function that runs it.
     signature: str = ""
     run: Callable[[], object] | None = None
+    variant: str = ""  # Triton compiles the kernel once for each
 
     @property
     def cublas(self) -> bool:
@@ -42,7 +45,9 @@ def intercepting(device: torch.device, watcher: Callable[[Launch], object]) -> I
                 tensors = 2 * [each for each in tensors if each.ndim < 4]
             signature = f"{name} {grid} {[each.shape for each in tensors]}"
             size = sum(each.nbytes for each in tensors)
-            watcher(Launch(name, size, signature, lambda: launcher(kernel, grid)(*arguments, **options)))
+            variant = _variant(kernel, arguments, options)
+            run = partial(launcher(kernel, grid), *arguments, **options)
+            watcher(Launch(name, size, signature, run, variant))
 
         return launch
 
@@ -82,6 +87,23 @@ class _Operations(TorchDispatchMode):
                 inputs, outputs = inputs[1:], inputs[-1:]
             self._watcher(Launch(name, sum(each.nbytes for each in (*inputs, *outputs))))
         return result
+
+
+def _variant(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
+    """By Triton's rules: constants, types, and which pointers and integers are multiples of 16, or 1."""
+    parameters = inspect.signature(kernel.fn).parameters
+    unspecialised = getattr(kernel, "kwargs", vars(kernel))["do_not_specialize"] or ()
+
+    def kind(name: str, value: Any) -> object:
+        if torch.is_tensor(value):
+            return value.dtype, value.storage_offset() * value.itemsize % 16 == 0
+        if name not in parameters or "constexpr" in str(parameters[name].annotation):
+            return value
+        plain = type(value) is not int or name in unspecialised
+        return type(value) if plain else (value == 1, value % 16 == 0)
+
+    given = dict(zip(parameters, arguments, strict=False)) | options
+    return f"{kernel.fn.__name__} { {name: kind(name, value) for name, value in given.items()} }"
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -1,6 +1,7 @@
 """The real backend on the meta device, where a model of any size takes no memory and computes nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -29,19 +30,25 @@ def unchecked_runner(shape: Shape, pages: int, device: torch.device = META) -> R
     for _, projection in modules_of(model, Projection):
         if projection.online_format and device == META:
             projection.source = partial(
-                _quantized, projection.online_format, projection.outputs, projection.inputs
+                quantized, projection.online_format, projection.outputs, projection.inputs
             )
     cut(model, backend.group.parallel)
-    with (
-        patch.object(torch, "equal", partial(_equal, torch.equal, shape.tied)),
-        patch.object(forward, "Graphs", lambda: SimpleNamespace(capture=lambda launch: launch)),
-        # `build` runs the reference only to learn the cache's shapes.
-        patch.object(modules, "_plain_product", lambda x, matrix, rows: x.new_zeros(len(x), len(rows))),
-        patch.object(modules.DeviceExperts, "forward", lambda experts, hidden, *routing: hidden),
-    ):
+    with patch.object(torch, "equal", partial(_equal, torch.equal, shape.tied)), without_values():
         built = backend.build(model, torch.bfloat16)
         pool = backend.new_pool(built.cache_specs, pages, torch.bfloat16)
         return Runner(built, pool, RandomCheckpoint(shape).vocabulary, shape.vocabulary, 1 << 17, backend)
+
+
+@contextmanager
+def without_values() -> Iterator[None]:
+    """For loading. The reference runs then only to learn the cache's shapes."""
+    with (
+        patch.object(forward, "Graphs", lambda: SimpleNamespace(capture=lambda launch: launch)),
+        patch(f"{CudaBackend.__module__}.refusing_waits", nullcontext),
+        patch.object(modules, "_plain_product", lambda x, matrix, rows: x.new_zeros(len(x), len(rows))),
+        patch.object(modules.DeviceExperts, "forward", lambda experts, hidden, *routing: hidden),
+    ):
+        yield
 
 
 def _equal(equal: Callable[..., bool], tied: bool, one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -49,7 +56,7 @@ def _equal(equal: Callable[..., bool], tied: bool, one: torch.Tensor, other: tor
     return tied if one.is_meta else equal(one, other)
 
 
-def _quantized(kind: QuantFormat, outputs: int, inputs: int) -> QuantizedWeight:
+def quantized(kind: QuantFormat, outputs: int, inputs: int) -> QuantizedWeight:
     """What `quantise` gives, which is slow on the meta device. Its 4-bit scales are exact in bf16."""
     row = quantise(torch.ones(1, inputs), kind)
 
