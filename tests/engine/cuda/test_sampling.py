@@ -197,6 +197,21 @@ def test_penalties_follow_each_rows_path_and_the_output_from_step_to_step(device
                 actual.request.processors.push(token)
 
 
+def test_a_heads_narrow_logits_take_penalties_and_masks_for_the_whole_vocabulary(device):
+    """The last mask allows only tokens that the head cannot draft."""
+    logits, spans = random_logits(1, 128), []
+    logits[:, np.arange(128) % 3 != 1] = -np.inf
+    for allowed in None, [7, 9, 31, 100, 200], [9, 200]:
+        grammar = allowed and Masks({(): (allowed, False)})
+        options = {"prompt": [7, 127, 128, 250], "count": 4, "optional_grammar": True}
+        spans += [
+            (logits, request_of(how, [()], PENALTIES, grammar, **options)) for how in (GREEDY, FILTERED)
+        ]
+    pairs = stepped(device, spans)
+    assert_same_tops(pairs)
+    assert {token for token, _ in pairs[2][0].top(0)} == {7, 31, 100}
+
+
 def test_min_tokens_bans_the_end_tokens_unless_nothing_else_is_left(device):
     logits = random_logits(3, SMALL)
     logits[:, ENDS] = 30, 31
