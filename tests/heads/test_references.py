@@ -22,7 +22,7 @@ def test_a_heads_logits_are_its_references_at_every_depth(name, backend, tmp_pat
     [
         ("mtp-qwen3.5", 2, 2, None),
         ("mtp-deepseek-v3", 2, 1, None),
-        ("eagle3-specforge", 1, 3, None),  # a tap in each stage
+        ("eagle3-specforge", 1, 3, None),  # no tap in the first stage
         ("dflash", 2, 2, "packed"),
         ("gemma4-assistant-centroids", 2, 2, None),
     ],
