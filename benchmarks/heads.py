@@ -12,8 +12,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from benchmarks import workloads
 from benchmarks.families import SHAPES, save_random
 from benchmarks.machine import Machine
 from benchmarks.steps import seconds
@@ -27,6 +28,7 @@ from paceline_engine.head_runner import Context
 from paceline_engine.host_limits import usable_cores
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.loader import load_runner
+from paceline_engine.models.heads.outputs import PART_ROWS
 from paceline_engine.quant.weight import GROUP_SIZES
 from paceline_engine.runner import Runner
 from paceline_engine.sampling.processors import LogitsProcessors, Penalties
@@ -34,6 +36,7 @@ from paceline_engine.sampling.sampler import Sampling
 from paceline_engine.settings import EngineSettings, HeadSettings
 
 _SHAPE = SHAPES["Qwen3.5-2B"] | {"mtp_num_hidden_layers": 1}
+_TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
 _FULL_ATTENTION = "model.layers.3."
 _CONTEXT, _PREFILL, _ACCEPTED, _DEPTH = 64, 256, 3, 3
 
@@ -70,7 +73,7 @@ def measure(folder: str, head_weights: int, quantization: str, machine: Machine,
     head = runner.head
     assert head
     limits = Limits(max_depth=_DEPTH, max_nodes=8, max_children=1, calibration=[1.0] * CLASSES)
-    sizes = [head.vocabulary_sizes[index] for index in (0, 2, -1)]
+    sizes = [head.vocabulary_sizes[index] for index in (0, 1, 2, -1)]
     each_bytes = 1 + 4 / GROUP_SIZES["int8"] if quantization == "int8" else 2  # with the scales
     bytes_of = {size: (head_weights + size * runner.hidden_size) * each_bytes for size in sizes}
     stored = []
@@ -103,9 +106,26 @@ def measure(folder: str, head_weights: int, quantization: str, machine: Machine,
         )
 
 
+def english_reach(questions: Path) -> None:
+    """What a cut vocabulary loses. SmolLM3's tokenizer stands in for Qwen3.5's, which is twice as large."""
+    tokenizer = AutoTokenizer.from_pretrained(_TOKENIZER)
+    prompts = workloads.tasks(questions, 40, 0, ("conversation", "summarization", "qa", "rag"))
+    ids = np.array([token for _, text in workloads.in_turns(prompts) for token in tokenizer.encode(text)])
+    header("Vocabulary", f"Of {len(ids):,} English tokens, beyond it")
+    for size in range(PART_ROWS, len(tokenizer), PART_ROWS):
+        row(f"{size:,}", f"{np.mean(ids >= size):.1%}")
+
+
 @click.command(help=__doc__)
+@click.option(
+    "--questions",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Spec-Bench's question.jsonl, to count the tokens that each vocabulary misses.",
+)
 @click.option("--repeats", default=20, show_default=True)
-def main(repeats: int) -> None:
+def main(questions: Path | None, repeats: int) -> None:
+    if questions:
+        english_reach(questions)
     machine = Machine(usable_cores())
     with tempfile.TemporaryDirectory() as folder:
         head_weights = save_with_head(Path(folder))

@@ -78,10 +78,10 @@ class PackedLinear(nn.Module):
         self._matrix = packer.pack(projection.read(), projection.bias) if packed is None else packed
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rows = x.reshape(-1, self.in_features).float().contiguous()
-        out = torch.empty(len(rows), self.out_features)
-        native.linear(self._matrix, rows.numpy(), out.numpy())
-        return out.view(*x.shape[:-1], self.out_features)
+        rows = np.ascontiguousarray(x.float().numpy(force=True))  # numpy's small operations are the quicker
+        out = np.empty((*rows.shape[:-1], self.out_features), np.float32)
+        native.linear(self._matrix, rows.reshape(-1, self.in_features), out.reshape(-1, self.out_features))
+        return torch.from_numpy(out)
 
 
 class PackedExperts(nn.Module):

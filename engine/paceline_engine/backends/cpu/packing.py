@@ -66,10 +66,7 @@ class Packer:
         if isinstance(head, QuantizedWeight) or head.data_ptr() != table.data_ptr():
             return self.pack(head, bias), self.keep_table(table)
         matrix, data = self._pack_dense(head, bias)
-        panels = data.view(table.dtype).view(len(data), -1, _PANEL)
-        columns = torch.arange(_PANEL)
-        places = columns % 32 * 2 + columns // 32 if table.dtype == torch.bfloat16 else columns
-        return matrix, lambda ids: panels[ids // _PANEL, :, places[ids % _PANEL]].float().contiguous()
+        return matrix, _rows_of_panels(data, table.dtype)
 
     def keep_table(self, table: torch.Tensor) -> Embedding:
         kept = self._arena.take(table.nbytes).view(table.dtype).view(table.shape).copy_(table)
@@ -114,6 +111,21 @@ class Packer:
     def _take(self, outputs: int, row_bytes: int) -> torch.Tensor:
         panels = -(-outputs // _PANEL)
         return self._arena.take(panels * _PANEL * row_bytes).view(panels, -1)
+
+
+def _rows_of_panels(data: torch.Tensor, dtype: torch.dtype) -> Embedding:
+    """In numpy, whose small operations take a fraction of the time of torch's."""
+    bfloat16, columns = dtype == torch.bfloat16, np.arange(_PANEL)
+    panels = data.view(torch.uint16 if bfloat16 else dtype).view(len(data), -1, _PANEL).numpy()
+    places = columns % 32 * 2 + columns // 32 if bfloat16 else columns
+
+    def look_up(ids: torch.Tensor) -> torch.Tensor:
+        panel, column = np.divmod(ids.numpy(), _PANEL)
+        rows = panels[panel, :, places[column]]
+        wide = rows.astype(np.uint32 if bfloat16 else np.float32, order="C")
+        return torch.from_numpy((wide << 16).view(np.float32) if bfloat16 else wide)
+
+    return look_up
 
 
 @dataclass(frozen=True)
