@@ -1,5 +1,6 @@
 """Draft heads at their published shapes, on the real backend and the meta device."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -75,11 +76,11 @@ def rehearsed_head(name: str) -> tuple[HeadRunner, list[Launch]]:
     # What building and rehearsing the target would leave.
     backend.taps, backend._dtype, backend._kv_dtype = sorted(head.taps), table.dtype, table.dtype
     backend.modules = SimpleNamespace(activations=table.dtype, hidden_size=table.shape[1])
-    read = ReadHead(name, head, _output(head, target), table.detach(), own_table=True)
+    read = ReadHead(name, head, _output(head, target), table.detach(), own_table=True, quantized=False)
     launches: list[Launch] = []
     with without_values(), patch.object(projections, "quantise", lambda x, kind: quantized(kind, *x.shape)):
         with intercepting(META, launches.append):
-            runner = load_head(read, HeadSettings(), backend, None)
+            runner = load_head(read, HeadSettings(), backend, None, sys.maxsize)
         launches += launches_of(partial(rehearse_head, runner, table.dtype, settings))
     return runner, launches
 

@@ -19,6 +19,7 @@ from paceline_engine.devices import make_current
 from paceline_engine.models.heads.outputs import Output
 from paceline_engine.models.projections import Embedding
 
+MOST_LEAVES = 4  # of one sequence in one step; each has a row of logits
 _MOST_BLOCK_ROWS = 256  # of logits at once
 
 
@@ -59,6 +60,7 @@ class HeadRunner:
         self._first_spare = pages
         pages += self.most_sequences * self.spare_pages
         pool = self.backend.new_pool(self.modules.cache_specs, pages, dtype)
+        self.page_bytes = pool.page_bytes + pool.sliding_bytes
         self.modules.attach(pool)
         self._forward.attach(pool)
 

@@ -7,6 +7,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from paceline_engine.backends.cpu.backend import CpuBackend
 from paceline_engine.batch import Span
@@ -111,6 +114,7 @@ def refused_unread(target, **settings):
         (DFLASH, [nested("dflash_config", mask_token_id=293)], "its mask_token_id of 293"),
         (DFLASH, [config(dflash_config={"target_layer_ids": [0, 3, 6]})], "missing name 'mask_token_id'"),
         (DFLASH, [config(block_size=1)], "its block_size of 1"),
+        (DFLASH, [nested("dflash_config", projector_type="mlp")], "it sets projector_type"),
         (ASSISTANT, [config(backbone_hidden_size=96)], "a hidden size of 96, and this one has 64"),
         (ASSISTANT, [nested("text_config", num_key_value_heads=1)], "KV heads and sizes of (1, 16)"),
         (ASSISTANT, [tensor("masked_embedding.token_ordering", lambda each: each + 1)], "names tokens"),
@@ -170,12 +174,76 @@ def test_a_missing_or_damaged_mtp_head_is_left_out_unless_it_was_asked_for(
     target = changed(case_of(name).target, *changes)
     runner = load(target, head=HeadSettings())
     assert runner.head is None
-    warnings = [each for each in caplog.messages if each.endswith("serving without it")]
+    warnings = [each for each in caplog.messages if each.endswith("serving without it, as with --no-mtp")]
     assert [reason in each for each in warnings] == [True] * warns
     assert_same_bits(target_logits(runner), target_logits(load(target)))
 
     with patch.object(CpuBackend, "build", side_effect=AssertionError("the target's weights were packed")):
         assert reason in refusal(target, head=HeadSettings(mtp="on"))
+
+
+def test_an_mtp_head_is_named_when_memory_is_short(case_of, caplog):
+    target = case_of(QWEN).target
+    assert "--no-mtp" in refusal(target, head=HeadSettings(), kv_cache_memory_bytes=1)
+    assert "--no-mtp" not in refusal(target, head=HeadSettings(mtp="off"), kv_cache_memory_bytes=1)
+
+    def with_no_room(*arguments, load_head=loader.load_head):
+        return load_head(*arguments[:-1], 1000)
+
+    with patch.object(loader, "load_head", with_no_room):
+        assert load(target, head=HeadSettings()).head is None
+    assert "its weights need at least" in caplog.text
+
+
+def test_a_tensor_that_is_not_used_gets_one_warning(case_of, changed, caplog):
+    case = case_of(DFLASH)
+    head = changed(case.head, tensors(lambda own: own | {"fc.bias": own["norm.weight"].clone()}))
+    load(case.target, head=HeadSettings(checkpoint=head), **SMALL)
+    assert caplog.text.count("has tensors that are not used (fc.bias)") == 1
+
+
+def test_an_eagle_heads_layer_may_have_either_name(case_of, changed):
+    case = case_of(EAGLE)
+    renamed = tensors(lambda own: {name.replace("midlayer", "layers.0"): each for name, each in own.items()})
+    head = HeadSettings(checkpoint=changed(case.head, renamed), quantization="none")
+    runner = load(case.target, head=head, **SMALL)
+    assert_same_logits(head_logits(runner, case.tokens, POSITIONS), case.logits[:, POSITIONS])
+
+
+def test_an_eagle_head_without_an_output_matrix_uses_the_targets(case_of, changed):
+    case = case_of("eagle3-speculators-norm-before-fc")
+    theirs = load_file(case.target / "model.safetensors")["lm_head.weight"]
+    heads = (
+        changed(case.head, without("lm_head.")),
+        changed(case.head, tensor("lm_head.weight", lambda _: theirs)),
+    )
+    runners = [
+        load(case.target, head=HeadSettings(checkpoint=each, quantization="none"), **SMALL) for each in heads
+    ]
+    assert_same_logits(*(head_logits(each, TOKENS, POSITIONS) for each in runners))
+
+
+@pytest.mark.parametrize("backend", [None, "reference"])
+@pytest.mark.parametrize(
+    ("name", "change", "normalised"),
+    [
+        (SPECULATORS, config(eagle_aux_hidden_state_layer_ids=[0, 4, 8]), False),
+        (DFLASH, nested("dflash_config", target_layer_ids=[0, 3, 7]), True),
+    ],
+    ids=["eagle3", "dflash"],
+)
+def test_the_last_layers_output_is_read_on_the_side_of_the_norm_that_training_used(
+    case_of, changed, name, change, normalised, backend
+):
+    case = case_of(name)
+    model, seen = AutoModelForCausalLM.from_pretrained(case.target, dtype=torch.float32), []
+    model.model.norm.register_forward_hook(lambda _, inputs, output: seen.extend([inputs[0], output]))
+    model(torch.tensor([TOKENS]))
+
+    head = HeadSettings(checkpoint=changed(case.head, change))
+    runner = load(case.target, backend, head=head, kv_cache_dtype="float32", **SMALL)
+    runner.run([Span(TOKENS, 0, range(4))])
+    assert_same_logits(runner.tapped()[:, -runner.hidden_size :], seen[normalised][0].detach())
 
 
 def target_logits(runner):

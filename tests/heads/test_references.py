@@ -10,11 +10,12 @@ from tests.heads.teacher_forcing import assert_same_logits, exact_head, head_log
 
 @pytest.mark.parametrize("backend", [None, "reference"])
 @pytest.mark.parametrize("name", CASES)
-def test_a_heads_logits_are_its_references_at_every_depth(name, backend, tmp_path):
+def test_a_heads_logits_are_its_references_at_every_depth(name, backend, tmp_path, caplog):
     case = build(name, tmp_path)
     runner = load(case.target, backend, head=exact_head(case), max_num_seqs=8, max_model_len=64)
 
     assert_same_logits(head_logits(runner, case.tokens, POSITIONS), case.logits[:, POSITIONS])
+    assert "not used" not in caplog.text
 
 
 @pytest.mark.parametrize(

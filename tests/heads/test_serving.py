@@ -180,7 +180,7 @@ async def test_an_mtp_head_that_cannot_run_stops_the_start_only_if_it_was_asked_
         async with fixed_drafting(target) as stack:
             answer = await stack.generate(PROMPT)
         assert (answer.tokens, answer.speculation.rounds) == (ruled(24, len(PROMPT)), 0)
-        assert f"{problem}; serving without it" in caplog.messages
+        assert f"{problem}; serving without it, as with --no-mtp" in caplog.messages
         with pytest.raises(ModelError, match=problem):
             async with verifier(target, head=HeadSettings(mtp="on")):
                 pass

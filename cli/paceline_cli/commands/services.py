@@ -120,7 +120,8 @@ def verifier(model: str | None, **parameters: Any) -> None:
     if follows:
         leave_signals_to_rank_0()
     else:
-        refuse_heads(settings.drafts, settings.engine.download_dir)
+        # These are only names here, and the verifier may have no access to their repositories.
+        refuse_heads(filter(os.path.isdir, settings.drafts), None)
     with nullcontext(given) if given else local_ranks(tp_size, pp_size) as parallel:
         from paceline_verifier.app import run
 

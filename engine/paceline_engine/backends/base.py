@@ -33,7 +33,7 @@ class Backend(ABC):
     modules: Any = None  # its TransformersForward, if it has one; set by `build`
     # Set by the loader.
     draft = False  # whether the model is one
-    # The layers whose inputs a draft head reads, ascending. Their count means the final norm's output.
+    # The layers whose inputs a draft head reads, ascending. See `Head.taps`.
     taps: Sequence[int] = ()
     description = ""  # for people
     weight_format = ""  # such as "bfloat16" or "4-bit gptq"

@@ -127,9 +127,11 @@ def _hook_taps(model: Any, taps: Sequence[int]) -> dict[int, torch.Tensor]:
 
     for tap in taps:
         layers = model.get_submodule(family_of(model).layers)
-        if tap < len(layers):
-            if not isinstance(layers[tap], MissingLayer):
-                layers[tap].register_forward_pre_hook(partial(keep_input, tap))
-        elif not isinstance(norm := model.get_submodule(family_of(model).after_layers[0]), MissingLayer):
-            norm.register_forward_hook(partial(keep_output, tap))
+        module = layers[tap] if tap < len(layers) else model.get_submodule(family_of(model).after_layers[0])
+        if isinstance(module, MissingLayer):
+            continue
+        if tap <= len(layers):
+            module.register_forward_pre_hook(partial(keep_input, tap))
+        else:
+            module.register_forward_hook(partial(keep_output, tap))
     return tapped

@@ -148,8 +148,9 @@ def _load_on(
         working_bytes = backend.rehearse(kv_dtype, context, checkpoint.vocabulary.usable_size(rows), rows)
     if heads and read:
         with heads.guarding():
+            free = memory_budget(device, settings, 1, working_bytes).free_bytes
             head, working_bytes = _rehearsed(
-                load_head(read, heads.settings, backend, forward), working_bytes, kv_dtype, settings
+                load_head(read, heads.settings, backend, forward, free), working_bytes, kv_dtype, settings
             )
         del read
         gc.collect()
@@ -158,7 +159,14 @@ def _load_on(
         memory = memory_budget(device, settings, parallel.local_ranks, working_bytes)
         specs = forward.cache_specs
         paged = [*specs, *head.modules.page_specs] if head else specs
-        pages, side, context = size_cache(paged, kv_dtype, context, memory, settings, group.all_reduce_min)
+        try:
+            pages, side, context = size_cache(
+                paged, kv_dtype, context, memory, settings, group.all_reduce_min
+            )
+        except ModelError as error:
+            if head and heads and not heads.settings.required:
+                raise ModelError(f"{error}, or leave out the MTP head with --no-mtp") from error
+            raise
 
     ranks = f", -tp {parallel.tp_size} -pp {parallel.pp_size}" if parallel.ranks > 1 else ""
     backend.description = backend.start() + ranks

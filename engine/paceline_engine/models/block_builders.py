@@ -60,7 +60,7 @@ def decoder_of(
         return None
     if isinstance(model.model.norm, MissingLayer):
         return Decoder(blocks, None, model.config.rms_norm_eps, first_blocks)
-    first_blocks[len(model.model.layers)] = len(blocks)
+    first_blocks |= {len(model.model.layers) + after: len(blocks) + after for after in (0, 1)}
     return Decoder(blocks, weight_of(model.model.norm), model.config.rms_norm_eps, first_blocks)
 
 

@@ -189,7 +189,8 @@ class Decoder:
     blocks: list[Block]
     final_norm: torch.Tensor | None  # only the last stage has it
     epsilon: float
-    first_blocks: dict[int, int]  # by layer of the model; the final norm counts as one more, without blocks
+    # By layer of the model. The final norm counts as one more layer, of one block, and so does what follows.
+    first_blocks: dict[int, int]
     logit_softcap: float | None = None
     layer_inputs: LayerInputs | None = None
 
@@ -198,5 +199,5 @@ class Decoder:
         return [spec for block in self.blocks for spec in block.own_caches]
 
     def tapped_blocks(self, taps: Sequence[int]) -> list[int]:
-        """Where this stage's taps are: before these blocks, or at len(blocks) after the final norm."""
+        """Where this stage's taps are: before these blocks. Block len(blocks) is the final norm."""
         return [self.first_blocks[tap] for tap in taps if tap in self.first_blocks]

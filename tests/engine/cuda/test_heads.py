@@ -110,7 +110,7 @@ def test_an_int8_head_that_taps_both_ends_of_the_target_agrees_with_the_referenc
 ):
     monkeypatch.setattr(backend, "can_fuse", lambda decoder: layers == "fused")
     case = build("eagle3-speculators", tmp_path)
-    edit_config(case.head, eagle_aux_hidden_state_layer_ids=[8, 0, 7])  # 8 is the final norm's output
+    edit_config(case.head, eagle_aux_hidden_state_layer_ids=[8, 0, 7])  # 8 is the final norm's input
     head = replace(exact_head(case), quantization="int8")
     runner, reference = load(case.target, head=head, **unrehearsed), load(case.target, "reference", head=head)
     assert runner.backend.description.startswith(layers)
@@ -214,6 +214,7 @@ def test_a_heads_graphs_and_steps_come_out_of_the_kv_budget(tmp_path, settings, 
     monkeypatch.setattr(rehearsal.PeakMemory, "growth", lambda memory: 1 << 30)
     load(build("mtp-glm4-moe", tmp_path).target, head=HeadSettings(), **settings)
 
-    _, before, working_bytes, after = events
+    _, before_the_head, before, working_bytes, after = events
+    assert before_the_head >> 30 == 1  # the target's
     assert before == after == "captured"
     assert working_bytes >> 30 == 2  # the target's and the head's

@@ -117,9 +117,8 @@ class EngineLoop:
         scheduler, decoding = self.scheduler, self.scheduler.decoding()
         seconds = _PREFILL_SECONDS_SHARED if decoding else _PREFILL_SECONDS_ALONE
         prefill = max(self.cost.prefill_rows(seconds, scheduler.prefill_start()), 4 * self.cost.free_rows)
-        await self.speculator.gather(decoding, min(prefill, scheduler.prefill_backlog()))
-        if self._head:
-            await self._watched(self._head.settle(), [])
+        gathering = self.speculator.gather(decoding, min(prefill, scheduler.prefill_backlog()))
+        await (self._watched(gathering, []) if self._head else gathering)
 
         if min(prefill, scheduler.max_tokens) > MOST_SCORED_ROWS and scheduler.scoring():
             prefill = MOST_SCORED_ROWS

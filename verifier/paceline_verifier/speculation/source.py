@@ -47,6 +47,10 @@ class DraftSource:
 class ModelSource(DraftSource, ABC):
     """A source that costs time, and so works only when the policy requests it."""
 
+    uses_pages = (
+        False  # the sequence's, in the verifier's cache; if so, the step waits for it without a deadline
+    )
+
     @abstractmethod
     def quote(self) -> Quote | None:
         """Brings its state up to date, and says what a request would cost. None if it takes none now."""

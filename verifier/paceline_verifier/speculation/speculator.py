@@ -102,6 +102,9 @@ class Speculator:
             awaited[source] = source.request(order)
         start = time.monotonic()
         await asyncio.wait(awaited.values(), timeout=max(order.seconds for order in orders))
+        for source, reply in awaited.items():
+            if source.uses_pages:
+                await reply
         self._waited, self._drafts = time.monotonic() - start, {}
         self._metrics.draft_wait.observe(self._waited)
         self._metrics.spent.inc(self._waited)

@@ -88,7 +88,7 @@ class FusedForward:
         return torch.from_numpy(logits)
 
     def _tap(self, block: int, rows: Floats) -> Floats:
-        if block < len(self._blocks):
+        if block <= len(self._blocks):
             return rows.copy()
         native.add_normalised(normalised := np.zeros_like(rows), rows, self._norm, self._epsilon, 1.0)
         return normalised

@@ -122,8 +122,9 @@ def _rows_of_panels(data: torch.Tensor, dtype: torch.dtype) -> Embedding:
     def look_up(ids: torch.Tensor) -> torch.Tensor:
         panel, column = np.divmod(ids.numpy(), _PANEL)
         rows = panels[panel, :, places[column]]
-        wide = rows.astype(np.uint32 if bfloat16 else np.float32, order="C")
-        return torch.from_numpy((wide << 16).view(np.float32) if bfloat16 else wide)
+        if bfloat16:
+            return torch.from_numpy((rows.astype(np.uint32, order="C") << 16).view(np.float32))
+        return torch.from_numpy(rows.astype(np.float32, order="C"))
 
     return look_up
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -58,7 +59,8 @@ class CudaBackend(Backend):
         self._settings = settings
         self._uploads = Uploads(device)
         self._sampler = DeviceSampler(device, self._uploads)
-        self._built: dict[nn.Module, nn.Module] = {}  # by placeholder, while the model is built
+        # By placeholder. The keys are weak, so that a head that fails to load gives its memory back.
+        self._built: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         self._matrix_bytes = 0
 
     def build(self, model: Any, dtype: torch.dtype) -> Forward:

@@ -129,7 +129,8 @@ class FusedModel:
         if self._final_norm is None:
             return with_taps(torch.add(residual, term), tapped)  # type: ignore[arg-type]
         last = add_and_norm(residual, term, self._final_norm, self._epsilon, self._dtype)
-        return with_taps(last, [*tapped, last] if len(self._blocks) in self._taps else tapped)
+        around_norm = enumerate((residual, last), len(self._blocks))
+        return with_taps(last, tapped + [each for index, each in around_norm if index in self._taps])
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         with using_kernels():

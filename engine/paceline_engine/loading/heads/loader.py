@@ -4,6 +4,7 @@ from typing import Any
 
 from paceline_engine.backends.base import Backend
 from paceline_engine.backends.head_forward import HeadForward
+from paceline_engine.errors import ModelError
 from paceline_engine.head_runner import HeadRunner
 from paceline_engine.loading.heads.reading import ReadHead
 from paceline_engine.loading.precision import head_formats
@@ -12,13 +13,16 @@ from paceline_engine.quant.weight import BITS
 from paceline_engine.settings import HeadSettings
 
 
-def load_head(read: ReadHead, settings: HeadSettings, backend: Backend, target: Any) -> HeadRunner:
+def load_head(
+    read: ReadHead, settings: HeadSettings, backend: Backend, target: Any, free_bytes: int
+) -> HeadRunner:
     """`target` is what the backend has built of the target's model."""
     layers, outputs = head_formats(settings, has_kernels=backend.has_kernels, int8_drafts=backend.int8_drafts)
     for name, projection in modules_of(read.head, Projection):
         projection.online_format = layers and online_format_of(name, False, layers)
     for _, projection in modules_of(read.output, Projection):
         projection.online_format = outputs
+    _check_fit(read, free_bytes)
     row_bytes = read.head.logit_inputs * (BITS[outputs] / 8 if outputs else read.table.itemsize)
 
     target = backend.modules or target
@@ -27,3 +31,14 @@ def load_head(read: ReadHead, settings: HeadSettings, backend: Backend, target: 
     modules = backend.fused_head(read.head, read.output)
     modules = modules or HeadForward(read.head, read.output, backend, target.activations)
     return HeadRunner(read.name, modules, read.output, embedding, backend, row_bytes)
+
+
+def _check_fit(read: ReadHead, free_bytes: int) -> None:
+    """A host that runs out of memory kills the process, so trying is no way to find out."""
+    bits = 4 if read.quantized else 16  # the fewest that such files have
+    projections = [each for part in (read.head, read.output) for _, each in modules_of(part, Projection)]
+    needed = sum(each.estimated_bytes(each.online_format, bits) for each in projections)
+    if needed > free_bytes:
+        raise ModelError(
+            f"its weights need at least {needed / 1e9:,.1f} GB; {free_bytes / 1e9:,.1f} GB is free"
+        )

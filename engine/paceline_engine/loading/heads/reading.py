@@ -33,6 +33,9 @@ _CLASSES: dict[str, Callable[[Fields, Any], Head]] = {
     "dflash": DFlash,
     "assistant": Assistant,
 }
+_UNUSED = (
+    "the draft head %s has tensors that are not used (%s); if it is a newer variant, it will guess badly"
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class ReadHead:
     output: Output
     table: torch.Tensor  # the embedding
     own_table: bool  # or else it is the target's
+    quantized: bool  # in its files
 
 
 class HeadReader:
@@ -75,15 +79,19 @@ class HeadReader:
             if not self._required and not _has_tensors(head, files):  # fine-tunes and quantisers drop them
                 log.info("the config of %s names an MTP head, but its files have none", self._target.name)
                 return None
+            head.find_layout(files.tensors)
             fill(head, files)
             pin_frequencies(head, None)
             output = output_of(head, files, target, self._target.vocabulary.usable_size(rows))
             if self._required:
                 check_matrices(head, *([output] if head.draft_vocabulary else []))
             theirs, own = target.get_input_embeddings().weight, own_embedding(head, files, target)
-            if own is None or (not theirs.is_meta and torch.equal(own, theirs)):
-                return ReadHead(self._name, head, output, theirs, own_table=False)
-            return ReadHead(self._name, head, output, own, own_table=True)
+            if self.settings.checkpoint and not theirs.is_meta and (unused := files.unused()):
+                log.warning(_UNUSED, self._name, ", ".join(unused[:5]))
+            if own is not None and not theirs.is_meta and torch.equal(own, theirs):
+                own = None
+            table = theirs if own is None else own
+            return ReadHead(self._name, head, output, table, own is not None, files.scheme is not None)
         return None
 
     @contextmanager
@@ -97,7 +105,7 @@ class HeadReader:
             problem = f"cannot use {head} with {self._target.name}: {cause}"
             if self._required:
                 raise ModelError(problem) from error
-            log.warning("%s; serving without it", problem)
+            log.warning("%s; serving without it, as with --no-mtp", problem)
             log.debug("the head's failure", exc_info=True)
 
     @cached_property

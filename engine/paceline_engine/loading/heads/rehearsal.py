@@ -5,13 +5,11 @@ import torch
 from paceline_engine.batch import Span, StepOutput
 from paceline_engine.cache.pages import PAGE_SIZE, pages_for
 from paceline_engine.devices import PeakMemory
-from paceline_engine.head_runner import Context, HeadRunner
+from paceline_engine.head_runner import MOST_LEAVES, Context, HeadRunner
 from paceline_engine.sampling.processors import LogitsProcessors, Penalties
 from paceline_engine.sampling.sampler import Sampling
 from paceline_engine.sampling.samples import SampleRequest
 from paceline_engine.settings import EngineSettings
-
-_LEAVES = 4  # the most that one sequence has in a step
 
 
 def rehearse_head(head: HeadRunner, kv_dtype: torch.dtype, settings: EngineSettings) -> int:
@@ -28,7 +26,7 @@ def rehearse_head(head: HeadRunner, kv_dtype: torch.dtype, settings: EngineSetti
     for rows in _halvings(unread):
         head.store([Context(0, taps[:rows], [0] * rows, [0] * pages_for(rows))])
     _step(head, max(PAGE_SIZE, 2 * head.head.block_size - 1))
-    _score(head, head.most_sequences * max(_LEAVES, head.head.block_size - 1))
+    _score(head, head.most_sequences * max(MOST_LEAVES, head.head.block_size - 1))
     return memory.growth()
 
 

@@ -1,7 +1,7 @@
 """Gives a draft head the tensors of its files. Matrices become placeholders, which are read when packed."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,20 @@ from paceline_engine.models.projections import Projection, insert_placeholders, 
 from paceline_engine.quant.scheme import Scheme, Stored
 from paceline_engine.quant.weight import QuantizedWeight
 
+# Vocabulary maps, and copies of the target's tensors.
+_TRAINING_ONLY = {"t2d", "d2t", "embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm"}
+
 
 @dataclass(frozen=True)
 class HeadFiles:
     tensors: Tensors
     scheme: Scheme | None
+    _taken: set[str] = field(default_factory=set)  # tensors' names, and quantised matrices' prefixes
+
+    def unused(self) -> list[str]:
+        """The tensors that nothing has asked for, apart from those that only training needs."""
+        spent = self._taken | _TRAINING_ONLY
+        return sorted(name for name in self.tensors if not {name, name.rpartition(".")[0]} & spent)
 
     def has(self, name: str) -> bool:
         """Also if the weight is quantised, and so stored under other names."""
@@ -34,19 +43,21 @@ class HeadFiles:
             raise ModelError(
                 f"{name} has shape {list(found.shape)}, but its config and the target call for {list(shape)}"
             )
+        self._taken.add(name)
         return found
 
     def matrix(self, prefix: str, outputs: int, inputs: int) -> Projection:
         if self.scheme and self.scheme.holds(self.tensors, prefix):
-            stored = Stored(self.tensors, prefix, outputs, inputs)
-            return Projection(partial(self.scheme.read, stored), outputs, inputs)
+            return Projection(
+                partial(self.scheme.read, self._stored(prefix, outputs, inputs)), outputs, inputs
+            )
         return Projection(self.dense(f"{prefix}.weight", outputs, inputs).detach, outputs, inputs)
 
     def dense(self, name: str, *shape: int) -> torch.Tensor:
         """Some tools also quantise routers or embeddings, which have no quantised form here."""
         prefix, _, leaf = name.rpartition(".")
         if leaf == "weight" and len(shape) == 2 and self.scheme and self.scheme.holds(self.tensors, prefix):
-            return self.scheme.read(Stored(self.tensors, prefix, *shape)).dense()
+            return self.scheme.read(self._stored(prefix, *shape)).dense()
         if not is_unquantized(found := self.take(name, *shape)):
             raise ModelError(f"{name} is quantised, in a format that its config does not describe")
         return found
@@ -56,6 +67,10 @@ class HeadFiles:
         if not 0 <= ids.min() <= ids.max() < limit:
             raise ModelError(f"{name} names tokens that the target's vocabulary of {limit} lacks")
         return ids
+
+    def _stored(self, prefix: str, outputs: int, inputs: int) -> Stored:
+        self._taken.add(prefix)
+        return Stored(self.tensors, prefix, outputs, inputs)
 
 
 def fill(head: Head, files: HeadFiles) -> None:

@@ -11,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gemma4.modeling_gemma4 import apply_rotary_pos_emb
 
 from paceline_engine.errors import ModelError
-from paceline_engine.models.heads.base import Fields, Head, check_equal, layer_count, rotary_embedding
+from paceline_engine.models.heads.base import Fields, Head, check_equal, final_tap, rotary_embedding
 
 
 class Assistant(Head):
@@ -51,7 +51,7 @@ class Assistant(Head):
             raise ModelError(f"it reads the keys of a {missing.pop()} layer, and the target has none")
         self._kinds = sorted(set(config.layer_types))
         self.caches = [self._kinds.index(kind) for kind in config.layer_types]
-        self.taps = [layer_count(target), *(stores[kind].layer_idx for kind in self._kinds)]
+        self.taps = [final_tap(target), *(stores[kind].layer_idx for kind in self._kinds)]
         sources = [_KeysAndValues(stores[kind]) for kind in self._kinds]
         self.sources: Any = nn.ModuleList(sources)
         self.target_rotary = copy.deepcopy(decoder.rotary_emb)

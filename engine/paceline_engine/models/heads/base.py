@@ -1,7 +1,7 @@
 """What every draft head provides, and the checks that it fits its target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -24,7 +24,8 @@ class Head(nn.Module, ABC):
     style: ClassVar[Literal["autoregressive", "fixed_position", "block"]] = "autoregressive"
     # For each call of attention in `forward`, the cache that it uses.
     caches: Sequence[int] = (0,)
-    # The target's layers whose inputs it reads, in its own order. Their count means the final norm's output.
+    # The target's layers whose inputs it reads, in its own order. Of n layers, n means the final norm's
+    # input, and n + 1 its output.
     taps: Sequence[int]
     embedding_size: int
     state_size: int  # of what `read` gives, and of what one draft step passes to the next
@@ -55,6 +56,9 @@ class Head(nn.Module, ABC):
     def adapt(self) -> None:
         """Called once its matrices are placeholders."""
 
+    def find_layout(self, names: Collection[str]) -> None:
+        """Called with the names of the files' tensors, before any is read."""
+
     def stored_name(self, name: str) -> str:
         """The name that a module or tensor has in the files."""
         return name
@@ -62,6 +66,11 @@ class Head(nn.Module, ABC):
 
 def layer_count(target: Any) -> int:
     return len(target.get_submodule(family_of(target).layers))
+
+
+def final_tap(target: Any) -> int:
+    """The final norm's output."""
+    return layer_count(target) + 1
 
 
 def check_equal(what: str, wanted: object, found: object) -> None:

@@ -14,6 +14,7 @@ from paceline_engine.models.heads.base import (
     Head,
     check_equal,
     checked_taps,
+    final_tap,
     layer_count,
     rotary_embedding,
 )
@@ -21,7 +22,17 @@ from paceline_engine.models.heads.layers import Layer, layer_config, rms_norm
 
 _LARGEST_BLOCK = 64
 # Options of DFlash's successors, and of variants that only vLLM runs.
-_UNSUPPORTED = ("conv_kernel_size", "selector_rank", "markov_rank", "sample_from_anchor", "use_swa")
+_UNSUPPORTED = (
+    *(
+        "conv_kernel_size",
+        "selector_rank",
+        "markov_rank",
+        "sample_from_anchor",
+        "projector_type",
+        "shift_label",
+    ),
+    *("use_swa", "attention_value_scale", "attention_sink_bias", "add_swa_attention_sink_bias"),
+)
 
 
 class DFlash(Head):
@@ -36,7 +47,9 @@ class DFlash(Head):
     def __init__(self, fields: Fields, target: Any) -> None:
         super().__init__()
         flat, layers = not fields.get("transformer_layer_config"), layer_count(target)
-        config = layer_config(fields if flat else fields["transformer_layer_config"], "qwen3")
+        # speculators goes by `layer_types` alone, but Qwen3's config drops the window without this option.
+        own_fields = fields if flat else {"use_sliding_window": True, **fields["transformer_layer_config"]}
+        config = layer_config(own_fields, "qwen3")
         options = {**fields, **(fields.get("dflash_config") or {})}
         if unsupported := next((name for name in _UNSUPPORTED if options.get(name)), None):
             raise ModelError(f"it sets {unsupported}, which is not supported")
@@ -44,7 +57,9 @@ class DFlash(Head):
         check_equal("a hidden size", width, target.config.hidden_size)
         check_equal("a vocabulary", config.vocab_size, target.config.vocab_size)
         check_equal("a layer count", fields.get("num_target_layers", layers), layers)
-        self.taps = checked_taps(_taps(options, config.num_hidden_layers, layers), target)
+        taps = checked_taps(_taps(options, config.num_hidden_layers, layers), target)
+        # Its authors read transformers' `hidden_states`, the last of which has passed the final norm.
+        self.taps = [final_tap(target) if flat and tap == layers else tap for tap in taps]
         self.block_size = options.get("block_size", 16 if flat else 8)
         self.mask_token = options["mask_token_id"]
         if type(self.block_size) is not int or not 2 <= self.block_size <= _LARGEST_BLOCK:

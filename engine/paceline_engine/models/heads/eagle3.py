@@ -1,6 +1,6 @@
 """EAGLE-3, in speculators' layout, or in the flat one that SpecForge and SafeAILab's code write."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -26,11 +26,11 @@ class Eagle3(Head):
 
     def __init__(self, fields: Fields, target: Any) -> None:
         super().__init__()
-        self._flat = not fields.get("transformer_layer_config")
-        own = fields if self._flat else fields["transformer_layer_config"]
+        flat = not fields.get("transformer_layer_config")
+        own = fields if flat else fields["transformer_layer_config"]
         config = layer_config(own, own.get("model_type", "llama"))
         options = {**(fields.get("eagle_config") or {}), **fields}
-        if not self._flat and config.num_hidden_layers != 1:  # flat configs often keep the target's count
+        if not flat and config.num_hidden_layers != 1:  # flat configs often keep the target's count
             raise ModelError(f"it has {config.num_hidden_layers} layers, and an EAGLE-3 head may have one")
         if not options.get("use_aux_hidden_state", True):
             raise ModelError("it has use_aux_hidden_state off, which is not supported")
@@ -39,6 +39,8 @@ class Eagle3(Head):
         check_equal("a vocabulary", config.vocab_size, target.config.vocab_size)
         self.taps = checked_taps(_taps(fields, layer_count(target)), target)
         self.draft_vocabulary = fields.get("draft_vocab_size") or config.vocab_size
+        self._whole_vocabulary = self.draft_vocabulary == config.vocab_size
+        self._layer_prefix = "layers.0."
         self.logit_scale = fields.get("logit_scale") or 1.0
         self._normalised_residual = options.get("norm_before_residual", False)
         self._normalised_state = options.get("norm_output", False)
@@ -72,9 +74,14 @@ class Eagle3(Head):
         normalised = self.norm(out)
         return normalised if self._normalised_state else out, normalised
 
+    def find_layout(self, names: Collection[str]) -> None:
+        if any(name.startswith("midlayer.") for name in names):
+            self._layer_prefix = "midlayer."
+        if self._whole_vocabulary and not any(name.startswith("lm_head.") for name in names):
+            self.draft_vocabulary = None  # it was trained with the target's output matrix
+
     def stored_name(self, name: str) -> str:
-        layer = "midlayer." if self._flat else "layers.0."
-        return layer + name.removeprefix("layer.") if name.startswith("layer.") else name
+        return self._layer_prefix + name.removeprefix("layer.") if name.startswith("layer.") else name
 
     def _joined(self, embeddings: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
         return torch.cat([self.layer.input_layernorm(embeddings), self.layer.hidden_norm(states)], 1)

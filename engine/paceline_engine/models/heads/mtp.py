@@ -11,7 +11,7 @@ from torch import nn
 from paceline_engine.models.blocks import Decoder
 from paceline_engine.models.families import family_of
 from paceline_engine.models.family import MtpLayout
-from paceline_engine.models.heads.base import Head, layer_count
+from paceline_engine.models.heads.base import Head, final_tap, layer_count
 
 
 class Mtp(Head):
@@ -21,7 +21,7 @@ class Mtp(Head):
         super().__init__()
         config, decoder, layers = copy.deepcopy(target.config), target.get_decoder(), layer_count(target)
         self._names = {name: stored.format(layers=layers) for name, stored in layout.names.items()}
-        self.taps = [layers]
+        self.taps = [final_tap(target)]
         self.embedding_size = self.state_size = self.logit_inputs = width = config.hidden_size
         self.embedding_norm, self.hidden_norm, self.norm = (
             type(decoder.norm)(width, config.rms_norm_eps) for _ in range(3)

@@ -18,7 +18,7 @@ from paceline_engine.drafting.calibration import CLASSES
 from paceline_engine.drafting.growth import Limits
 from paceline_engine.drafting.head_trees import Job, Timing, cheapest_vocabulary, grow_trees
 from paceline_engine.errors import ModelError
-from paceline_engine.head_runner import Context, HeadRunner
+from paceline_engine.head_runner import MOST_LEAVES, Context, HeadRunner
 from paceline_engine.runner import Runner
 from paceline_engine.sampling.processors import LogitsProcessors, Penalties
 from paceline_engine.sampling.sampler import Sampling
@@ -32,7 +32,6 @@ from paceline_verifier.speculation.snapshot import Quote
 log = logging.getLogger(__name__)
 
 _RECENT_TOKENS = 256  # that decide how much of the vocabulary a sequence needs
-_MOST_WIDTH = 4  # of a sequence's leaves in one step; each has a row of logits
 
 T = TypeVar("T")
 
@@ -44,7 +43,7 @@ class _Request:
 
 
 class HeadDrafter:
-    """The loop calls `follow` after each step, and `settle` before it gives or takes any page."""
+    """The loop calls `follow` after each step. It gives or takes no page while a round runs."""
 
     def __init__(self, target: Runner, cost: StepCost, special_tokens: Collection[int]) -> None:
         """Times a few rounds, which overwrites the head's first page. `cost` is the target's."""
@@ -54,7 +53,8 @@ class HeadDrafter:
         self._thread = ThreadPoolExecutor(1, "head")
         self._backlogs: dict[Sequence, Backlog] = {}
         self._requests: dict[Sequence, _Request] = {}
-        self._drafting: asyncio.Task[None] | None = None
+        self._drafting: asyncio.Task[None] | None = None  # the event loop holds tasks only weakly
+        self._round_size = 1  # how many sequences would share a round's first step
         backend = target.backend
         read = backend.group.parallel.pp_size * (1 - backend.in_experts * (1 - backend.experts_used))
         self._cost_per_id = self._head.row_bytes / (target.weight_bytes * read)
@@ -65,7 +65,7 @@ class HeadDrafter:
         backlog = self._backlogs.get(sequence)
         if not (backlog and sequence.decoding and backlog.end == sequence.table.cached):
             return None
-        rows, context = len(self._backlogs), [backlog.end]
+        rows, context = self._round_size, [backlog.end]
         overhead = self._first_cost.at(context).seconds(rows) - self._cost.at(context).seconds(rows)
         return Quote(
             host=self,
@@ -82,18 +82,13 @@ class HeadDrafter:
             self._drafting = asyncio.create_task(self._draft())
         self._requests[sequence] = _Request(limits, deliver)
 
-    async def settle(self) -> None:
-        """Waits for a round that has outlasted its deadline."""
-        if drafting := self._drafting:
-            self._drafting = None
-            await drafting
-
     async def follow(self, committed: Mapping[Sequence, list[int]]) -> None:
         """Takes, for each sequence of the latest step, the step's rows that have joined its cached tokens.
 
         A full page is stored at once, even if nobody drafts now: a later request may find it in the prefix
         cache, when the hidden states are gone.
         """
+        self._round_size = max(1, sum(each.decoding and each.max_depth > 0 for each in committed))
         with self._contained(committed):
             hidden, contexts = self._target.tapped(), []
             # Indexing a GPU's tensor with a list would wait for a copy, once for each sequence.
@@ -125,7 +120,7 @@ class HeadDrafter:
             Job(self._backlogs[each].take(), own, each.request.sampling, for_guessing(each.processors))
             for each, own in zip(sequences, limits, strict=True)
         ]
-        width = min(_MOST_WIDTH, max(1, round(self._cost.floor / self._cost.row_seconds / len(jobs))))
+        width = min(MOST_LEAVES, max(1, round(self._cost.floor / self._cost.row_seconds / len(jobs))))
         vocabulary = self._vocabulary(sequences)
         trees, timings = await self._in_thread(partial(grow_trees, self._head, jobs, width, vocabulary))
         for step, timing in enumerate(timings):
@@ -167,22 +162,25 @@ def start_drafter(
         problem = f"the draft head {target.head.name} cannot run: {error}"
         if settings.required:
             raise ModelError(problem) from error
-        log.warning("%s; serving without it", problem)
+        log.warning("%s; serving without it, as with --no-mtp", problem)
         log.debug("the head's failure", exc_info=True)
         return None
 
 
 def _measure(head: HeadRunner, target: Runner, cost: StepCost) -> tuple[StepCost, StepCost]:
-    """Of a round's first step, and of a later one. A row's cost is first guessed from the target's."""
+    """Of a round's first step, and of a later one. Rows and attention start from the target's costs."""
     width = target.hidden_size * len(target.backend.taps)
     context = Context(0, torch.zeros(1, width, device=target.pool.device), [0], [0])
     limits = Limits(max_depth=2, max_nodes=2, max_children=1, calibration=[1.0] * CLASSES)
     job = Job(context, limits, Sampling(), LogitsProcessors(Penalties(), (), ()))
     sizes = head.vocabulary_sizes
     rounds: list[list[Timing]] = [grow_trees(head, [job], 1, size)[1] for size in (sizes[-1], *sizes[:1] * 3)]
+    cache_share = head.page_bytes / max(head.page_bytes, target.pool.page_bytes + target.pool.sliding_bytes)
 
     def step_cost(step: int, rows: int) -> StepCost:
         floor = min(timings[step].seconds for timings in rounds)
-        return StepCost(floor, floor * min(1.0, rows * cost.per_row / cost.floor), tile_rows=cost.tile_rows)
+        per_row = floor * min(1.0, rows * cost.per_row / cost.floor)
+        attention = cost.per_cached * cache_share, rows * cost.per_attended * cache_share
+        return StepCost(floor, per_row, *attention, tile_rows=cost.tile_rows)
 
     return step_cost(0, head.head.block_size), step_cost(-1, 1)

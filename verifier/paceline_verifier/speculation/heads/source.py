@@ -15,6 +15,7 @@ class HeadDraft(ModelSource):
     """Rejection sampling treats its tree like a lookup's: as guesses, and not as draws."""
 
     secondary = False
+    uses_pages = True
 
     def __init__(self, drafter: HeadDrafter, name: str, sequence: Sequence, calibration: Calibration) -> None:
         super().__init__(name, sequence, calibration)
@@ -39,7 +40,7 @@ class HeadDraft(ModelSource):
         raise NotImplementedError("a head needs the hidden states of the step that is running")
 
     def on_wait_over(self) -> None:
-        """A late tree is still used, because the loop waits for the head."""
+        """Its tree has come by now."""
 
 
 def head_provider(drafter: HeadDrafter) -> Provider:
