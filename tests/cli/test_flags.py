@@ -385,6 +385,10 @@ def test_a_head_in_place_of_a_proposers_draft_is_sent_to_the_verifiers_flag(star
     assert "--draft-head e3" in result.stderr
 
 
+def test_a_verifier_of_a_folder_does_not_look_its_drafts_up_on_the_hub(started, tmp_path):
+    assert paceline("verifier", str(tmp_path), "--proposer=127.0.0.1:1", "--draft=e3").exit_code == 0
+
+
 def test_the_command_line_and_the_gateway_import_no_model_library():
     libraries = {"numpy", "tokenizers", "torch", "transformers"}
     code = f"import sys, paceline_cli.main, paceline_gateway.app; print([*{libraries} & sys.modules.keys()])"

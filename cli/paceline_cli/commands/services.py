@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -120,8 +121,9 @@ def verifier(model: str | None, **parameters: Any) -> None:
     if follows:
         leave_signals_to_rank_0()
     else:
-        # These are only names here, and the verifier may have no access to their repositories.
-        refuse_heads(filter(os.path.isdir, settings.drafts), None)
+        # A verifier needs no draft's files, so one that serves a folder does not contact the Hub for them.
+        drafts = [name for name in settings.drafts if Path(name).is_dir() or not Path(target).is_dir()]
+        refuse_heads(drafts, settings.engine.download_dir)
     with nullcontext(given) if given else local_ranks(tp_size, pp_size) as parallel:
         from paceline_verifier.app import run
 
