@@ -73,6 +73,7 @@ def test_llamas_variable_is_warned_of_only_if_the_server_is_open(start):
     assert start(LLAMA_API_KEY="hunter2", VLLM_API_KEY="k") == (("k",), "")
 
 
+@pytest.mark.slow
 def test_the_gateway_of_up_requires_vllms_key():
     with running_up(VLLM_API_KEY="hunter2") as running:
         running.read_until("Ctrl-C")
@@ -84,6 +85,7 @@ def test_the_gateway_of_up_requires_vllms_key():
     assert "hunter2" not in running.output
 
 
+@pytest.mark.slow
 def test_up_and_its_gateway_warn_once_between_them():
     with running_up(LLAMA_API_KEY="hunter2") as running:
         running.read_until("Ctrl-C")

@@ -64,6 +64,7 @@ def run_suggested_command(up, *flags):
     return subprocess.run([*shlex.split(command), *flags], capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_up_announces_itself_with_a_command_that_works():
     with running_up() as up:
         up.read_until("Ctrl-C")
@@ -131,6 +132,7 @@ def test_a_failed_start_shows_its_error_and_stops_the_rest(fault, message):
     assert "Paceline is ready" not in up.output
 
 
+@pytest.mark.slow
 def test_a_running_stack_outlives_its_proposer_but_not_its_verifier():
     with running_up() as up:
         up.read_until("started proposer", "Ctrl-C")

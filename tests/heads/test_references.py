@@ -28,6 +28,7 @@ def test_a_heads_logits_are_its_references_at_every_depth(name, backend, tmp_pat
         ("gemma4-assistant-centroids", 2, 2, None),
     ],
 )
+@pytest.mark.slow
 def test_a_head_gets_the_same_hidden_states_from_several_ranks(name, tp_size, pp_size, backend, tmp_path):
     case = build(name, tmp_path)
     options = {"head": exact_head(case), "max_num_seqs": 8, "max_model_len": 64}

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.release.checkout import ROOT, python_of
 
 # Prints each export, each public member of one, and each parameter of those.
@@ -45,6 +47,7 @@ def test_the_package_has_every_export_member_and_parameter(release):
     assert set(released) - set(json.loads(output_of(sys.executable, "-c", _DESCRIBE))[1]) == set()
 
 
+@pytest.mark.slow
 def test_every_command_has_every_flag(release):
     def help_of(python, *words):
         return output_of(*python, "-m", "paceline_cli", *words, "--help")

@@ -53,6 +53,7 @@ async def fit(stack, joint, count):
 
 
 @pytest.mark.parametrize("rule", ["coupled", "rejection"])
+@pytest.mark.slow
 async def test_answers_have_the_targets_joint_distribution_and_a_planted_bias_shows(
     tiny, tmp_path, monkeypatch, rule
 ):

@@ -62,6 +62,7 @@ def test_pipeline_stages_compute_their_own_layer_inputs(tmp_path):
 
 
 @pytest.mark.parametrize(("backend", "tp_size", "pp_size"), [("fused", 2, 3), ("reference", 2, 2)])
+@pytest.mark.slow
 def test_ranks_divide_layers_with_their_own_kv_heads_and_keep_sharing_layers_together(
     tmp_path, backend, tp_size, pp_size
 ):

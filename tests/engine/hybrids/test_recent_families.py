@@ -45,6 +45,7 @@ def test_every_row_has_the_logits_of_transformers_through_trees_commits_and_pref
     ("family", "tp_size", "pp_size"),
     [*((family, 2, 2) for family in RECENT), ("qwen3.5", 4, 1), ("nemotron-h", 4, 1), ("nemotron-h", 1, 5)],
 )
+@pytest.mark.slow
 def test_ranks_share_heads_and_layers_even_if_a_stage_has_only_one_kind(saved, family, tp_size, pp_size):
     name, reference = saved(family)
     with parallel(name, tp_size, pp_size) as (runner, _):
