@@ -390,6 +390,6 @@ def test_a_verifier_of_a_folder_does_not_look_its_drafts_up_on_the_hub(started, 
 
 
 def test_the_command_line_and_the_gateway_import_no_model_library():
-    libraries = {"numpy", "tokenizers", "torch", "transformers"}
+    libraries = {"huggingface_hub", "numpy", "tokenizers", "torch", "transformers"}
     code = f"import sys, paceline_cli.main, paceline_gateway.app; print([*{libraries} & sys.modules.keys()])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paceline_engine.errors import ModelError
-from paceline_engine.loading.repository import Repository
 
 # The fields that heads read themselves, by what each must be unless it is null. transformers checks the rest.
 _FIELDS: list[tuple[str, Callable[[Any], bool], str]] = [
@@ -56,6 +55,9 @@ def head_method(fields: Mapping[str, Any]) -> str | None:
 
 def find_method(name: str, cache: str | None, revision: str | None = None) -> str | None:
     """Of a folder, a Hub id or id@revision. None too if its config cannot be read: loading it says why."""
+    # The command line imports this module, and a gateway's image has no Hub client.
+    from paceline_engine.loading.repository import Repository
+
     try:
         folder = Repository(name, ["config.json"], cache, revision).folder
         fields = json.loads((folder / "config.json").read_bytes())
