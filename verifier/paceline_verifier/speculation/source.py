@@ -47,9 +47,8 @@ class DraftSource:
 class ModelSource(DraftSource, ABC):
     """A source that costs time, and so works only when the policy requests it."""
 
-    uses_pages = (
-        False  # the sequence's, in the verifier's cache; if so, the step waits for it without a deadline
-    )
+    # Whether it works in the sequence's KV pages. If so, the step waits for it without a deadline.
+    uses_pages = False
 
     @abstractmethod
     def quote(self) -> Quote | None:

@@ -88,10 +88,10 @@ class HeadReader:
             theirs, own = target.get_input_embeddings().weight, own_embedding(head, files, target)
             if self.settings.checkpoint and not theirs.is_meta and (unused := files.unused()):
                 log.warning(_UNUSED, self._name, ", ".join(unused[:5]))
-            if own is not None and not theirs.is_meta and torch.equal(own, theirs):
-                own = None
-            table = theirs if own is None else own
-            return ReadHead(self._name, head, output, table, own is not None, files.scheme is not None)
+            quantized = files.scheme is not None
+            if own is None or (not theirs.is_meta and torch.equal(own, theirs)):
+                return ReadHead(self._name, head, output, theirs, own_table=False, quantized=quantized)
+            return ReadHead(self._name, head, output, own, own_table=True, quantized=quantized)
         return None
 
     @contextmanager

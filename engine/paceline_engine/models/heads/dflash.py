@@ -23,15 +23,16 @@ from paceline_engine.models.heads.layers import Layer, layer_config, rms_norm
 _LARGEST_BLOCK = 64
 # Options of DFlash's successors, and of variants that only vLLM runs.
 _UNSUPPORTED = (
-    *(
-        "conv_kernel_size",
-        "selector_rank",
-        "markov_rank",
-        "sample_from_anchor",
-        "projector_type",
-        "shift_label",
-    ),
-    *("use_swa", "attention_value_scale", "attention_sink_bias", "add_swa_attention_sink_bias"),
+    "conv_kernel_size",
+    "selector_rank",
+    "markov_rank",
+    "sample_from_anchor",
+    "projector_type",
+    "shift_label",
+    "use_swa",
+    "attention_value_scale",
+    "attention_sink_bias",
+    "add_swa_attention_sink_bias",
 )
 
 
