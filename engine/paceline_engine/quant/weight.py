@@ -7,6 +7,8 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
+from paceline_engine.quant.ggml import BlockWeight
+
 QuantFormat = Literal["int8", "int4", "fp8", "fp4"]
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -46,7 +48,7 @@ class QuantizedWeight:
         return values.mul_(self.scales.index_select(1, self.groups)).to(dtype)
 
 
-Weight = torch.Tensor | QuantizedWeight  # [outputs, inputs]
+Weight = torch.Tensor | QuantizedWeight | BlockWeight  # [outputs, inputs]
 
 
 class Unstackable(Exception):
@@ -55,18 +57,31 @@ class Unstackable(Exception):
 
 def by_rows(change: Callable[..., torch.Tensor], *weights: Weight) -> Weight:
     """Applies a function that picks, pads or joins rows. Raises Unstackable."""
-    quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
-    if not quantized:
-        return change(*weights)
-    first = quantized[0]
-    if len(quantized) < len(weights) or not all(_alike(first, other) for other in quantized[1:]):
+    first = weights[0]
+    if not all(stackable(first, other) for other in weights[1:]):
         raise Unstackable
-    return replace(
-        first,
-        codes=change(*(each.codes for each in quantized)),
-        scales=change(*(each.scales for each in quantized)),
-        zeros=None if first.zeros is None else change(*(each.zeros for each in quantized)),
-    )
+
+    def changed(field: str) -> torch.Tensor:
+        return change(*(getattr(each, field) for each in weights))
+
+    if isinstance(first, torch.Tensor):
+        return change(*weights)
+    if isinstance(first, BlockWeight):
+        return replace(first, blocks=changed("blocks"))
+    zeros = None if first.zeros is None else changed("zeros")
+    return replace(first, codes=changed("codes"), scales=changed("scales"), zeros=zeros)
+
+
+def stackable(one: Weight, other: Weight) -> bool:
+    """Whether their rows can be those of one matrix."""
+    if isinstance(one, QuantizedWeight) and isinstance(other, QuantizedWeight):
+        first, second = ((each.kind, each.zeros is None, each.scales.shape[1]) for each in (one, other))
+        return first == second and torch.equal(one.groups, other.groups)
+    if isinstance(one, BlockWeight) and isinstance(other, BlockWeight):
+        if one.places is None or other.places is None:
+            return one.kind == other.kind and one.places is other.places
+        return one.kind == other.kind and torch.equal(one.places, other.places)
+    return isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)
 
 
 def stacked(weights: Sequence[Weight]) -> Weight:
@@ -74,8 +89,10 @@ def stacked(weights: Sequence[Weight]) -> Weight:
 
 
 def columns(weight: Weight, wanted: slice) -> Weight:
-    if not isinstance(weight, QuantizedWeight):
+    if isinstance(weight, torch.Tensor):
         return weight[:, wanted]
+    if isinstance(weight, BlockWeight):
+        return weight.columns(wanted)
     used, groups = weight.groups[wanted].unique(return_inverse=True)
     zeros = None if weight.zeros is None else weight.zeros[:, used]
     return QuantizedWeight(weight.kind, weight.codes[:, wanted], weight.scales[:, used], groups, zeros)
@@ -121,8 +138,3 @@ def _round(block: torch.Tensor, kind: QuantFormat) -> tuple[torch.Tensor, torch.
         levels = torch.minimum(torch.minimum(size * 2, size + 2), size / 2 + 4).round_().clamp_(max=7)
         codes = levels.add_((steps < 0) * 8).to(torch.uint8)
     return codes.view(torch.uint8), scales, zeros
-
-
-def _alike(one: QuantizedWeight, other: QuantizedWeight) -> bool:
-    first, second = ((each.kind, each.zeros is None, each.scales.shape[1]) for each in (one, other))
-    return first == second and torch.equal(one.groups, other.groups)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from paceline_engine.allocation import Arena
 from paceline_engine.kernels import native
 from paceline_engine.models.projections import Embedding
+from paceline_engine.quant.ggml import BlockWeight
 from paceline_engine.quant.microscaling import is_mxfp4, to_e8m0
 from paceline_engine.quant.weight import BITS, QuantizedWeight, Weight, by_rows
 
@@ -39,6 +40,8 @@ class Packer:
         return self._arena.used
 
     def pack(self, weight: Weight, bias: torch.Tensor | None = None) -> "native.Matrix":
+        if isinstance(weight, BlockWeight):
+            weight = weight.dense()
         if isinstance(weight, QuantizedWeight):
             return self._pack_quantized(weight, bias)
         return self._pack_dense(weight, bias)[0]
@@ -60,15 +63,20 @@ class Packer:
         return self.pack(by_rows(interleave, gate, up), bias)
 
     def pack_tied(
-        self, head: Weight, bias: torch.Tensor | None, table: torch.Tensor
+        self, head: Weight, bias: torch.Tensor | None, table: torch.Tensor | BlockWeight
     ) -> tuple["native.Matrix", Embedding]:
         """If the embedding's table is the head's weight, it is read from there and not kept twice."""
-        if isinstance(head, QuantizedWeight) or head.data_ptr() != table.data_ptr():
+        if (
+            not isinstance(head, torch.Tensor)
+            or isinstance(table, BlockWeight)
+            or head.data_ptr() != table.data_ptr()
+        ):
             return self.pack(head, bias), self.keep_table(table)
         matrix, data = self._pack_dense(head, bias)
         return matrix, _rows_of_panels(data, table.dtype)
 
-    def keep_table(self, table: torch.Tensor) -> Embedding:
+    def keep_table(self, table: torch.Tensor | BlockWeight) -> Embedding:
+        table = table.dense() if isinstance(table, BlockWeight) else table
         kept = self._arena.take(table.nbytes).view(table.dtype).view(table.shape).copy_(table)
         return lambda ids: F.embedding(ids, kept).float()
 
