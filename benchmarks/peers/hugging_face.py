@@ -26,7 +26,7 @@ class _Stream(BaseStreamer):
         """`generate` is about to return."""
 
 
-def _widening_linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+def widening_linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     """Without bf16 instructions, torch decodes fastest in 16 bits, and prefills four times as fast in 32."""
     if x.shape[-2] <= _NARROW_ROWS:
         return F.linear(x, layer.weight, layer.bias)
@@ -38,7 +38,7 @@ class Transformers:
     def __init__(self, target: str, draft: str, threads: int, dtype: str) -> None:
         torch.set_num_threads(threads)
         if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            torch.nn.Linear.forward = _widening_linear
+            torch.nn.Linear.forward = widening_linear
         self._target, self._draft = (
             AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name in (target, draft)
         )

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from benchmarks.peers.entrant import CONTEXT, Setting
 
 
-class _Model:
+class Model:
     def __init__(self, file: Path, threads: int, flash: bool) -> None:
         self._llama = llama_cpp.Llama(
             str(file),
@@ -51,7 +51,7 @@ class _Model:
 
 class LlamaCpp:
     def __init__(self, target: Path, draft: Path, end: int, threads: int, flash: bool) -> None:
-        self._target, self._draft = _Model(target, threads, flash), _Model(draft, threads, flash)
+        self._target, self._draft = Model(target, threads, flash), Model(draft, threads, flash)
         self._end = end
 
     def read(self, prompt: list[int]) -> None:

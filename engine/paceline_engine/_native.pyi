@@ -22,17 +22,20 @@ def set_threads(count: int, /) -> int:
 
 def matrix(
     data: NDArray[Any],
-    format: int,
+    format: str,
     outputs: int,
     inputs: int,
     bias: NDArray[Any] | None,
     group: int = 128,
     zeros: bool = False,
     order: NDArray[Any] | None = None,
-    e8m0: bool = False,
-    /,
+    narrow_inputs: bool = False,
+    exceptions: tuple[NDArray[Any], NDArray[Any], NDArray[Any]] | None = None,
 ) -> Matrix:
-    """Wraps packed bytes, [panels, bytes a panel], without copying them. `e8m0` makes fp4 MXFP4."""
+    """Wraps packed bytes, [panels, bytes a panel], without copying them. native/formats.h has the layouts.
+
+    `exceptions` are those of "bf12": its high bytes, and the starts and entries of the other weights.
+    """
 
 def attention(
     keys: NDArray[Any],
@@ -99,7 +102,7 @@ def mixture(
 def block(
     norm: NDArray[Any] | None,
     epsilon: float,
-    up: Matrix,
+    up: Matrix | tuple[Matrix, ...],
     inner: Attention | Activation | None,
     down: Matrix,
     residual: bool,
@@ -107,7 +110,7 @@ def block(
     scale: float = 1.0,
     /,
 ) -> Block:
-    """`inner` comes between the two products. None means SwiGLU."""
+    """`inner` comes between the two products. None means SwiGLU. Attention's `up` may be in parts."""
 
 def recurrent_block(
     norm: NDArray[Any] | None,

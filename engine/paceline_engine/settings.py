@@ -13,6 +13,10 @@ class EngineSettings:
     backend: Literal["auto", "packed", "cuda", "reference"] = "auto"
     enforce_eager: bool = False
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    # "auto" lets the CPU's kernels round a product's input: to bf16 for bf16 weights, to 8 bits for integers.
+    activation_dtype: Literal["auto", "float32"] = "auto"
+    # Whether the CPU's kernels keep bf16 weights in 12 bits, which changes no result. "auto" times both.
+    weight_compression: Literal["auto", "on", "off"] = "auto"
     threads: int | None = None
     # "auto" leaves a target as it is, and makes a draft int8 where the CPU's kernels run.
     # The last five convert nothing: the checkpoint must already be in that format.

@@ -12,6 +12,7 @@ from paceline_engine.settings import EngineSettings
 from paceline_engine.tree import ROOT
 
 BACKENDS = ["fused", "packed", "reference"]
+EXACT = {"activation_dtype": "float32", "kv_cache_dtype": "float32"}  # to compare with transformers in fp32
 
 
 def small_settings(**options):

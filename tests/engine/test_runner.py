@@ -6,6 +6,7 @@ from paceline_engine.batch import Span
 from paceline_engine.tree import ROOT
 from tests.engine.running import (
     BACKENDS,
+    EXACT,
     assert_close,
     branch,
     load,
@@ -96,7 +97,7 @@ def tree_logits(reference, trunk):
 )
 def test_chunked_prefill_on_scattered_pages_gives_the_logits_of_transformers(saved, kind, backend):
     name, reference = saved(kind)
-    runner = load(name, backend, kv_cache_dtype="float32")
+    runner = load(name, backend, **EXACT)
     long, short = random_tokens(100), random_tokens(33, seed=2)
     pages = [9, 2, 30, 0]
 

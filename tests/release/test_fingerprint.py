@@ -43,9 +43,24 @@ def test_the_fingerprint_is_the_releases(
 ):
     if unavailable:
         monkeypatch.setattr(kernels, "unavailable", unavailable)
-    backend = load(tiny(), name, quantization=quantization).backend
+    flags = {
+        "quantization": quantization,
+        "activation_dtype": "auto" if quantization == "auto" else "float32",
+    }
+    backend = load(tiny(), name, **flags).backend
     backend.device, backend.group.parallel = torch.device(device), ParallelConfig(*ranks)
-    settings = small_settings(quantization=quantization)
+    settings = small_settings(**flags)
     checkpoint = Checkpoint(tiny(), settings)
     expected = released_fingerprint(checkpoint, settings, description)
     assert fingerprint(checkpoint, settings, backend) == expected
+
+
+@pytest.mark.parametrize("backend", ["fused", "packed"])
+@pytest.mark.parametrize("weights", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_rounded_activations_change_the_fingerprint_and_compression_does_not(tiny, backend, weights):
+    def of(**flags):
+        settings = small_settings(**weights, **flags)
+        loaded = load(tiny(), backend, **weights, **flags)
+        return fingerprint(Checkpoint(tiny(), settings), settings, loaded.backend)
+
+    assert of() == of(weight_compression="on") != of(activation_dtype="float32")

@@ -3,13 +3,19 @@
 import json
 
 import pytest
+import torch
 
 from tests.release.golden import FILE, MODELS, outputs, outputs_of_release, save_model
 from tests.stack.harness import engine, serve
 
 
 async def outputs_of_today(folder, name):
-    async with serve(save_model(folder, name), engine=engine(quantization=MODELS[name][2])) as stack:
+    """An fp32 model needs no flag."""
+    _, dtype, quantization = MODELS[name]
+    flags = engine(
+        quantization=quantization, activation_dtype="auto" if dtype == torch.float32 else "float32"
+    )
+    async with serve(save_model(folder, name), engine=flags) as stack:
         return await outputs(stack)
 
 

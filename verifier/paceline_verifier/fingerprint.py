@@ -33,7 +33,9 @@ def fingerprint(checkpoint: Checkpoint, settings: EngineSettings, backend: Backe
         # A sample of the noise, so that a change to its generator changes the fingerprint by itself.
         "noise": gumbel(noise_key(1, 2, [3]), 4, 16).round(4).tolist(),
     }
-    # Left out otherwise, so that the hash is that of released verifiers.
+    # Both are left out otherwise, so that the hash is that of released verifiers.
+    if backend.rounds_inputs:
+        parts["activations"] = "narrow"
     if length := frequency_length(checkpoint.config.get_text_config(), settings.max_model_len):
         parts["rope"] = length
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -162,6 +162,10 @@ ENGINE = FlagGroup(
         "Round the weights on load; auto makes only CPU drafts int8.",
         short="-q",
     ),
+    _choice_flag(
+        "activation_dtype", "On a CPU, float32 stops products from rounding inputs to bf16 or 8 bits."
+    ),
+    _choice_flag("weight_compression", "Keep bf16 weights in 12 bits on a CPU; auto does if that is faster."),
     _aliased_flag("kv_cache_dtype", DTYPE_ALIASES, "The KV cache's type."),
     Flag("kv_cache_memory_bytes", size, "SIZE", "The KV cache's budget, such as 2G; else from free memory."),
     Flag("kv_cache_share", share, "SHARE", "This service's part of the host's default KV budget."),

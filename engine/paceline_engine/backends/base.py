@@ -31,6 +31,7 @@ class Backend(ABC):
     tile_rows = 1  # how many rows its products compute together
     row_buckets: Sequence[int] = ()  # if it pads a step to the next of some sizes
     modules: Any = None  # its TransformersForward, if it has one; set by `build`
+    rounds_inputs = False  # whether --activation-dtype float32 would change its results; set by `build`
     # Set by the loader.
     draft = False  # whether the model is one
     # The layers whose inputs a draft head reads, ascending. See `Head.taps`.

@@ -141,7 +141,8 @@ def _load_on(
         # A model whose mixers were replaced has no passes of its own to compare with.
         modules, family = backend.modules, family_of(model)
         checkable = parallel.ranks == 1 and not family.mixers
-        if modules and checkable and (modules.activations == torch.float32 or not family.model_types):
+        exact = modules and modules.activations == torch.float32 and not backend.rounds_inputs
+        if modules and checkable and (exact or not family.model_types):
             modules.self_check()
         del model
         gc.collect()  # unmaps the checkpoint before free memory is measured
@@ -221,7 +222,7 @@ def _choose_backend(settings: EngineSettings, device: torch.device, group: Group
         return ReferenceBackend(device, group, threads)
     if settings.backend == "reference" or device.type != "cpu" or kernels.unavailable:
         return ReferenceBackend(device, group, threads)
-    return CpuBackend(device, group, threads, fuse=settings.backend != "packed")
+    return CpuBackend(device, group, threads, settings)
 
 
 def _lacking_for_cuda(device: torch.device) -> str:
@@ -236,7 +237,8 @@ def _lacking_for_cuda(device: torch.device) -> str:
 
 def _check_agreement(checkpoint: Checkpoint, settings: EngineSettings, backend: Backend) -> None:
     """Ranks on other hosts may have been started with another model or other flags."""
-    group, precision = backend.group, (settings.dtype, settings.quantization, settings.kv_cache_dtype)
+    group = backend.group
+    precision = settings.dtype, settings.activation_dtype, settings.quantization, settings.kv_cache_dtype
     # On GPUs, the ranks capture and check the same steps together.
     steps = (settings.enforce_eager, settings.max_num_batched_tokens) if backend.name == "cuda" else ()
     flags = *precision, *steps, group.parallel.tp_size, backend.device.type, backend.name
@@ -247,7 +249,7 @@ def _check_agreement(checkpoint: Checkpoint, settings: EngineSettings, backend: 
     mine = int.from_bytes(digest[:7])
     if group.all_reduce_min(mine, -mine) != [mine, -mine]:
         raise ModelError(
-            "the ranks differ in their model, --device, --dtype, --quantization, "
+            "the ranks differ in their model, --device, --dtype, --activation-dtype, --quantization, "
             "--kv-cache-dtype, --hf-overrides, -tp, --backend or kernels, with scaled RoPE in "
             "--max-model-len, or on GPUs in --enforce-eager or --max-num-batched-tokens"
         )

@@ -10,7 +10,9 @@
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
-enum { LANES = 8, ACCUMULATORS = 12 };
+#define VARIANT avx2
+
+enum { LANES = 8, ACCUMULATORS = 12, QUADS = INT16_QUADS, SIGNED_QUADS = false, BF16_PAIRS = false };
 typedef __m256 vec;
 
 INLINE vec splat(float x) { return _mm256_set1_ps(x); }
@@ -30,11 +32,8 @@ INLINE vec look_up(const uint8_t table[16], vec bytes) {
     return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)bytes);
 }
 INLINE vec as_pairs(vec shorts) { return shorts; }
-INLINE vec load_pairs(const void *p) { return (vec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
-INLINE vec in_register(vec x) {
-    __asm__("" : "+x"(x));
-    return x;
-}
+INLINE vec zip_first_bytes(vec a, vec b) { return (vec)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b); }
+INLINE vec zip_last_bytes(vec a, vec b) { return (vec)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b); }
 /* A tile fills all 16 registers. Given intrinsics, GCC reorders its work and copies its sums, and it spills. */
 INLINE vec multiply_add_in_place(vec a, vec b, vec c) {
 #if defined(__clang__) /* which would take "xm" to mean memory */
@@ -44,16 +43,30 @@ INLINE vec multiply_add_in_place(vec a, vec b, vec c) {
     return c;
 #endif
 }
+INLINE vec in_register(vec x) {
+    __asm__("" : "+x"(x));
+    return x;
+}
+INLINE vec even_bytes(vec x) {
+    static const __m256i mask = {0x00ff00ff00ff00ff, 0x00ff00ff00ff00ff, 0x00ff00ff00ff00ff, 0x00ff00ff00ff00ff};
+    __asm__ volatile("vpand %1, %0, %0" : "+x"(x) : "m"(mask));
+    return x;
+}
 INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
     vec products;
     __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(c), "=&x"(products) : "x"(a), "x"(b));
     return c;
 }
+INLINE vec multiply_add_quads(vec a, vec b, vec c) {
+    vec products;
+    __asm__ volatile("vpmaddubsw %2, %3, %1; vpaddw %1, %0, %0" : "+x"(c), "=&x"(products) : "x"(a), "x"(b));
+    return c;
+}
+INLINE vec finish_quads(vec sums) { return (vec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+INLINE vec multiply_add_bf16(vec a, vec b, vec c) { __builtin_trap(); }
 INLINE bool any_above(vec a, vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)); }
 
 #include "kernels.h"
-
-const kernels avx2_kernels = {"avx2", linear, attend, recur, run_blocks, add_normalised, top_tokens};
 
 #if defined(__clang__)
 #pragma clang attribute pop

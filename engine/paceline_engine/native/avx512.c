@@ -10,7 +10,12 @@
 #pragma GCC target("avx512f,avx512bw,avx512vnni,avx2,fma,f16c")
 #endif
 
-enum { LANES = 16, ACCUMULATORS = 24 };
+#ifndef VARIANT
+#define VARIANT avx512
+#define BF16_PAIRS false
+#endif
+
+enum { LANES = 16, ACCUMULATORS = 24, QUADS = INT32_QUADS, SIGNED_QUADS = false };
 typedef __m512 vec;
 
 INLINE vec splat(float x) { return _mm512_set1_ps(x); }
@@ -30,19 +35,34 @@ INLINE vec look_up(const uint8_t table[16], vec bytes) {
     return (vec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)bytes);
 }
 INLINE vec as_pairs(vec shorts) { return shorts; }
-INLINE vec load_pairs(const void *p) { return (vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
-INLINE vec in_register(vec x) { return x; }
-INLINE vec multiply_add_in_place(vec a, vec b, vec c) { return multiply_add(a, b, c); }
+INLINE vec zip_first_bytes(vec a, vec b) { return (vec)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b); }
+INLINE vec zip_last_bytes(vec a, vec b) { return (vec)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b); }
+/* Given intrinsics, GCC copies a tile's sums out and back, and the tile spills. */
+INLINE vec multiply_add_in_place(vec a, vec b, vec c) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+INLINE vec in_register(vec x) {
+    __asm__("" : "+v"(x));
+    return x;
+}
+INLINE vec even_bytes(vec x) { return (vec)_mm512_and_si512((__m512i)x, _mm512_set1_epi16(0xff)); }
 INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
-    /* Given the intrinsic, GCC copies each accumulator out and back, and the tile spills. */
     __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+INLINE vec multiply_add_quads(vec a, vec b, vec c) {
+    __asm__ volatile("vpdpbusd %1, %2, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+INLINE vec finish_quads(vec sums) { return sums; }
+INLINE vec multiply_add_bf16(vec a, vec b, vec c) {
+    __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
     return c;
 }
 INLINE bool any_above(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 
 #include "kernels.h"
-
-const kernels avx512_kernels = {"avx512", linear, attend, recur, run_blocks, add_normalised, top_tokens};
 
 #if defined(__clang__)
 #pragma clang attribute pop

@@ -45,18 +45,17 @@ static void size_buffers(const block *b, const layout *l, size_t sizes[BUFFERS])
         return;
     }
     case ATTENTION:
-        grow(&sizes[PROJECTED], l->rows * b->up.outputs);
         grow(&sizes[MIXED], l->rows * b->down.inputs);
         grow(&sizes[SCORES], thread_count() * attention_floats(b->attention, l));
         for (size_t i = 0; i < ROTARY_TABLES; i++) grow(&sizes[COS_SIN + i], l->rows * 2 * b->attention->rotary_pairs);
         break;
     case RECURRENT:
-        for (size_t i = 0; i < 2; i++) grow(&sizes[STAGED_INPUT], input_floats(&b->gates[i], l->rows));
-        grow(&sizes[PROJECTED], l->rows * recurrent_row(b->recurrence));
         grow(&sizes[MIXED], l->rows * b->down.inputs);
         break;
     case MLP: break;
     }
+    if (b->kind != MLP) grow(&sizes[PROJECTED], l->rows * projected_row(b));
+    for (size_t i = 0; i < 2; i++) grow(&sizes[STAGED_INPUT], input_floats(&b->more[i], l->rows));
     grow(&sizes[STAGED_INPUT], input_floats(&b->up, l->rows));
     grow(&sizes[STAGED_INNER], input_floats(&b->down, l->rows));
 }
@@ -99,11 +98,22 @@ static void add_normalised(float *hidden, const float *term, size_t rows, size_t
     parallel_for(add_rows, &(addition){hidden, term, rows, width, norm, scale}, ceil_div(rows, STAGED_ROWS));
 }
 
+/* The input of a kernel that mixes tokens. */
+static void project(step *s, const block *b, const float *hidden) {
+    product part = {.rows = s->batch->rows, .epilogue = REPLACE, .out = s->buffers[PROJECTED]};
+    for (size_t i = 0; i < 3; i++, part.out += part.weight->outputs) {
+        part.weight = i ? &b->more[i - 1] : &b->up;
+        if (!part.weight->outputs) continue;
+        part.gap = projected_row(b) - part.weight->outputs;
+        stage(hidden, part.rows, b->width, b->norm, s->buffers[STAGED_INPUT]);
+        multiply(part, s->buffers[STAGED_INPUT]);
+    }
+}
+
 /* f(norm(hidden)) goes to `out`. Only a block that writes directly may have ADD, or `hidden` as its `out`. */
 static void compute_block(step *s, const block *b, const float *hidden, epilogue epilogue, float *out) {
     float **buffers = s->buffers;
     size_t rows = s->batch->rows;
-    product up = {&b->up, .rows = rows, .epilogue = REPLACE, .out = buffers[PROJECTED]};
     switch (b->kind) {
     case BRANCHES:
         memset(out, 0, rows * b->width * sizeof(float));
@@ -117,27 +127,21 @@ static void compute_block(step *s, const block *b, const float *hidden, epilogue
                              buffers[ROUTER_LOGITS], (choice *)buffers[CHOICES], (expert_work *)buffers[EXPERT_WORK], out});
         return;
     case RECURRENT:
-        for (size_t i = 0; i < 3; i++, up.out += up.weight->outputs) {
-            up.weight = i ? &b->gates[i - 1] : &b->up;
-            up.gap = recurrent_row(b->recurrence) - up.weight->outputs;
-            stage(hidden, rows, b->width, b->norm, buffers[STAGED_INPUT]);
-            multiply(up, buffers[STAGED_INPUT]);
-        }
+        project(s, b, hidden);
         s->out_of_memory |= !recur(b->recurrence, s->batch, buffers[PROJECTED], buffers[MIXED]);
         stage(buffers[MIXED], rows, b->down.inputs, (norm){0}, buffers[STAGED_INNER]);
         break;
     case ATTENTION:
-        stage(hidden, rows, b->width, b->norm, buffers[STAGED_INPUT]);
-        multiply(up, buffers[STAGED_INPUT]);
+        project(s, b, hidden);
         attend_layer(&(attending){b->attention, &s->layout, cos_sin_of(s, b->attention), buffers[PROJECTED],
                                   buffers[MIXED], buffers[SCORES]});
         stage(buffers[MIXED], rows, b->down.inputs, (norm){0}, buffers[STAGED_INNER]);
         break;
     case MLP:
-        up.epilogue = ACTIVATE, up.activation = b->activation, up.out = buffers[STAGED_INNER];
-        up.layer_inputs = s->batch->layer_inputs;
         stage(hidden, rows, b->width, b->norm, buffers[STAGED_INPUT]);
-        multiply(up, buffers[STAGED_INPUT]);
+        multiply((product){&b->up, .rows = rows, .epilogue = ACTIVATE, .out = buffers[STAGED_INNER],
+                           .activation = b->activation, .layer_inputs = s->batch->layer_inputs},
+                 buffers[STAGED_INPUT]);
         break;
     }
     multiply((product){&b->down, .rows = rows, .epilogue = epilogue, .out = out}, buffers[STAGED_INNER]);

@@ -215,7 +215,7 @@ static PyMethodDef functions[] = {
     {"variants", py_variants, METH_NOARGS, NULL},
     {"use_variant", py_use_variant, METH_VARARGS, NULL},
     {"set_threads", py_set_threads, METH_VARARGS, NULL},
-    {"matrix", py_matrix, METH_VARARGS, NULL},
+    {"matrix", (PyCFunction)(void (*)(void))py_matrix, METH_VARARGS | METH_KEYWORDS, NULL},
     {"attention", (PyCFunction)(void (*)(void))py_attention, METH_VARARGS | METH_KEYWORDS, NULL},
     {"activation", (PyCFunction)(void (*)(void))py_activation, METH_VARARGS | METH_KEYWORDS, NULL},
     {"mixture", (PyCFunction)(void (*)(void))py_mixture, METH_VARARGS | METH_KEYWORDS, NULL},

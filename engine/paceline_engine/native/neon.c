@@ -4,7 +4,12 @@
 
 #include <arm_neon.h>
 
-enum { LANES = 4, ACCUMULATORS = 24 };
+#ifndef VARIANT
+#define VARIANT neon
+#define QUADS NO_QUADS
+#endif
+
+enum { LANES = 4, ACCUMULATORS = 24, SIGNED_QUADS = true, BF16_PAIRS = false };
 typedef float32x4_t vec;
 
 INLINE vec splat(float x) { return vdupq_n_f32(x); }
@@ -32,20 +37,28 @@ INLINE vec as_pairs(vec shorts) {
     uint8x16_t places = vcombine_u8(vcreate_u8(0x0d0c090805040100), vcreate_u8(0x0f0e0b0a07060302));
     return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(shorts), places));
 }
-INLINE vec load_pairs(const void *p) {
-    return vreinterpretq_f32_s16(vmovl_s8(vtbl1_s8(vld1_s8(p), vcreate_s8(0x0705030106040200))));
-}
-INLINE vec in_register(vec x) { return x; }
+INLINE vec zip_first_bytes(vec a, vec b) { return (vec)vzip1q_u8((uint8x16_t)a, (uint8x16_t)b); }
+INLINE vec zip_last_bytes(vec a, vec b) { return (vec)vzip2q_u8((uint8x16_t)a, (uint8x16_t)b); }
 INLINE vec multiply_add_in_place(vec a, vec b, vec c) { return multiply_add(a, b, c); }
+INLINE vec in_register(vec x) {
+    __asm__("" : "+w"(x));
+    return x;
+}
+INLINE vec even_bytes(vec x) { return (vec)vandq_u16((uint16x8_t)x, vdupq_n_u16(0xff)); }
 INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
     int16x8_t x = vreinterpretq_s16_f32(a), w = vreinterpretq_s16_f32(b);
     int32x4_t sum = vmlal_laneq_s16(vreinterpretq_s32_f32(c), vget_low_s16(w), x, 0);
     return vreinterpretq_f32_s32(vmlal_high_laneq_s16(sum, w, x, 1));
 }
+/* In assembly, so that the compiler uses no other instruction that older cores lack. */
+INLINE vec multiply_add_quads(vec a, vec b, vec c) {
+    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %2.16b, %1.4b[0]" : "+w"(c) : "w"(a), "w"(b));
+    return c;
+}
+INLINE vec finish_quads(vec sums) { return sums; }
+INLINE vec multiply_add_bf16(vec a, vec b, vec c) { __builtin_trap(); }
 INLINE bool any_above(vec a, vec b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
 
 #include "kernels.h"
-
-const kernels neon_kernels = {"neon", linear, attend, recur, run_blocks, add_normalised, top_tokens};
 
 #endif

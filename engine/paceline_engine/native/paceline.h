@@ -11,9 +11,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "formats.h"
+
 enum {
-    PANEL = 64,    /* output columns that are stored together */
-    CHUNK = 128,   /* inputs that are staged together, and the most that share a scale */
     PAGE = 32,     /* tokens in a KV page */
     TILE_ROWS = 6, /* the most rows that share one pass over a weight */
     MAX_THREADS = 256,
@@ -22,43 +22,6 @@ enum {
     NO_STATE = -1,
     MAX_EXPERTS = 2048,
 };
-
-typedef enum { FP32, FP16, BF16, FP8, INT8, INT4, FP4, MXFP4 } format;
-
-static inline size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
-static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-static inline bool is_scaled(format f) { return f >= FP8; }
-/* These meet activations that are rounded to 16 bits, in integer arithmetic. */
-static inline bool is_integer(format f) { return f >= INT8; }
-static inline size_t value_bits(format f) { return f == FP32 ? 32 : f < FP8 ? 16 : f < INT4 ? 8 : 4; }
-static inline size_t value_bytes(format f) { return value_bits(f) / 8; }
-static inline size_t line_inputs(format f) { return f >= INT4 ? 8 : f == INT8 ? 2 : 1; }
-static inline size_t line_bytes(format f) { return PANEL * line_inputs(f) * value_bits(f) / 8; }
-static inline size_t scale_bytes(format f) { return f == MXFP4 ? PANEL : is_scaled(f) ? PANEL * sizeof(float) : 0; }
-
-/* A weight, stored [panel][line][PANEL][inputs of a line] so that a product reads it as one stream.
- * BF16 pairs column c with column c + 32 in a 32-bit word: a shift and a mask widen both.
- * FP8 is E4M3, read as 1/256 of its value. A 4-bit word holds inputs 0, 2, 4, 6, 1, 3, 5, 7, lowest first.
- * FP4 is E2M1, coded by rank: 0 is -6, 7 is 0 and 14 is 6. It is read as twice its value plus 12.
- * The scaled formats have PANEL float scales before each group of inputs. With `zeros`, a scale's lowest byte
- * is an int8 to subtract from the group's values.
- * MXFP4 has FP4's codes, and PANEL E8M0 bytes in place of the floats: a weight is its E2M1 value times
- * 2^(byte - 127). It has `zeros`, but they are all 12 and are not stored. */
-typedef struct {
-    format format;
-    size_t outputs, inputs;
-    const uint8_t *data;
-    const float *bias; /* padded to whole panels, or NULL */
-    size_t group;      /* divides CHUNK, and is a multiple of 8; CHUNK without scales */
-    bool zeros;
-    size_t stored_inputs; /* `inputs`, unless there is an order */
-    const int32_t *order; /* for each stored input, the input that it meets, or -1 for a 0; or NULL */
-} matrix;
-
-static inline size_t panel_bytes(const matrix *m, size_t inputs) {
-    return ceil_div(inputs, line_inputs(m->format)) * line_bytes(m->format) +
-           ceil_div(inputs, m->group) * scale_bytes(m->format);
-}
 
 /* RMS normalisation; a NULL weight means none. */
 typedef struct {
@@ -183,8 +146,8 @@ typedef struct {
 
 typedef enum {
     MLP,       /* f = down(activation(up(x))) */
-    ATTENTION, /* f = down(attention(up(x))) */
-    RECURRENT, /* f = down(recurrence(up(x), gates[0](x), gates[1](x))) */
+    ATTENTION, /* f = down(attention(up(x), more[0](x), more[1](x))) */
+    RECURRENT, /* f = down(recurrence(up(x), more[0](x), more[1](x))) */
     MOE,       /* f = mixture(x) */
     BRANCHES,  /* f = the sum of post_norm(f(norm(hidden))) of two blocks of other kinds; it has no norm itself */
 } block_kind;
@@ -199,7 +162,9 @@ typedef struct block {
     float scale;
     bool residual;
     matrix up, down;
-    matrix gates[2]; /* of the state and of the output; apart from `up`, since they are often left unquantised */
+    /* Their outputs follow up's. They are apart since their formats may differ: a recurrent block's gates of the
+     * state and of the output, or attention's keys and values. One without outputs is absent. */
+    matrix more[2];
     union {
         activation activation;
         const attention *attention;
@@ -208,6 +173,8 @@ typedef struct block {
         const struct block *branches[2];
     };
 } block;
+
+static inline size_t projected_row(const block *b) { return b->up.outputs + b->more[0].outputs + b->more[1].outputs; }
 
 typedef struct {
     float temperature; /* 0 for greedy */
@@ -237,7 +204,7 @@ typedef struct {
 } kernels;
 
 /* Lists the variants that this processor can run, fastest first, and returns their number. */
-enum { MAX_VARIANTS = 2 };
+enum { MAX_VARIANTS = 3 };
 size_t usable_kernels(const kernels *found[MAX_VARIANTS]);
 
 typedef void (*task)(const void *job, size_t index, size_t thread);

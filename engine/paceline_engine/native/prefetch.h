@@ -27,19 +27,20 @@ INLINE bool is_intel(void) {
 #endif
 }
 
-/* For `tiles` tiles that go over a chunk of `bytes`. The first of several passes needs all of a chunk at once,
- * so then the lead is at least a chunk.
+/* For a chunk of `bytes`, which `tiles` tiles go over while they make so many `prefetches`. The result's `at` is the
+ * lead. The first of several passes needs all of a chunk at once, so then the lead is at least a chunk.
  * Zen 4 does best if a single pass that waits on memory leaves most to the hardware. Ice Lake reads four pages
  * side by side a fifth faster than one after the other, and so does Zen 3 in short passes over 16-bit weights. */
-INLINE lookahead plan_prefetch(const uint8_t *chunk, size_t bytes, size_t rows, size_t tiles, bool one_pass) {
+INLINE lookahead plan_prefetch(size_t bytes, size_t prefetches, size_t rows, size_t tiles, bool one_pass, bool unpacks) {
     bool wide = bytes >= CHUNK * PANEL * 2;
     bool interleaved = is_intel() ? tiles <= 2 : LANES == 8 && wide && !one_pass && rows <= 3;
     size_t lead = bytes;
+    if (unpacks && bytes < 8192 + 4096 + 1) one_pass = false;
     if (interleaved)
         lead = one_pass ? 12288 : bytes + 8192;
     else if (one_pass && LANES == 16)
         lead = rows <= 3 ? 256 : 3072;
     else if (one_pass)
         lead = wide ? 1024 : 3072;
-    return (lookahead){((uintptr_t)chunk + lead) / 128 * 128, ceil_div(64, tiles), interleaved};
+    return (lookahead){lead, ceil_div(bytes, prefetches), interleaved};
 }

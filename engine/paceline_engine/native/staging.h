@@ -1,6 +1,6 @@
 /* Lays activations out for a product. */
 
-enum { STAGED_ROWS = 8, SCALE_AT = CHUNK / 2, SUMS_AT = SCALE_AT + 1 };
+enum { STAGED_ROWS = 8 };
 
 /* Activations are staged as [chunk][row][CHUNK], which keeps a tile's rows close and at a constant stride. */
 INLINE size_t staged_at(size_t rows, size_t row, size_t input) {
@@ -41,35 +41,6 @@ static void stage(const float *x, size_t rows, size_t width, norm norm, float *s
     parallel_for(stage_rows, &(staging){x, rows, width, norm, staged, NULL}, ceil_div(rows, STAGED_ROWS));
 }
 
-typedef int16_t shorts __attribute__((vector_size(sizeof(vec) / 2)));
-
-/* For integer weights: turns each staged chunk into CHUNK int16 values, their float scale, and if the weight
- * has zeros, each group's int32 sum. With 8 bits of weight and 7 of CHUNK,
- * 15 bits of input cannot overflow an int32 sum. */
-static void round_row(const matrix *weight, float *staged, size_t rows, size_t row) {
-    for (size_t first = 0; first < weight->stored_inputs; first += CHUNK) {
-        float *x = staged + staged_at(rows, row, first);
-        for (size_t i = weight->stored_inputs - first; i < CHUNK; i++) x[i] = 0;
-        vec peak = splat(1e-30f);
-        for (size_t i = 0; i < CHUNK; i += LANES) /* a NaN becomes an infinite scale */
-            peak = greater(lesser((vec)((uvec)load(x + i) & 0x7fffffffu), splat(INFINITY)), peak);
-        float scale = greatest_lane(peak) / INT16_MAX;
-        int16_t values[CHUNK];
-        for (size_t i = 0; i < CHUNK; i += LANES) {
-            vec shifted = multiply_add(load(x + i), splat(1 / scale), splat(ROUNDER));
-            shorts rounded = __builtin_convertvector((ivec)shifted, shorts);
-            memcpy(values + i, &rounded, sizeof rounded);
-        }
-        memcpy(x, values, sizeof values);
-        x[SCALE_AT] = scale;
-        for (size_t group = weight->group, g = 0; weight->zeros && g < CHUNK / group; g++) {
-            int32_t sum = 0;
-            for (size_t i = 0; i < group; i++) sum += values[g * group + i];
-            memcpy(x + SUMS_AT + g, &sum, sizeof sum);
-        }
-    }
-}
-
 /* The room that a product's staged input needs. A reordered copy lies behind the original. */
 static size_t input_floats(const matrix *weight, size_t rows) {
     return staged_floats(rows, weight->inputs) + (weight->order ? staged_floats(rows, weight->stored_inputs) : 0);
@@ -80,14 +51,25 @@ INLINE float *prepared(const matrix *weight, float *staged, size_t rows) {
     return staged + (weight->order ? staged_floats(rows, weight->inputs) : 0);
 }
 
-/* Puts a staged row in the weight's order, and rounds it if the weight is of integers. */
+INLINE bool needs_preparing(const matrix *w) {
+    return w->order || is_integer(w->format) || (is_bf16(w->format) && (w->narrow_inputs || w->stored_inputs % 2));
+}
+
+/* Puts a staged row in the weight's order, pads it with zeros, and rounds it. */
 static void prepare_row(const matrix *weight, float *staged, size_t rows, size_t row) {
     float *to = prepared(weight, staged, rows);
     for (size_t i = 0; weight->order && i < weight->stored_inputs; i++) {
         int32_t from = weight->order[i];
         to[staged_at(rows, row, i)] = from < 0 ? 0 : staged[staged_at(rows, row, (size_t)from)];
     }
-    if (is_integer(weight->format)) round_row(weight, to, rows, row);
+    for (size_t first = 0; first < weight->stored_inputs; first += CHUNK) {
+        float *x = to + staged_at(rows, row, first);
+        for (size_t i = weight->stored_inputs - first; i < CHUNK; i++) x[i] = 0;
+        if (is_integer(weight->format))
+            round_to_integers(weight, x);
+        else if (is_bf16(weight->format) && weight->narrow_inputs)
+            round_to_bf16(x);
+    }
 }
 
 static void prepare_rows(const void *job, size_t index, size_t thread) {

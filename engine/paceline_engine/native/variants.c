@@ -4,25 +4,46 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-extern const kernels avx2_kernels, avx512_kernels;
+extern const kernels avx2_kernels, avx512_kernels, avx512_bf16_kernels;
 
 size_t usable_kernels(const kernels *found[MAX_VARIANTS]) {
     unsigned a, b, c, d;
     size_t count = 0;
     bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     if (!f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) found[count++] = &avx512_kernels;
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
+        bool bf16 = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 5);
+        /* Intel's cores take at least as long over a pair of bf16 as over two FMAs. */
+        if (bf16 && !__builtin_cpu_is("intel")) found[count++] = &avx512_bf16_kernels;
+        found[count++] = &avx512_kernels;
+        if (bf16 && __builtin_cpu_is("intel")) found[count++] = &avx512_bf16_kernels;
+    }
     found[count++] = &avx2_kernels;
     return count;
 }
 
 #elif defined(__aarch64__)
+#if defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
-extern const kernels neon_kernels;
+extern const kernels neon_kernels, neon_dot_kernels;
+
+static bool has_dot_product(void) {
+#if defined(__linux__)
+    return getauxval(AT_HWCAP) & 1 << 20; /* HWCAP_ASIMDDP */
+#elif defined(__ARM_FEATURE_DOTPROD) /* as on all of Apple's cores */
+    return true;
+#else
+    return false;
+#endif
+}
 
 size_t usable_kernels(const kernels *found[MAX_VARIANTS]) {
-    found[0] = &neon_kernels;
-    return 1;
+    size_t count = 0;
+    if (has_dot_product()) found[count++] = &neon_dot_kernels;
+    found[count++] = &neon_kernels;
+    return count;
 }
 
 #else

@@ -2,6 +2,7 @@
 
 typedef int32_t ivec __attribute__((vector_size(sizeof(vec))));
 typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
+typedef uint16_t ushorts __attribute__((vector_size(sizeof(vec))));
 
 /* Sums go through STRIPE partial sums, whatever LANES is: element i belongs to partial i % STRIPE. */
 enum { STRIPE = 16, STRIPE_VECS = STRIPE / LANES };

@@ -8,6 +8,7 @@ from paceline_engine.cache.pages import pages_for
 from paceline_engine.tree import ROOT
 from tests.engine.checkpoints import dequantised_model, quantised_checkpoint
 from tests.engine.running import (
+    EXACT,
     assert_close,
     assert_same_bits,
     branch,
@@ -126,7 +127,7 @@ def test_logits_are_within_rounding_of_the_reference_backend(tmp_path, kind, kv,
 
 @pytest.mark.parametrize("fixture", ["mixtral-awq", "mixtral-gptq", "qwen3-moe-compressed-fp8"])
 def test_quantised_experts_are_fused(tmp_path, fixture):
-    runner = load(quantised_checkpoint(fixture, tmp_path), "fused", kv_cache_dtype="float32")
+    runner = load(quantised_checkpoint(fixture, tmp_path), "fused", **EXACT)
     expected = expected_of_steps(dequantised_model(fixture), runner.vocabulary_size)
     assert_close(run_steps(runner), expected, 1e-3)  # the integer kernels round activations to 16 bits
 

@@ -66,7 +66,7 @@ def valid_arguments(native):
         "moe_block": moe | ending,
         "branch_block": {"first": expert, "second": expert, "epsilon": 1.0} | ending,
         "add_normalised": addition,
-        "matrix": {"data": data, "format": 0, "outputs": 3, "inputs": 2, "bias": floats(64)},
+        "matrix": {"data": data, "format": "float32", "outputs": 3, "inputs": 2, "bias": floats(64)},
         "attention": paged,
         "block": block,
         "linear": linear | {"epsilon": 1.0, "softcap": 1.0},
@@ -99,9 +99,10 @@ BAD_BATCHES = [
     (np.array([2, 0, 0, 0]), "element type"),
 ]
 BAD_VALUES = [
-    ("matrix", "format", 7, "unknown weight format"),
-    ("matrix", "format", -1, "unknown weight format"),
-    ("matrix", "format", 3, "dimension 1 of data"),
+    ("matrix", "format", "Q2_K", "unknown weight format"),
+    ("matrix", "format", "", "unknown weight format"),
+    ("matrix", "format", "fp8", "dimension 1 of data"),
+    ("matrix", "format", "Q4_K", "group size is wrong"),
     ("matrix", "outputs", 0, "cannot be empty"),
     ("matrix", "inputs", -1, "cannot be empty"),
     ("matrix", "outputs", 65, "dimension 0 of data"),

@@ -168,14 +168,11 @@ def test_e8m0_scales_give_the_bits_that_float_scales_give(native, variant, expon
             assert_same_bits(product(native, with_bytes, x[:rows], outputs), expected[:rows])
 
 
-@pytest.mark.parametrize(
-    ("form", "scale_bytes", "e8m0", "message"),
-    [(5, 1, True, "only fp4"), (6, 4, True, "dimension 1 of data"), (6, 1, False, "dimension 1 of data")],
-)
-def test_e8m0_scales_must_match_the_format_and_the_data(native, form, scale_bytes, e8m0, message):
+@pytest.mark.parametrize(("form", "scale_bytes"), [("int4", 1), ("mxfp4", 4), ("fp4", 1)])
+def test_e8m0_scales_must_match_the_format_and_the_data(native, form, scale_bytes):
     data = np.zeros((1, 64 * (16 + scale_bytes)), dtype=np.uint8)
-    with pytest.raises(ValueError, match=message):
-        native.matrix(data, form, 64, 32, None, 32, True, None, e8m0)
+    with pytest.raises(ValueError, match="dimension 1 of data"):
+        native.matrix(data, form, 64, 32, None, 32, form == "int4")
 
 
 def test_mxfp4_keeps_its_size_when_gate_and_up_are_padded(native, variant):

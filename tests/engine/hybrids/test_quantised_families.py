@@ -70,8 +70,9 @@ def test_gpt_oss_in_mxfp4(tmp_path, backend, tp_size):
     name, plain = (save_tiny(tmp_path / each, **RECENT["gpt-oss"]) for each in ("mxfp4", "plain"))
     rewrite(name, lambda own: in_mxfp4(own, dequantised=False), {"quant_method": "mxfp4"})
     rewrite(plain, lambda own: in_mxfp4(own, dequantised=True))
+    wide = {"activation_dtype": "float32"}  # the kernels still round activations, to 16 bits
     if tp_size == 1:
-        assert_walks_as_transformers_does(load(name, backend), reference_model(plain), tolerance=1e-3)
+        assert_walks_as_transformers_does(load(name, backend, **wide), reference_model(plain), tolerance=1e-3)
         return
-    with parallel(name, tp_size, 1, backend) as (runner, _):  # the kernels round activations to 16 bits
+    with parallel(name, tp_size, 1, backend, **wide) as (runner, _):
         assert_walks_as_transformers_does(runner, reference_model(plain), tolerance=1e-3)

@@ -8,7 +8,7 @@ from paceline_engine.loading.weights import read_model
 from paceline_engine.parallel.group import Group
 from tests.engine.checkpoints import quantised_checkpoint
 from tests.engine.loading.editing import TOKENS, edit_tensors, logits_of, refusal
-from tests.engine.running import assert_close, assert_same_bits, load, reference_logits, small_settings
+from tests.engine.running import EXACT, assert_close, assert_same_bits, load, reference_logits, small_settings
 from tests.families import FAMILIES
 from tests.tiny import reference_model, save_tiny
 
@@ -48,7 +48,7 @@ def read(name):
 )
 def test_small_tensors_of_another_type_neither_widen_the_matrices_nor_are_rounded(tmp_path, options, dtype):
     name = with_small_tensors_in(dtype, tmp_path, **options)
-    runner = load(name, kv_cache_dtype="float32")
+    runner = load(name, **EXACT)
     assert runner.backend.weight_format == "bfloat16"
     assert_close(logits_of(runner), reference_logits(reference_model(name), TOKENS))
 

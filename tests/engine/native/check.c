@@ -60,64 +60,7 @@ static double *widened(const float *x, size_t count) {
     return wide;
 }
 
-typedef struct {
-    matrix packed;
-    double *values; /* [outputs][stored inputs] */
-} weight;
-
-/* Writes a random value for input `i` of a group, and returns it. `scale` is a power of two, so that every format
- * holds the value exactly. */
-static float random_value(const matrix *m, uint8_t *group, size_t i, size_t column, float scale, int8_t zero) {
-    const format f = m->format;
-    const float fp4[] = {-6, -4, -3, -2, -1.5f, -1, -0.5f, 0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
-    uint8_t *line = group + scale_bytes(f) + i / line_inputs(f) * line_bytes(f);
-    int8_t level = (int8_t)((int)below(255) - 127);
-    float value = level * scale;
-    uint32_t bits, code = below(f >= FP4 ? 15 : f == INT4 ? 16 : 127);
-    memcpy(&bits, &value, 4);
-    uint16_t brain = (uint16_t)(bits >> 16);
-    uint16_t half = level ? (uint16_t)((brain & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10))) : 0;
-    if (f == FP32) memcpy(line + column * 4, &value, 4);
-    if (f == FP16) memcpy(line + column * 2, &half, 2);
-    if (f == BF16) memcpy(line + column % 32 * 4 + column / 32 * 2, &brain, 2);
-    if (f == INT8) memcpy(line + column * 2 + i % 2, &level, 1), value = (float)(level - zero) * scale;
-    if (f == FP8) {
-        line[column] = (uint8_t)(code | (level < 0) << 7);
-        value = ldexpf((float)(code % 8 + (code < 8 ? 0 : 8)), (code < 8 ? 1 : (int)code / 8) - 10) * (level < 0 ? -scale : scale);
-    }
-    if (f >= INT4) {
-        line[column * 4 + i % 2 * 2 + i % 8 / 4] |= (uint8_t)(code << i / 2 % 2 * 4);
-        value = (f >= FP4 ? 2 * fp4[code] : (float)((int)code - zero)) * scale;
-    }
-    scale *= f == FP8 ? 256 : 1;
-    memcpy(&bits, &scale, 4);
-    bits |= (uint8_t)zero;
-    if (f == MXFP4) group[column] = (uint8_t)(ilogbf(2 * scale) + 127);
-    else if (is_scaled(f)) memcpy(group + column * 4, &bits, 4);
-    return value;
-}
-
-/* The shape picks the group size, and whether there are zeros and an order. */
-static weight random_weight(format f, size_t outputs, size_t inputs) {
-    size_t panels = ceil_div(outputs, PANEL), group = is_scaled(f) ? CHUNK >> (outputs + inputs) % 5 : CHUNK;
-    bool ordered = is_scaled(f) && outputs % 3 == 1;
-    weight w = {{f, outputs, inputs, NULL, random_floats(panels * PANEL, 0.5f), group,
-                 f >= INT4 || (f == INT8 && outputs % 2), inputs + (ordered ? 37 : 0), NULL}, NULL};
-    const matrix *m = &w.packed;
-    size_t stored = m->stored_inputs;
-    uint8_t *data = take(panels, panel_bytes(m, stored));
-    int32_t *order = ordered ? take(stored, sizeof *order) : NULL;
-    for (size_t i = 0; order && i < stored; i++) order[i] = (int32_t)below((uint32_t)inputs + 1) - 1;
-    w.packed.data = data, w.packed.order = order, w.values = take(outputs * stored, sizeof(double));
-    for (size_t o = 0; o < outputs; o++)
-        for (size_t i = 0; i < stored; i++) {
-            uint8_t *start = data + o / PANEL * panel_bytes(m, stored) + i / group * panel_bytes(m, group);
-            float scale = 1.f / (float)((f >= INT4 ? 32 : 512) << (o + i / group) % 3);
-            int8_t zero = (int8_t)(f >= FP4 ? 12 : m->zeros ? (int)((o * 7 + i / group) % 17) - (f == INT8) * 8 : 0);
-            w.values[o * stored + i] = random_value(m, start, i % group, o % PANEL, scale, zero);
-        }
-    return w;
-}
+#include "weights.h"
 
 static void normalise(norm n, double *x, size_t size) {
     if (!n.weight) return;
@@ -135,6 +78,17 @@ static void round_to_16_bits(double *x, size_t size) {
     }
 }
 
+/* Exactly as the kernels do, since a neighbouring step would be far off. The inputs are floats. */
+static void round_narrowly(const matrix *m, double *x) {
+    const size_t size = m->stored_inputs, run = is_integer(m->format) ? run_inputs(m) : 1;
+    for (size_t first = 0; first < size; first += run) {
+        float peak = 1e-30f;
+        for (size_t i = first; i < smaller(size, first + run); i++) peak = fmaxf(peak, fabsf((float)x[i]));
+        const float step = is_integer(m->format) ? peak / INT8_MAX : ldexpf(1, ilogbf(peak) - 7);
+        for (size_t i = first; i < smaller(size, first + run); i++) x[i] = rint(x[i] * (1 / step)) * step;
+    }
+}
+
 /* Floats and doubles can round an input to neighbouring 16-bit steps, which shows more beside 4-bit weights. */
 static double tolerance(format f, double usual) { return f >= INT4 ? 5 * usual : usual; }
 
@@ -145,7 +99,10 @@ static double *naive_linear(const weight *w, norm n, const double *x, size_t row
         normalise(n, memcpy(row, x + r * inputs, inputs * sizeof *row), inputs);
         const int32_t *order = w->packed.order;
         for (size_t i = 0; i < stored; i++) met[i] = !order ? row[i] : order[i] < 0 ? 0 : row[order[i]];
-        if (is_integer(w->packed.format)) round_to_16_bits(met, stored);
+        if (w->packed.narrow_inputs)
+            round_narrowly(&w->packed, met);
+        else if (is_integer(w->packed.format))
+            round_to_16_bits(met, stored);
         for (size_t o = 0; o < outputs; o++) {
             double sum = w->packed.bias[o];
             for (size_t i = 0; i < stored; i++) sum += met[i] * w->values[o * stored + i];
@@ -158,9 +115,11 @@ static double *naive_linear(const weight *w, norm n, const double *x, size_t row
 static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 static double capped(double x, double cap) { return cap ? cap * tanh(x / cap) : x; }
 
-static void check_linear(format f, size_t rows, size_t outputs, size_t inputs) {
+static void check_linear(format f, bool narrow, bool normalised, const size_t shape[3]) {
+    const size_t rows = shape[0], outputs = shape[1], inputs = shape[2];
     weight w = random_weight(f, outputs, inputs);
-    norm n = {rows % 2 ? random_floats(inputs, 2) : NULL, 1e-5f};
+    w.packed.narrow_inputs = narrow;
+    norm n = {normalised ? random_floats(inputs, 2) : NULL, 1e-5f};
     float *x = random_floats(rows * inputs, 1), *out = take(rows * outputs, sizeof *out);
     double *expected = naive_linear(&w, n, widened(x, rows * inputs), rows);
     for (float softcap = 0; softcap <= 5; softcap += 5) {
@@ -174,7 +133,7 @@ static void check_linear(format f, size_t rows, size_t outputs, size_t inputs) {
 /* Output o has the scale byte o and one weight, 0.5, which meets a 1. The other input makes the rounding step 1. */
 static void check_e8m0(void) {
     enum { OUTPUTS = 255 };
-    matrix m = {MXFP4, OUTPUTS, 8, .group = 32, .zeros = true, .stored_inputs = 8};
+    matrix m = {MXFP4, OUTPUTS, 8, .group = 32, .stored_inputs = 8};
     uint8_t *data = take(ceil_div(OUTPUTS, PANEL), panel_bytes(&m, 8));
     for (size_t o = 0; o < OUTPUTS; o++) {
         uint8_t *panel = data + o / PANEL * panel_bytes(&m, 8);
@@ -185,6 +144,20 @@ static void check_e8m0(void) {
     float x[8] = {1, INT16_MAX}, *out = take(OUTPUTS, sizeof *out);
     expect(tested->linear(&m, (norm){0}, x, 1, 0, out), "linear's status");
     for (int o = 0; o < OUTPUTS; o++) expect(out[o] == ldexpf(0.5f, o - 127), "an E8M0 scale");
+    free_all();
+}
+
+/* With narrow inputs, a subnormal weight, input or product counts as 0. The caller's arithmetic is left as it was. */
+static void check_subnormals(void) {
+    const uint16_t weights[] = {0x0040, 0x7e00, 0x2000};
+    const float inputs[] = {0x1p100f, 0x1p-127f, 0x1p-70f}, exact[] = {0x1p-27f, 0x1p-2f, 0x1p-133f};
+    for (size_t i = 0; i < 2 * COUNT(weights); i++) {
+        uint8_t *data = memcpy((uint8_t *)take(WORDS, 1) + 2, weights + i / 2, 2);
+        matrix m = {BF16, 1, 1, data - 2, .group = CHUNK, .stored_inputs = 1, .narrow_inputs = i % 2};
+        float out;
+        expect(tested->linear(&m, (norm){0}, inputs + i / 2, 1, 0, &out), "linear's status");
+        expect(out == (i % 2 ? 0 : exact[i / 2]), "a subnormal");
+    }
     free_all();
 }
 
@@ -567,14 +540,17 @@ int main(int argc, char **argv) {
                                 {5, 200, 7}, {6, 33, 300},  {13, 31, 33}, {97, 70, 131}, {200, 5, 3}};
     const size_t vocabularies[] = {1, 15, 17, 1001};
     const sampling ways[] = {{0, 0, 1, 0, 0}, {0.7f, 0, 1, 1, 2}, {1, 3, 1, 3, 4}, {2, 0, 0.8f, 5, 6}, {1, 50, 0.9f, ~0ull, 8}};
-    for (format f = FP32; f <= MXFP4; f++) {
-        expect(set_threads(4 - f % 4) == 4 - f % 4, "the number of threads");
-        for (size_t i = 0; i < COUNT(shapes); i++) check_linear(f, shapes[i][0], shapes[i][1], shapes[i][2]);
-        check_blocks(f, f % 2 == 0);
+    const format in_blocks[] = {FP32, FP16, BF16, FP8, INT8, INT4, FP4, MXFP4};
+    for (size_t at = 0; at < COUNT(in_blocks); at++) {
+        const format f = in_blocks[at];
+        expect(set_threads(4 - at % 4) == 4 - at % 4, "the number of threads");
+        for (size_t i = 0; i < COUNT(shapes); i++) check_linear(f, false, shapes[i][0] % 2, shapes[i]);
+        check_blocks(f, at % 2 == 0);
         check_experts(f, 1);
         check_experts(f, 101);
     }
     check_e8m0();
+    check_subnormals();
     for (format f = FP32; f <= FP8; f = f == FP16 ? FP8 : f + 1) {
         set_threads(2 + f % 2);
         check_attend(random_attention(f, 7, 1, 16, 0));
@@ -592,6 +568,8 @@ int main(int argc, char **argv) {
     check_recur(2, 64, true);
     for (size_t v = 0; v < COUNT(vocabularies); v++)
         for (size_t w = 0; w < COUNT(ways); w++) check_top_tokens(vocabularies[v], ways[w]);
+    for (format f = BF16; f <= IQ4_XS; f++)
+        for (size_t i = 0; f != FP8 && i < 2 * COUNT(shapes); i++) check_linear(f, i % 2, false, shapes[i / 2]);
     set_threads(1);
     printf("%s %016llx\n", tested->name, (unsigned long long)digest);
     return 0;

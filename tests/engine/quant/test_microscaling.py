@@ -31,7 +31,7 @@ from tests.engine.quant.test_formats import (
     settings_of,
     with_last,
 )
-from tests.engine.running import assert_close, load, settings_for
+from tests.engine.running import EXACT, assert_close, load, settings_for
 from tests.engine.steps import expected_of_steps, run_steps
 from tests.tiny import byte_tokenizer
 
@@ -42,7 +42,7 @@ UP = "model.layers.0.mlp.up_proj"
 
 def test_packed_modules_give_the_tools_logits_and_scales_leave_the_type_alone(tmp_path):
     """The tests of every checkpoint run a dense model only on the fused and reference backends."""
-    runner = load(quantised_checkpoint(MIXED, tmp_path), "packed", kv_cache_dtype="float32")
+    runner = load(quantised_checkpoint(MIXED, tmp_path), "packed", **EXACT)
     assert_close(run_steps(runner), expected_of_steps(dequantised_model(MIXED), runner.vocabulary_size), 1e-3)
     # With float32 taken as the model's type, its KV cache would be twice as large.
     assert load(tmp_path, "packed", quantization="modelopt").pool.page_bytes * 2 == runner.pool.page_bytes

@@ -12,7 +12,7 @@ from paceline_engine.errors import ModelError
 from paceline_engine.quant.weight import quantise
 from tests.engine.checkpoints import NAMES, dequantised_model, quantised_checkpoint
 from tests.engine.ranks import parallel
-from tests.engine.running import assert_close, cache_tensors, load
+from tests.engine.running import EXACT, assert_close, cache_tensors, load
 from tests.engine.steps import expected_of_steps, run_steps
 from tests.families import FAMILIES
 from tests.tiny import byte_tokenizer, reference_model, save_tiny
@@ -23,11 +23,11 @@ TOLERANCE = 1e-3  # the integer kernels round activations to 16 bits
 @pytest.mark.parametrize("fixture", NAMES)
 def test_a_tools_checkpoint_gives_the_logits_of_the_tools_own_weights(tmp_path, fixture):
     name = quantised_checkpoint(fixture, tmp_path)
-    runners = [load(name, backend, kv_cache_dtype="float32") for backend in (None, "reference")]
+    runners = [load(name, backend, **EXACT) for backend in (None, "reference")]
     expected = expected_of_steps(dequantised_model(fixture), runners[0].vocabulary_size)
     for runner in runners:
         assert_close(run_steps(runner), expected, TOLERANCE)
-    with parallel(name, 2, 1, kv_cache_dtype="float32") as (runner, _):
+    with parallel(name, 2, 1, **EXACT) as (runner, _):
         assert_close(run_steps(runner), expected, TOLERANCE)
 
 
@@ -79,7 +79,7 @@ def test_rounding_on_load_gives_the_logits_of_the_rounded_weights_at_their_size(
             own = "int8" if "lm_head" in key and "4" in kind else kind
             weight.copy_(quantise(weight.flatten(0, -2), own).dense().view_as(weight))
     for backend in (None, "reference"):
-        runner = load(name, backend, quantization=kind)
+        runner = load(name, backend, quantization=kind, activation_dtype="float32")
         assert_close(run_steps(runner), expected_of_steps(reference, runner.vocabulary_size), TOLERANCE)
         assert runner.weight_bytes < (0.23 if "4" in kind else 0.33) * load(name, backend).weight_bytes
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from paceline_engine.backends.base import Backend
+from paceline_engine.backends.cpu.compression import compression_pays
 from paceline_engine.backends.cpu.fused import FusedForward, can_fuse
 from paceline_engine.backends.cpu.fused_mtp import FusedMtp
 from paceline_engine.backends.cpu.modules import LAYOUT, NativeAttention, PackedExperts, PackedLinear
@@ -16,9 +17,10 @@ from paceline_engine.batch import Forward
 from paceline_engine.kernels import native
 from paceline_engine.models.families import family_of
 from paceline_engine.models.heads.mtp import Mtp
-from paceline_engine.models.projections import Embedding, Experts, Projection
+from paceline_engine.models.projections import Embedding, Experts, Projection, modules_of
 from paceline_engine.parallel.group import Group
 from paceline_engine.quant.weight import Unstackable
+from paceline_engine.settings import EngineSettings
 
 
 class CpuBackend(Backend):
@@ -27,34 +29,56 @@ class CpuBackend(Backend):
     has_kernels = True
     int8_drafts = True
 
-    def __init__(self, device: torch.device, group: Group, rank_threads: int, *, fuse: bool) -> None:
+    def __init__(
+        self, device: torch.device, group: Group, rank_threads: int, settings: EngineSettings
+    ) -> None:
         super().__init__(device, group, rank_threads)
-        self.name, self.tile_rows = "fused" if fuse else "packed", native.TILE_ROWS
-        self._packer = Packer()
+        self.name, self.tile_rows = "packed" if settings.backend == "packed" else "fused", native.TILE_ROWS
+        self._narrow, self._compression = settings.activation_dtype == "auto", settings.weight_compression
+        self._bf12 = False
+        self._packer = self._new_packer()
 
     def build(self, model: Any, dtype: torch.dtype) -> Forward:
         decoder, fused = family_of(model).decoder(model) if self.name == "fused" else None, None
+        self._bf12 = self._compresses(model)
+        packer = self._new_packer()
         if decoder and can_fuse(decoder):
             with suppress(Unstackable):  # a layer's projections are quantised in different ways
-                fused = FusedForward(model, decoder, self.group, self.taps)
+                fused = FusedForward(model, decoder, packer, self.group, self.taps)
         if self.group.all_reduce_min(fused is not None)[0] and fused:
+            self.rounds_inputs = packer.rounds_inputs
             return fused
         self.name = "packed"
+        # An unlisted family is checked against its own forward pass, and rounding would blur that check.
+        self._narrow &= bool(family_of(model).model_types)
+        self._packer = self._new_packer()
         self.modules = forward = TransformersForward(model, self, torch.float32)
         forward.weight_bytes += self._packer.packed_bytes
+        self.rounds_inputs = self._packer.rounds_inputs
         return forward
+
+    def _compresses(self, model: Any) -> bool:
+        if self.weight_format != "bfloat16" or self._compression == "off":
+            return False
+        weights = sum(each.outputs * each.inputs for _, each in modules_of(model, Projection))
+        return self._compression == "on" or compression_pays(weights, self.rank_threads)
+
+    def _new_packer(self) -> Packer:
+        return Packer(narrow_inputs=self._narrow, bf12=self._bf12)
 
     def fused_head(self, head: nn.Module, output: nn.Module) -> FusedMtp | None:
         decoder = head.as_decoder(head.norm) if isinstance(head, Mtp) and self.name == "fused" else None
-        with suppress(Unstackable):
-            return FusedMtp(head, decoder, output, self) if decoder and can_fuse(decoder) else None
+        if decoder and can_fuse(decoder):
+            with suppress(Unstackable):
+                return FusedMtp(head, decoder, output, self, self._new_packer())
         return None
 
     def start(self) -> str:
         # What is left to torch is too small to parallelise, and its idle threads would spin on our cores.
         torch.set_num_threads(1)
         threads = native.set_threads(self.rank_threads)
-        return f"{self.name} {native.variants()[0]} kernels, {self.weight_format} weights, {threads} threads"
+        weights = f"{self.weight_format} weights{' in 12 bits' if self._bf12 else ''}"
+        return f"{self.name} {native.variants()[0]} kernels, {weights}, {threads} threads"
 
     def linear(self, projection: Projection) -> nn.Module:
         return PackedLinear(projection, self._packer)

@@ -31,12 +31,14 @@ class FusedForward:
 
     activations = torch.float32
 
-    def __init__(self, model: Any, decoder: Decoder, group: Group, taps: Sequence[int] = ()) -> None:
+    def __init__(
+        self, model: Any, decoder: Decoder, packer: Packer, group: Group, taps: Sequence[int] = ()
+    ) -> None:
         """Raises Unstackable. Leaves the model as it was."""
         self._group, parallel = group, group.parallel
         self._epsilon, self._norm = decoder.epsilon, floats(decoder.final_norm)
         self._softcap = decoder.logit_softcap or 0
-        packer = Packer()  # in the order of use, so that a step reads the weights front to back
+        # In the order of use, so that a step reads the weights front to back.
         inputs, pack = decoder.layer_inputs, BlockPacker(packer, decoder.epsilon).pack
         self._layer_inputs = inputs and PackedLayerInputs(inputs, decoder.epsilon, packer, group)
         self._blocks = [pack(block) for block in tqdm(decoder.blocks, desc="Packing weights", leave=False)]

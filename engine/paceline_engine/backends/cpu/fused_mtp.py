@@ -19,10 +19,12 @@ from paceline_engine.models.blocks import Decoder
 
 
 class FusedMtp(HeadForward):
-    def __init__(self, head: Any, decoder: Decoder, output: nn.Module, backend: Backend) -> None:
+    def __init__(
+        self, head: Any, decoder: Decoder, output: nn.Module, backend: Backend, packer: Packer
+    ) -> None:
         """`head` is an Mtp. Raises Unstackable, and then leaves the head as it was."""
         input_norms = (head.as_decoder(each).final_norm for each in (head.embedding_norm, head.hidden_norm))
-        packer, self._epsilon = Packer(), decoder.epsilon
+        self._epsilon = decoder.epsilon
         self._projection = packer.pack(head.projection.read())
         self._blocks = [*map(BlockPacker(packer, decoder.epsilon).pack, decoder.blocks)]
         self._input_norms = [floats(each) for each in input_norms]

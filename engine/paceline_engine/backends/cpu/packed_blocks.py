@@ -26,11 +26,13 @@ from paceline_engine.models.blocks import (
 )
 from paceline_engine.models.projections import Projection
 from paceline_engine.parallel.group import Group
-from paceline_engine.quant.weight import stacked
+from paceline_engine.quant.ggml import BlockWeight
+from paceline_engine.quant.weight import Weight, stackable, stacked
 
 # A native block needs its cache, which is sized only after the weights are loaded.
 _Bind = Callable[[KVPool], "native.Block"]
 _Ending = tuple[bool, Floats | None, float]  # a native block's residual, post-norm and scale
+_Part = tuple[Weight, torch.Tensor | None]  # and its bias
 RunBlocks = Callable[[tuple["native.Block", ...], Floats], None]
 
 _KV_SOURCES = {3: "own", 2: "keys", 1: "shared"}  # by how many of Q, K and V a block projects
@@ -118,7 +120,7 @@ class BlockPacker:
         if not block.kv_from:
             self._cache_owners.append(block)
         layer, epsilon = self._cache_owners.index(block.kv_from or block), self._epsilon
-        qkv, out = self._matrix(*block.qkv), self._matrix(block.out)
+        qkv, out = self._matrices(block.qkv), self._matrix(block.out)
         options: dict[str, Any] = {
             "heads": block.out.inputs // block.cache.value_size,
             "scale": block.scale,
@@ -172,7 +174,7 @@ class BlockPacker:
             bias = None if bias is None else F.pad(bias, (0, 1))
         mlps = [*block.experts, block.shared] if block.shared else block.experts
         return native.mixture(
-            self._packer.pack(weight, bias),
+            self._packer.pack(weight, bias, router=True),
             tuple(native.block(None, 0, *self._mlp(mlp), False) for mlp in mlps),
             router.top_k,
             groups=router.groups,
@@ -187,8 +189,23 @@ class BlockPacker:
         )
 
     def _matrix(self, *parts: Projection) -> "native.Matrix":
-        biases = [part.bias for part in parts if part.bias is not None]
-        weight = stacked([part.read() for part in parts])
+        return self._stack([(part.read(), part.bias) for part in parts])
+
+    def _matrices(self, parts: Sequence[Projection]) -> tuple["native.Matrix", ...]:
+        """One for each run of parts that stack. A GGUF file often has more bits for V than for Q and K."""
+        runs: list[list[_Part]] = []
+        for part in parts:
+            weight = part.read()
+            from_gguf = any(isinstance(each, BlockWeight) for each in (weight, *(run[0][0] for run in runs)))
+            # Other checkpoints with unlike parts are not fused, and their fingerprints say so.
+            if not runs or (from_gguf and not stackable(weight, runs[-1][0][0])):
+                runs.append([])
+            runs[-1].append((weight, part.bias))
+        return tuple(map(self._stack, runs))
+
+    def _stack(self, parts: Sequence[_Part]) -> "native.Matrix":
+        biases = [bias for _, bias in parts if bias is not None]
+        weight = stacked([weight for weight, _ in parts])
         return self._packer.pack(weight, torch.cat(biases) if biases else None)
 
 

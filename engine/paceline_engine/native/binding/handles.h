@@ -42,27 +42,56 @@ static bool read_order(borrowed *b, PyObject *object, matrix *m) {
     return true;
 }
 
-static PyObject *py_matrix(PyObject *self, PyObject *args) {
-    PyObject *data, *bias, *order = Py_None;
-    int kind, outputs, inputs, group = CHUNK, zeros = false, e8m0 = false;
-    if (!PyArg_ParseTuple(args, "OiiiO|ipOp", &data, &kind, &outputs, &inputs, &bias, &group, &zeros, &order, &e8m0) ||
-        !require(kind >= FP32 && kind <= FP4, "unknown weight format") ||
-        !require(!e8m0 || kind == FP4, "only fp4 can have E8M0 scales") ||
-        !require(outputs > 0 && inputs > 0, "a matrix cannot be empty") ||
-        !require(group == CHUNK || (is_scaled((format)kind) && group >= 8 && CHUNK % group == 0), "the group size is wrong") ||
-        !require(kind == INT8 || zeros == (kind >= INT4), "the format decides whether there are zeros"))
+/* `object` is (high bytes, starts, entries). */
+static bool read_exceptions(borrowed *b, PyObject *object, matrix *m) {
+    PyObject *high_bytes, *starts, *entries;
+    Py_ssize_t chunks = (Py_ssize_t)(ceil_div(m->outputs, PANEL) * ceil_div(m->stored_inputs, CHUNK)), count = ANY;
+    exceptions *e = &m->exceptions;
+    if (!require((object != Py_None) == (m->format == BF12), "bf12, and no other format, has exceptions")) return false;
+    if (object == Py_None) return true;
+    if (!PyArg_Parse(object, "(OOO)", &high_bytes, &starts, &entries) ||
+        !(m->high_bytes = array(b, high_bytes, "high_bytes", "B", 0, 1, (Py_ssize_t[]){16})) ||
+        !(e->starts = array(b, starts, "starts", "i", 0, 1, (Py_ssize_t[]){chunks + 1})) ||
+        !(e->entries = array(b, entries, "entries", "I", 0, 1, &count)))
+        return false;
+    for (Py_ssize_t i = 0; i <= chunks; i++)
+        if (!require(e->starts[i] >= 0 && e->starts[i] <= count, "a start is not among the entries")) return false;
+    return true;
+}
+
+static PyObject *py_matrix(PyObject *self, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"data", "format", "outputs", "inputs", "bias", "group", "zeros", "order", "narrow_inputs",
+                            "exceptions", NULL};
+    static const char *const formats[] = {
+        [FP32] = "float32", [FP16] = "float16", [BF16] = "bfloat16", [BF12] = "bf12", [FP8] = "fp8", [INT8] = "int8",
+        [INT4] = "int4", [FP4] = "fp4", [MXFP4] = "mxfp4", [Q8_0] = "Q8_0", [Q4_0] = "Q4_0", [IQ4_NL] = "IQ4_NL",
+        [Q4_K] = "Q4_K", [Q5_K] = "Q5_K", [Q6_K] = "Q6_K", [IQ4_XS] = "IQ4_XS", NULL};
+    PyObject *data, *bias, *order = Py_None, *exceptions = Py_None;
+    const char *name;
+    int kind, outputs, inputs, group = CHUNK, zeros = false, narrow = false;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OsiiO|ipOpO", names, &data, &name, &outputs, &inputs, &bias, &group,
+                                     &zeros, &order, &narrow, &exceptions) ||
+        !one_of(formats, name, "weight format", &kind))
+        return NULL;
+    const format f = (format)kind;
+    if (!require(outputs > 0 && inputs > 0, "a matrix cannot be empty") ||
+        !require(is_gguf(f) ? group == (int)block_inputs(f) : group == CHUNK || (is_scaled(f) && group >= 8 && CHUNK % group == 0),
+                 "the group size is wrong") ||
+        !require(f == INT8 || zeros == (f == INT4), "the format decides whether there are zeros"))
         return NULL;
     handle *h = calloc(1, sizeof *h);
     if (!h) return PyErr_NoMemory();
     matrix *m = &h->matrix;
-    *m = (matrix){.format = e8m0 ? MXFP4 : (format)kind, .outputs = (size_t)outputs, .inputs = (size_t)inputs,
-                  .group = (size_t)group, .zeros = zeros, .stored_inputs = (size_t)inputs};
+    *m = (matrix){.format = f, .outputs = (size_t)outputs, .inputs = (size_t)inputs, .group = (size_t)group,
+                  .zeros = zeros, .stored_inputs = (size_t)inputs, .narrow_inputs = narrow};
     if (!read_order(&h->borrowed, order, m)) return seal(h, "matrix", false);
     size_t panels = ceil_div(m->outputs, PANEL);
     Py_ssize_t shape[] = {(Py_ssize_t)panels, (Py_ssize_t)panel_bytes(m, m->stored_inputs)};
     return seal(h, "matrix",
-                (m->data = array(&h->borrowed, data, "data", "B", 0, 2, shape)) &&
-                    optional_floats(&h->borrowed, bias, "bias", panels * PANEL, &m->bias));
+                require(!is_gguf(f) || m->stored_inputs % m->group == 0, "a row must be whole blocks") &&
+                    (m->data = array(&h->borrowed, data, "data", "B", 0, 2, shape)) &&
+                    optional_floats(&h->borrowed, bias, "bias", panels * PANEL, &m->bias) &&
+                    read_exceptions(&h->borrowed, exceptions, m));
 }
 
 static bool read_frequencies(borrowed *b, PyObject *object, attention *a) {
@@ -214,14 +243,28 @@ static bool read_inner(borrowed *b, PyObject *inner, block *k) {
     if (PyCapsule_IsValid(inner, "attention")) {
         const attention *a = k->attention = unseal(inner, "attention", b);
         k->kind = ATTENTION;
-        fits = k->up.outputs == input_vectors(a) * a->head_size && k->down.inputs == a->heads * a->head_size;
+        fits = projected_row(k) == input_vectors(a) * a->head_size && k->down.inputs == a->heads * a->head_size;
     } else {
         const activation swiglu = {SILU, UP_COLUMNS}, *a = inner == Py_None ? &swiglu : unseal(inner, "activation", NULL);
         if (!a) return false;
         k->kind = MLP, k->activation = *a;
-        fits = k->up.outputs == (a->multiplier == UP_COLUMNS ? ceil_div(k->down.inputs, PANEL / 2) * PANEL : k->down.inputs);
+        fits = !k->more[0].outputs &&
+               k->up.outputs == (a->multiplier == UP_COLUMNS ? ceil_div(k->down.inputs, PANEL / 2) * PANEL : k->down.inputs);
     }
     return require(fits && k->up.inputs == k->down.outputs, "the block's matrices do not fit together");
+}
+
+/* From a matrix, or a tuple of up to three. Sets the block's width. */
+static bool read_ups(borrowed *b, PyObject *object, block *k) {
+    const bool several = PyTuple_Check(object);
+    const Py_ssize_t count = several ? PyTuple_Size(object) : 1;
+    if (!require(count >= 1 && count <= 3, "up must be from one to three matrices")) return false;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const matrix *m = unseal(several ? PyTuple_GetItem(object, i) : object, "matrix", b);
+        if (!m || !require(!i || m->inputs == k->width, "the block's matrices do not fit together")) return false;
+        *(i ? &k->more[i - 1] : &k->up) = *m, k->width = m->inputs;
+    }
+    return true;
 }
 
 static PyObject *py_block(PyObject *self, PyObject *args) {
@@ -233,9 +276,9 @@ static PyObject *py_block(PyObject *self, PyObject *args) {
     handle *h = calloc(1, sizeof *h);
     if (!h) return PyErr_NoMemory();
     borrowed *b = &h->borrowed;
-    const matrix *up, *down;
-    if (!(up = unseal(up_object, "matrix", b)) || !(down = unseal(down_object, "matrix", b))) return seal(h, "block", false);
-    h->block = (block){.width = up->inputs, .up = *up, .down = *down};
+    const matrix *down;
+    if (!read_ups(b, up_object, &h->block) || !(down = unseal(down_object, "matrix", b))) return seal(h, "block", false);
+    h->block.down = *down;
     return seal_block(h, read_inner(b, inner, &h->block), norm, post_norm, epsilon, residual, scale);
 }
 
@@ -253,7 +296,7 @@ static PyObject *py_recurrent_block(PyObject *self, PyObject *args) {
     for (size_t i = 0; i < 4; i++)
         if (!r || !(m[i] = unseal(capsules[i], "matrix", &h->borrowed))) return seal(h, "block", false);
     size_t width = m[3]->outputs;
-    h->block = (block){.kind = RECURRENT, .width = width, .up = *m[0], .gates = {*m[1], *m[2]}, .down = *m[3], .recurrence = r};
+    h->block = (block){.kind = RECURRENT, .width = width, .up = *m[0], .more = {*m[1], *m[2]}, .down = *m[3], .recurrence = r};
     bool fits = m[0]->inputs == width && m[1]->inputs == width && m[2]->inputs == width && m[3]->inputs == recurrent_outputs(r) &&
                 m[0]->outputs + m[1]->outputs + m[2]->outputs == recurrent_row(r);
     return seal_block(h, require(fits, "the block's matrices do not fit together"), norm, post_norm, epsilon, residual, scale);

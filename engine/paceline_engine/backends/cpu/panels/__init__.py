@@ -1,0 +1,1 @@
+"""Weights as the bytes that the native kernels read. native/formats.h gives the layouts."""
