@@ -165,6 +165,6 @@ def measure_cost(runner: Runner) -> StepCost:
         rows: timed[rows] / cost.seconds(rows) if rows in timed else 1.0 for rows in backend.row_buckets
     }
     # Timing a long context would slow the start, so attention begins from the cache's size, and is learned.
-    token_share = (runner.pool.page_bytes + runner.pool.sliding_bytes) / PAGE_SIZE / runner.weight_bytes
+    token_share = runner.pool.all_layers_page_bytes / PAGE_SIZE / runner.weight_bytes
     cost.per_cached, cost.per_attended = floor * token_share, cost.per_row * token_share
     return cost

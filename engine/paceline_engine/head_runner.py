@@ -60,7 +60,7 @@ class HeadRunner:
         self._first_spare = pages
         pages += self.most_sequences * self.spare_pages
         pool = self.backend.new_pool(self.modules.cache_specs, pages, dtype)
-        self.page_bytes = pool.page_bytes + pool.sliding_bytes
+        self.page_bytes = pool.all_layers_page_bytes
         self.modules.attach(pool)
         self._forward.attach(pool)
 

@@ -64,6 +64,11 @@ class KVPool:
             if isinstance(spec, AttentionSpec) and spec.latent:
                 layer["values"] = layer["keys"][..., : spec.value_size]
 
+    @property
+    def all_layers_page_bytes(self) -> int:
+        """What one page of tokens takes in all the layers, sliding or not."""
+        return self.page_bytes + self.sliding_bytes
+
     def slides(self, spec: CacheSpec) -> bool:
         """Whether such a layer has a span's `sliding_pages`, and not its `pages`."""
         return bool(spec.window and self.side.sliding_pages)

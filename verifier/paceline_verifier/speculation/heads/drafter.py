@@ -175,7 +175,7 @@ def _measure(head: HeadRunner, target: Runner, cost: StepCost) -> tuple[StepCost
     job = Job(context, limits, Sampling(), LogitsProcessors(Penalties(), (), ()))
     sizes = head.vocabulary_sizes
     rounds: list[list[Timing]] = [grow_trees(head, [job], 1, size)[1] for size in (sizes[-1], *sizes[:1] * 3)]
-    cache_share = head.page_bytes / max(head.page_bytes, target.pool.page_bytes + target.pool.sliding_bytes)
+    cache_share = head.page_bytes / max(head.page_bytes, target.pool.all_layers_page_bytes)
 
     def step_cost(step: int, rows: int) -> StepCost:
         floor = min(timings[step].seconds for timings in rounds)
