@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -244,6 +245,23 @@ def test_the_last_layers_output_is_read_on_the_side_of_the_norm_that_training_us
     runner = load(case.target, backend, head=head, kv_cache_dtype="float32", **SMALL)
     runner.run([Span(TOKENS, 0, range(4))])
     assert_same_logits(runner.tapped()[:, -runner.hidden_size :], seen[normalised][0].detach())
+
+
+def test_a_speculators_dflash_head_slides_without_use_sliding_window(case_of, changed):
+    def drop_the_option(folder):
+        fields = json.loads((folder / "config.json").read_bytes())["transformer_layer_config"]
+        del fields["use_sliding_window"]
+        edit_config(folder, transformer_layer_config=fields)
+
+    def logits(*changes):
+        head = replace(exact_head(case), checkpoint=changed(case.head, *changes))
+        return head_logits(load(case.target, head=head, **SMALL), case.tokens, POSITIONS)
+
+    case, types = case_of("dflash-speculators"), ["sliding_attention", "full_attention"]
+    sliding = nested("transformer_layer_config", layer_types=types, sliding_window=8, use_sliding_window=True)
+    expected = logits(sliding)
+    assert not torch.equal(expected, logits())
+    assert torch.equal(logits(sliding, drop_the_option), expected)
 
 
 def target_logits(runner):

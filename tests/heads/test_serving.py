@@ -3,6 +3,7 @@
 import math
 import shutil
 import threading
+import time
 from unittest.mock import patch
 
 import grpc
@@ -189,6 +190,21 @@ async def test_an_mtp_head_that_cannot_run_stops_the_start_only_if_it_was_asked_
 async def test_a_tree_that_misses_its_deadline_is_waited_for_and_used(right):
     async with fixed_drafting(right("mtp").target, max_draft_wait=0) as stack:
         assert (await same_as_plain(stack, max_tokens=21)).accepted_tokens == 16
+
+
+async def test_a_round_that_misses_its_deadline_counts_in_full_as_time_spent_on_drafts(right):
+    delay, rounds = 0.1, []
+
+    def late(*arguments, original=drafter.grow_trees):
+        time.sleep(delay)
+        rounds.append(arguments)
+        return original(*arguments)
+
+    async with fixed_drafting(right("mtp").target, max_draft_wait=0) as stack:
+        with patch.object(drafter, "grow_trees", late):
+            await stack.generate(PROMPT, max_tokens=11)
+        for seconds in ("spec_decode_wait_seconds_sum", "spec_decode_spent_seconds_total"):
+            assert stack.metric(seconds) >= delay * len(rounds) > 0
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -190,6 +191,27 @@ def test_an_optional_head_that_cannot_be_captured_is_left_out(tmp_path, settings
     assert runner.head is None
     assert "serving without it" in caplog.text
     assert runner.run([Span([1], 0, [0])]).logits.isfinite().all()
+
+
+def test_a_head_that_fails_half_way_through_loading_gives_its_memory_back(tmp_path, settings, monkeypatch):
+    matrices = []
+
+    def linear(self, projection, original=backend.CudaBackend.linear):
+        if len(matrices) == 3:
+            raise torch.OutOfMemoryError("a planted fault")
+        module = original(self, projection)
+        matrices.append(weakref.ref(module.matrix))
+        return module
+
+    def load_head(*arguments, original=loader.load_head):
+        monkeypatch.setattr(backend.CudaBackend, "linear", linear)
+        return original(*arguments)
+
+    monkeypatch.setattr(loader, "load_head", load_head)
+    runner = load(build("mtp-glm4-moe", tmp_path).target, head=HeadSettings(), **settings)
+
+    assert runner.head is None
+    assert [each() is None for each in matrices] == [True] * 3
 
 
 def test_a_required_head_that_cannot_be_captured_is_refused(tmp_path, settings, monkeypatch):
