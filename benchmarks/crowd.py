@@ -22,7 +22,7 @@ import grpc
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from benchmarks.forked import fork, free_ports, tiny_services
+from benchmarks.forked import fork, tiny_services
 from benchmarks.processes import services
 from benchmarks.soak import until
 from benchmarks.tables import header, row
@@ -106,7 +106,7 @@ async def measure(streams: int) -> bool:
             tiny.verifier(name, [], f"--served-model-name={name}", f"--max-waiting-requests={places}")
             for name, places in _QUEUES.items()
         ]
-        port, health_port = free_ports(2)
+        port, health_port = fronts.new_port(), fronts.new_port()
         peers = (f"--verifier={each.address}" for each in verifiers)
         address = fronts.start("gateway", f"--port={port}", f"--health-port={health_port}", *peers)
         gateway = psutil.Process(fronts.newest_pid)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from paceline_services.network.addresses import available_port
+from paceline_services.network.addresses import reserved_port
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
@@ -27,9 +27,8 @@ MODEL = "tiny"
 class Service:
     """It keeps its ports when it is started again."""
 
-    def __init__(self, name: str, arguments: list[str], log: Path) -> None:
-        self.name = name
-        port, self.metrics_port = free_ports(2)
+    def __init__(self, name: str, arguments: list[str], log: Path, port: int, metrics_port: int) -> None:
+        self.name, self.metrics_port = name, metrics_port
         self.address = f"127.0.0.1:{port}"
         self._arguments = [*arguments, f"--grpc-port={port}", f"--metrics-port={self.metrics_port}"]
         self._log = log
@@ -69,7 +68,8 @@ class TinyServices:
 
     def _start(self, name: str, *arguments: str) -> Service:
         shared = ["--threads=1", "--kv-cache-memory-bytes=16M", "--drain-timeout=0.5"]
-        service = Service(name, [*arguments, *shared], self._logs / f"{name}.log")
+        ports = (self._stack.enter_context(reserved_port()) for _ in range(2))
+        service = Service(name, [*arguments, *shared], self._logs / f"{name}.log", *ports)
         self._stack.callback(service.end)
         return service
 
@@ -86,19 +86,6 @@ def fork(work: Callable[..., None], *arguments: Any) -> BaseProcess:
     process = _FORKS.Process(target=_until_orphaned, args=(work, *arguments), daemon=True)
     process.start()
     return process
-
-
-_taken: set[int] = set()
-
-
-def free_ports(count: int) -> list[int]:
-    """None of them twice: a service opens its ports only later."""
-    ports: list[int] = []
-    while len(ports) < count:
-        if (port := available_port("127.0.0.1", 0, "--grpc-port")) not in _taken:
-            _taken.add(port)
-            ports.append(port)
-    return ports
 
 
 def _until_orphaned(work: Callable[..., None], *arguments: Any) -> None:

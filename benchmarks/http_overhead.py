@@ -19,7 +19,6 @@ from benchmarks.processes import services
 from benchmarks.tables import header, row
 from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.network.addresses import available_port
 from paceline_services.serving.server import Server, serving
 from paceline_services.settings import ServerSettings
 
@@ -84,7 +83,7 @@ async def measure(chunks: int) -> dict[tuple[int | None, str], list[float]]:
     """Milliseconds for each chunk, by the number of logprobs and the API."""
     times: dict[tuple[int | None, str], list[float]] = defaultdict(list)
     async with serving(LockstepVerifier, ServerSettings()) as running, services() as processes:
-        verifier, port = running.service, available_port("127.0.0.1", 0, "--port")
+        verifier, port = running.service, processes.new_port()
         stub = await processes.gateway([running.address], port)
         apis = {"gRPC": partial(over_grpc, stub), "HTTP": partial(over_http, port)}
         for logprobs in (None, _ALTERNATIVES) * _ROUNDS:

@@ -14,7 +14,7 @@ import psutil
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1.generation_pb2_grpc import GenerationServiceStub
 from paceline_cli.launch.local_stack import CHILD_COMMAND
-from paceline_services.network.addresses import available_port
+from paceline_services.network.addresses import reserved_port
 from paceline_services.network.transport import open_channel
 
 _START_SECONDS = 900
@@ -32,9 +32,13 @@ class Services:
         self._stack = stack
         self._processes: list[subprocess.Popen[bytes]] = []
 
+    def new_port(self) -> int:
+        """It stays reserved for as long as the services run."""
+        return self._stack.enter_context(reserved_port())
+
     def start(self, *arguments: str, cpus: Sequence[int] = (), program: Sequence[str] = CHILD_COMMAND) -> str:
         """Runs `paceline ARGUMENTS`, and returns its address."""
-        port = available_port("127.0.0.1", 0, "--grpc-port")
+        port = self.new_port()
         pinning = ["taskset", "--cpu-list", ",".join(map(str, cpus))] if cpus else []
         ports = [f"--grpc-port={port}", "--metrics-port=0"]  # first, so that `arguments` can override them
         command = [*pinning, *program, arguments[0], *ports, *arguments[1:]]

@@ -22,7 +22,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import traffic
-from benchmarks.forked import Service, free_ports, tiny_services
+from benchmarks.forked import Service, tiny_services
 from benchmarks.processes import services
 from benchmarks.tables import header, row
 from paceline import AsyncClient, PacelineError
@@ -129,8 +129,10 @@ async def measure(seconds: float, clients: int, seed: int, logs: Path | None) ->
         proposers = [tiny.proposer(f"proposer-{number}") for number in (1, 2)]
         verifiers = [tiny.verifier(f"verifier-{number}", proposers) for number in (1, 2)]
         followed = {each.name: psutil.Process(each.process.pid) for each in (verifiers[0], proposers[0])}
-        fronts, gateways, metrics_ports = await stack.enter_async_context(services()), [], free_ports(2)
-        for number, (port, metrics) in enumerate(zip(free_ports(2), metrics_ports, strict=True), 1):
+        fronts, gateways = await stack.enter_async_context(services()), []
+        metrics_ports = [fronts.new_port(), fronts.new_port()]
+        for number, metrics in enumerate(metrics_ports, 1):
+            port = fronts.new_port()
             peers = (f"--verifier={each.address}" for each in verifiers)
             address = fronts.start("gateway", f"--port={port}", f"--metrics-port={metrics}", *peers)
             followed[f"gateway-{number}"] = psutil.Process(fronts.newest_pid)

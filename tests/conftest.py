@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from paceline_services.network.addresses import reserved_port
+
 # Triton reads this when it is imported, which transformers may do in any test.
 if not Path("/dev/nvidiactl").exists():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -25,6 +27,13 @@ def pytest_runtest_makereport():
         (name, text.encode(errors="backslashreplace").decode()) for name, text in report.sections
     ]
     return report
+
+
+@pytest.fixture
+def port():
+    """A loopback port on which nothing listens until the test starts a server there."""
+    with reserved_port() as reserved:
+        yield reserved
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import click
 import psutil
 
-from benchmarks.forked import fork, free_ports
+from benchmarks.forked import fork
 from benchmarks.isolation import observer, senders
 from benchmarks.isolation.inputs import inputs
 from benchmarks.processes import services
@@ -34,9 +34,8 @@ async def measure(folder: Path, only: str) -> bool:
     target = save_tiny(folder / "target", max_position_embeddings=8192)
     draft = save_tiny(folder / "draft", max_position_embeddings=8192, noise=0.01)
     (folder / "keys").write_text(_KEYS)
-    (port,) = free_ports(1)
     async with services() as running:
-        pids = []
+        port, pids = running.new_port(), []
 
         def start(*arguments: str, limits: tuple[str, ...] = ()) -> str:
             address = running.start(*arguments, program=(*_CAPPED, *limits, *CHILD_COMMAND))

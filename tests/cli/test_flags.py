@@ -140,7 +140,7 @@ def test_an_argument_overrides_the_model_variable(started):
 
 
 def test_the_port_variables_that_kubernetes_injects_are_ignored(started, monkeypatch):
-    monkeypatch.setattr("paceline_cli.commands.services.available_port", lambda *_: 0)
+    monkeypatch.setattr("paceline_cli.commands.services.check_port", lambda *_: None)
     paceline(
         "proposer", "m", PACELINE_GRPC_PORT="tcp://127.0.0.1:1", PACELINE_METRICS_PORT="tcp://127.0.0.1:2"
     )

@@ -27,6 +27,7 @@ _CONFINE = (
     'mount --bind "$1" /etc/resolv.conf && mount --bind "$2" "$2" && mount -o remount,bind,ro / '
     '&& shift 2 && exec "$@"'
 )
+_LOG_TAIL = 6000  # characters
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -41,6 +42,7 @@ class Container:
 class Instance:
     def __init__(self, container, ip, folder, resolver):
         self.ip, self.log = ip, folder.with_suffix(".log")
+        self.stopped = False  # by the test
         self._container, self._folder, self._resolver = container, folder, resolver
         self._mounts = {path: given or folder / path[1:] for path, given in container.mounts.items()}
         for path in self._mounts.values():
@@ -77,14 +79,8 @@ class Instance:
         command, environment = self._confined(command)
         return attempt(*command, env=environment, cwd="/")
 
-    def wait_for(self, condition):
-        def while_alive():
-            assert self.process.poll() is None, self.log.read_text()
-            return condition()
-
-        return wait_for(while_alive, self.log.read_text)
-
     def stop(self):
+        self.stopped = True
         self.process.terminate()
         return self.process.wait(PATIENCE)
 
@@ -117,6 +113,21 @@ class Network:
         instance = Instance(container, f"127.0.1.{number}", self._folder / f"{name}-{number}", self._resolver)
         self._instances.append(instance)
         return self._stack.enter_context(instance.running())
+
+    def wait_for(self, condition, explain=lambda: ""):
+        """Fails at once, and with its log, if an instance ends that the test has not stopped."""
+
+        def logs(instances):
+            return "".join(
+                f"\n--- {each.log.name}\n{each.log.read_text()[-_LOG_TAIL:]}" for each in instances
+            )
+
+        def while_alive():
+            ended = [each for each in self._instances if not each.stopped and each.process.poll() is not None]
+            assert not ended, logs(ended)
+            return condition()
+
+        return wait_for(while_alive, lambda: f"{explain()}{logs(self._instances)}")
 
     def publish(self, name, instances):
         """From now on, the name has these instances' addresses and no others."""

@@ -3,13 +3,12 @@
 import copy
 import json
 import secrets
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import yaml
 
-from paceline_services.network.addresses import listen
+from paceline_services.network.addresses import reserved_port
 from tests.deploy.manifests import VARIANTS, variant
 from tests.deploy.programs import attempt, background, run, wait_for
 
@@ -34,11 +33,16 @@ def pod(name, template):
 
 
 @pytest.fixture(scope="module")
-def submit(tmp_path_factory):
+def ports():
+    with reserved_port() as store, reserved_port() as peers, reserved_port() as port:
+        yield store, peers, port
+
+
+@pytest.fixture(scope="module")
+def submit(tmp_path_factory, ports):
     """`submit(objects)` is the result of a strict dry run on the server, in which a warning is an error."""
     folder, token = tmp_path_factory.mktemp("cluster"), secrets.token_hex(16)
-    with ExitStack() as stack:
-        store, peers, port = (stack.enter_context(listen("127.0.0.1", 0, "")).getsockname()[1] for _ in "123")
+    store, peers, port = ports
     (folder / "tokens.csv").write_text(f"{token},test,test,system:masters\n")
     run("openssl", "genrsa", "-out", folder / "accounts.key", "2048")
     etcd = [f"--{kind}-client-urls=http://127.0.0.1:{store}" for kind in ("listen", "advertise")]
@@ -64,13 +68,18 @@ def submit(tmp_path_factory):
         text = json.dumps({"apiVersion": "v1", "kind": "List", "items": list(objects)})
         return attempt("kubectl", *client, *arguments, input=text, cwd=folder)
 
-    log = folder / "apiserver.log"
+    def logs():
+        return "\n".join(f"--- {log.name}\n{log.read_text()}" for log in folder.glob("*.log"))
+
+    def ready(*processes):
+        assert all(each.poll() is None for each in processes), logs()
+        return kubectl("get", "--raw=/readyz").stdout == "ok"
+
     with (
-        background(folder / "etcd.log", "etcd", *etcd, cwd=folder),
-        background(log, "kube-apiserver", *server, cwd=folder) as process,
+        background(folder / "etcd.log", "etcd", *etcd, cwd=folder) as storing,
+        background(folder / "apiserver.log", "kube-apiserver", *server, cwd=folder) as serving,
     ):
-        wait_for(lambda: process.poll() or kubectl("get", "--raw=/readyz").stdout == "ok", log.read_text)
-        assert process.poll() is None, log.read_text()
+        wait_for(lambda: ready(storing, serving), logs)
         kinds = yaml.safe_load(Path(__file__).with_name("custom_resources.yaml").read_text())
         namespace = variant("cpu").of_kind("Namespace")["paceline"]
         for result in (

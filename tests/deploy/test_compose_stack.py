@@ -15,7 +15,7 @@ import yaml
 
 from tests.deploy.compose import container_of, read_services
 from tests.deploy.containers import private_network
-from tests.deploy.programs import ROOT, wait_for
+from tests.deploy.programs import ROOT
 
 pytestmark = pytest.mark.deploy
 
@@ -47,8 +47,8 @@ def stack(tiny, tmp_path_factory):
             kind, *check = services[name]["healthcheck"]["test"]
             assert kind == "CMD"
             for each in running[name]:
-                each.wait_for(lambda each=each: re.search("loaded |is ready", each.log.read_text()))
-                each.wait_for(lambda each=each, check=check: each.execute(*check).returncode == 0)
+                network.wait_for(lambda each=each: re.search("loaded |is ready", each.log.read_text()))
+                network.wait_for(lambda each=each, check=check: each.execute(*check).returncode == 0)
         yield SimpleNamespace(
             network=network,
             gateway=running["gateway"][0],
@@ -134,10 +134,10 @@ def test_the_services_have_started_on_a_read_only_root(stack):
 
 
 def test_one_request_id_runs_through_the_json_logs_of_all_three_services(stack):
-    stack.verifiers[0].wait_for(lambda: "drafts with" in stack.verifiers[0].log.read_text())
+    stack.network.wait_for(lambda: "drafts with" in stack.verifiers[0].log.read_text())
     assert complete(stack, **{"x-request-id": "follow-me"})
     for service in (stack.gateway, stack.verifiers[0], stack.proposers[0]):
-        service.wait_for(lambda service=service: "follow-me" in service.log.read_text())
+        stack.network.wait_for(lambda service=service: "follow-me" in service.log.read_text())
         assert "follow-me" in [record.get("request_id") for record in service.records()]
 
 
@@ -151,7 +151,7 @@ def test_every_dashboard_alert_and_autoscaler_query_has_data_under_load(stack):
         return [name for name, values in results.items() if not values or not all(map(math.isfinite, values))]
 
     with load(stack):
-        wait_for(lambda: not without_data(), without_data)
+        stack.network.wait_for(lambda: not without_data(), without_data)
         (tokens_a_round,) = query(stack, queries["Tokens a round: "])
         assert 1 < tokens_a_round <= 5
         assert query(stack, queries["Failed or refused: "]) == [0]
@@ -174,18 +174,22 @@ def test_replicas_come_and_go_with_their_addresses_and_no_request_fails(stack):
     requests, sessions = "paceline_verifier_requests", "paceline_proposer_sessions"
     with load(stack):
         # Most of the clients are at work at any moment, on the one replica and then spread over all.
-        wait_for(lambda: busy(requests, 1) > 4 and busy(sessions, 1) > 4)
+        stack.network.wait_for(lambda: busy(requests, 1) > 4 and busy(sessions, 1) > 4)
         stack.network.publish("verifier", stack.verifiers)
         stack.network.publish("proposer", stack.proposers)
-        wait_for(lambda: targets() == [[2], [3]], targets)
-        wait_for(lambda: 0 < busy(requests, 2) < 4 and 0 < busy(sessions, 3) < 3)
+        stack.network.wait_for(lambda: targets() == [[2], [3]], targets)
+        stack.network.wait_for(lambda: 0 < busy(requests, 2) < 4 and 0 < busy(sessions, 3) < 3)
 
         # The two go on running, so only DNS can tell the others to leave them alone.
         (old_verifier, *verifiers), (old_proposer, *proposers) = stack.verifiers, stack.proposers
         stack.network.publish("verifier", verifiers)
         stack.network.publish("proposer", proposers)
-        wait_for(lambda: "\npaceline_proposer_verifiers 0.0" in old_proposer.fetch(9103, "/metrics"))
-        wait_for(lambda: 'verifiers{state="ready"} 1.0' in stack.gateway.fetch(9101, "/metrics"))
+        stack.network.wait_for(
+            lambda: "\npaceline_proposer_verifiers 0.0" in old_proposer.fetch(9103, "/metrics")
+        )
+        stack.network.wait_for(
+            lambda: 'verifiers{state="ready"} 1.0' in stack.gateway.fetch(9101, "/metrics")
+        )
         assert (old_verifier.stop(), old_proposer.stop()) == (0, 0)
-        wait_for(lambda: targets() == [[1], [2]], targets)
+        stack.network.wait_for(lambda: targets() == [[1], [2]], targets)
     assert {each["code"] for each in stack.gateway.records() if "code" in each} == {"OK"}

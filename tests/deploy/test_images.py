@@ -59,7 +59,12 @@ async def test_the_gateways_stages_give_an_environment_that_serves_without_torch
         # The verifier is no collector, but the gateway must start with the packages that tracing needs.
         flags += [f"--verifier={verifier.address}", f"--otlp-traces-endpoint=http://{verifier.address}"]
         with background(log, program, "gateway", *flags, env=environment, cwd=tmp_path) as gateway:
-            await asyncio.to_thread(wait_for, lambda: gateway.poll() or "is ready with" in log.read_text())
+
+            def settled():  # it may find the verifier before it has announced its own ports
+                awaited = ("gRPC on", "is ready with")
+                return gateway.poll() is not None or all(each in log.read_text() for each in awaited)
+
+            await asyncio.to_thread(wait_for, settled, log.read_text)
             assert gateway.poll() is None, log.read_text()
             url, address = (re.search(rf"{api} on ([^\s,]+)", log.read_text())[1] for api in ("HTTP", "gRPC"))
             async with httpx2.AsyncClient(base_url=url, trust_env=False) as client:

@@ -75,7 +75,7 @@ class Cluster:
         """Takes the pod through its probes, and adds it to the Services that select it."""
         pod = self.pods[component]
         for kind in ("startup", "readiness"):
-            pod.wait_for(lambda kind=kind: self.probe(component, kind))
+            self._network.wait_for(lambda kind=kind: self.probe(component, kind))
         assert self.probe(component, "liveness")
         assert "\npaceline_" in pod.fetch(self.port(component, "metrics"), "/metrics")
         for name, service in self._manifests.of_kind("Service").items():
@@ -85,7 +85,7 @@ class Cluster:
     def assert_drafted_completion(self):
         for component in ("proposer", "verifier", "gateway"):
             self.admit(component)
-        self.pods["verifier"].wait_for(lambda: "drafts with" in self.pods["verifier"].log.read_text())
+        self._network.wait_for(lambda: "drafts with" in self.pods["verifier"].log.read_text())
         answer = self.complete(KEY)
         assert answer["usage"]["completion_tokens"] == 24
         assert answer["speculation"]["accepted_tokens"] > 0
@@ -103,7 +103,7 @@ def test_the_pods_pass_their_probes_and_complete_a_prompt_over_mutual_tls(tiny, 
         for component in manifests.templates():
             cluster.start(component, manifests.container_of(component, secrets))
         # Without a verifier, a gateway gets no traffic and is not restarted.
-        cluster.pods["gateway"].wait_for(lambda: cluster.probe("gateway", "startup"))
+        network.wait_for(lambda: cluster.probe("gateway", "startup"))
         assert (cluster.probe("gateway", "liveness"), cluster.probe("gateway", "readiness")) == (True, False)
         cluster.assert_drafted_completion()
         with pytest.raises(urllib.error.HTTPError, match="401"):

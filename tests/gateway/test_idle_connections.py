@@ -85,9 +85,7 @@ async def small_gateway(verifier, *flags):
             process.kill()
 
 
-async def test_more_idle_connections_than_descriptors_leave_room_for_requests_and_verifiers():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+async def test_more_idle_connections_than_descriptors_leave_room_for_requests_and_verifiers(port):
     async with small_gateway(f"127.0.0.1:{port}") as gateway:
         with ExitStack() as held:
             for each in gateway.ports.values():

@@ -40,13 +40,14 @@ def fleet(built_release, tmp_path_factory):
 
         def gateway(version, *peers):
             process = start(version, "gateway", *(f"--verifier={each.address}" for each in peers))
-            process.wait_until(lambda: process.output.count("is ready with") == len(peers))
+            awaited = [f"{each.address} is ready with" for each in peers]
+            process.wait_until(lambda: all(line in process.output for line in awaited), *peers)
             return process
 
         proposers = {each: start(each, "proposer", model, "--threads=1") for each in VERSIONS}
         verifiers = {each: verifier(each) for each in VERSIONS}
         for process in verifiers.values():
-            process.wait_until(lambda process=process: "drafts with" in process.output)
+            process.wait_until(lambda process=process: "drafts with" in process.output, *proposers.values())
         gateways = {each: gateway(each, verifiers[other]) for each, other in VERSIONS.items()}
         yield SimpleNamespace(
             proposers=proposers, verifiers=verifiers, gateways=gateways, verifier=verifier, gateway=gateway

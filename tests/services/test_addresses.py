@@ -1,6 +1,9 @@
+import socket
+import sys
+
 import pytest
 
-from paceline_services.network.addresses import join_address, local_address, split_address
+from paceline_services.network.addresses import join_address, local_address, reserved_port, split_address
 
 
 @pytest.mark.parametrize(("address", "parts"), [("pool:1", ("pool", 1)), ("[::1]:65535", ("::1", 65535))])
@@ -21,3 +24,20 @@ def test_a_wildcard_host_is_reached_on_loopback():
         "[::1]:1",
         "pool:1",
     ]
+
+
+def test_a_reserved_port_refuses_connections_and_is_kept_for_a_server_that_starts_twice():
+    with reserved_port() as port:
+        for _ in range(2):
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(("127.0.0.1", port))
+            with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+                stranger.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a port is reserved only by TIME_WAIT")
+def test_a_port_stays_reserved_when_its_time_wait_is_over(monkeypatch):
+    monkeypatch.setattr("paceline_services.network.addresses.reserve", lambda each: each.getsockname()[1])
+    with reserved_port() as port, socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+        stranger.bind(("127.0.0.1", port))

@@ -14,6 +14,7 @@ from prometheus_client import Counter
 from paceline.v1 import generation_pb2 as pb
 from paceline.v1.generation_pb2_grpc import GenerationServiceStub
 from paceline_services.errors import ListenError
+from paceline_services.network.addresses import reserved_port
 from paceline_services.network.transport import open_channel
 from paceline_services.serving.request_parsing import add_undecoded
 from paceline_services.serving.server import serving
@@ -102,16 +103,17 @@ async def test_a_taken_port_is_refused_before_the_service_runs(port):
                 await asyncio.sleep(0)
 
 
-async def test_a_failed_load_is_raised_and_frees_the_ports():
+async def test_a_failed_load_is_raised_and_frees_the_ports(port):
     class Broken(SlowService):
         async def run(self):
             raise LookupError("no such model")
 
-    with pytest.raises(LookupError, match="no such model"):
-        async with serving(Broken, ServerSettings()) as running:
-            await running.wait_ready()
-    for port in (running.grpc_port, running.metrics_port):
-        socket.create_server(("127.0.0.1", port)).close()
+    with reserved_port() as metrics_port:
+        with pytest.raises(LookupError, match="no such model"):
+            async with serving(Broken, ServerSettings(grpc_port=port, metrics_port=metrics_port)) as running:
+                await running.wait_ready()
+        for each in (running.grpc_port, running.metrics_port):
+            socket.create_server(("127.0.0.1", each)).close()
 
 
 async def test_a_drain_finishes_open_requests_and_refuses_new_ones_with_a_retry_hint():

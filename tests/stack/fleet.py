@@ -10,11 +10,11 @@ from functools import partial
 import grpc
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.network.addresses import available_port
+from paceline_services.network.addresses import reserved_port
 from paceline_services.network.transport import CHANNEL_OPTIONS
 from tests.services.certificates import Authority
 from tests.stack.harness import TINY_PAGE_BYTES, Client
-from tests.stack.processes import COMMAND, started
+from tests.stack.processes import COMMAND, logs_of, started
 
 KEY = "sk-not-for-logs"
 PROPOSER_PAGES = 40
@@ -84,9 +84,7 @@ class Fleet:
         self._numbers = itertools.count()
         mutual = Authority(folder / "tls").mutual("127.0.0.1")
         self._shared = ["--health-port=0", *(f"--{name}={path}" for name, path in mutual.items())]
-        ports = set()
-        while len(ports) < 3:
-            ports.add(available_port("127.0.0.1", 0, ""))
+        ports = (exits.enter_context(reserved_port()) for _ in range(3))
         self._proposer_port, *self._verifier_ports = sorted(ports)
         self.relay = Relay(self._proposer_port)
         self.relay_address = None
@@ -127,15 +125,20 @@ class Fleet:
         await self.wait_for(pb.PROPOSER_STATE_READY)
 
     async def wait_for(self, proposer_state):
+        needed = (self.gateway, self.proposer, *self.verifiers)
+
         async def reached():
-            assert all(map(_runs, (self.gateway, *self.verifiers))), [each.output for each in self.processes]
+            assert all(map(_runs, needed)), logs_of(needed)
             with suppress(grpc.aio.AioRpcError):
                 fleet = await self.client.status()
                 return [[link.state for link in each.proposers] for each in fleet if each.ready] == [
                     [proposer_state]
                 ] * 2
 
-        await until(reached)
+        try:
+            await until(reached)
+        except TimeoutError as error:
+            raise AssertionError(logs_of(needed)) from error
 
     def _start(self, *arguments, port=0, command=_FAULTY):
         (folder := self._folder / str(next(self._numbers))).mkdir()

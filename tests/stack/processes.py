@@ -6,14 +6,14 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from http.client import HTTPConnection
 
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from paceline_services.network.addresses import available_port
+from paceline_services.network.addresses import reserved_port
 from paceline_services.network.transport import open_channel
 from tests.stack.harness import Client
 
@@ -32,20 +32,12 @@ def paceline(*arguments):
 
 
 class Process:
-    def __init__(self, arguments, log, port=0, command=COMMAND):
-        port = port or available_port("127.0.0.1", 0, "--grpc-port")
-        self.address, self._log = f"127.0.0.1:{port}", log
-        flags = [f"--grpc-port={port}", "--metrics-port=0"]
-        if arguments[0] in ("up", "serve", "gateway"):
-            flags.append("--port=0")
+    def __init__(self, log, command, variables):
+        self._log = log
+        self.address = None  # of its gRPC port, if `started` chose that
         self.descendants = set()  # all that have been seen
         with log.open("w") as output:
-            self.popen = psutil.Popen(
-                [*command, *arguments, *flags],
-                stdout=output,
-                stderr=output,
-                env=_environment(),
-            )
+            self.popen = psutil.Popen(command, stdout=output, stderr=output, env=_environment() | variables)
 
     @property
     def output(self):
@@ -72,17 +64,27 @@ class Process:
             )
         return reply.status == reply.SERVING
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, *needed):
+        """Fails as soon as this process ends, or one of the others that are `needed` for the condition."""
+        watched = (self, *needed)
         deadline = time.monotonic() + _PATIENCE
         while True:
-            with suppress(psutil.NoSuchProcess):
-                self.descendants.update(self.popen.children(recursive=True))
-            ended = self.popen.poll() is not None
+            for each in watched:
+                each.note_descendants()
+            ended = any(each.popen.poll() is not None for each in watched)
             if condition():
                 return
-            assert not ended, self.output
-            assert time.monotonic() < deadline, self.output
+            assert not ended, logs_of(watched)
+            assert time.monotonic() < deadline, logs_of(watched)
             time.sleep(0.1)
+
+    def note_descendants(self):
+        with suppress(psutil.NoSuchProcess):
+            self.descendants.update(self.popen.children(recursive=True))
+
+    def report(self):
+        state = "still runs" if self.popen.poll() is None else f"ended with status {self.popen.returncode}"
+        return f"--- {self._log} ({self.address or 'no address'}) {state}\n{self.output}"
 
     def exit_status(self):
         self.wait_until(lambda: self.popen.poll() is not None)
@@ -96,17 +98,35 @@ class Process:
         return [each for each in self.descendants if each.is_running()]
 
 
+def logs_of(processes):
+    return "\n".join(each.report() for each in processes)
+
+
 @contextmanager
-def started(folder, *arguments, **options):
-    """A command that serves. Whatever is left of it when the block ends is killed."""
-    process = Process(arguments, folder / f"{arguments[0]}.log", **options)
+def running(log, *command, **variables):
+    """Any command. Whatever is left of it when the block ends is killed."""
+    process = Process(log, command, variables)
     try:
         yield process
     finally:
+        process.note_descendants()
         for each in (process.popen, *process.descendants):
             with suppress(psutil.NoSuchProcess):
                 each.kill()
         process.popen.wait()
+
+
+@contextmanager
+def started(folder, *arguments, port=0, command=COMMAND):
+    """A `paceline` command that serves. A `port` that is given must be reserved."""
+    with ExitStack() as stack:
+        port = port or stack.enter_context(reserved_port())
+        flags = [f"--grpc-port={port}", "--metrics-port=0"]
+        if arguments[0] in ("up", "serve", "gateway"):
+            flags.append("--port=0")
+        process = stack.enter_context(running(folder / f"{arguments[0]}.log", *command, *arguments, *flags))
+        process.address = f"127.0.0.1:{port}"
+        yield process
 
 
 @asynccontextmanager

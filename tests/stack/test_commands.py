@@ -62,8 +62,8 @@ def test_separate_services_serve_on_and_show_a_refused_proposer(tiny, tmp_path):
         proposer = stack.enter_context(started(tmp_path, "proposer", tiny(tokenizer=swapped())))
         verifier = stack.enter_context(started(tmp_path, "verifier", tiny(), "--proposer", proposer.address))
         gateway = stack.enter_context(started(tmp_path, "gateway", "--verifier", verifier.address))
-        verifier.wait_until(lambda: "FAILED_PRECONDITION" in verifier.output)
-        gateway.wait_until(lambda: "is ready with" in gateway.output)
+        verifier.wait_until(lambda: "FAILED_PRECONDITION" in verifier.output, proposer)
+        gateway.wait_until(lambda: "is ready with" in gateway.output, verifier)
 
         status = paceline("status", "--address", gateway.address).stdout
         assert f"{proposer.address}: refused" in status

@@ -238,7 +238,9 @@ async def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(fleet)
 async def test_a_gateway_told_to_stop_turns_not_ready_finishes_its_streams_and_exits_with_0(fleet):
     gateway = fleet.start_gateway()
     client = await fleet.connect(gateway)
-    await until(lambda: gateway.output.count("is ready with") == 2)
+    await asyncio.to_thread(
+        gateway.wait_until, lambda: gateway.output.count("is ready with") >= 2, *fleet.verifiers
+    )
     await client.stub.GetStatus(pb.GetStatusRequest(), wait_for_ready=True)
     streams = await Streams.begun(client)
     gateway.popen.terminate()

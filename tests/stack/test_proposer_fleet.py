@@ -3,7 +3,6 @@
 import asyncio
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.network.addresses import available_port
 from tests.services.eventually import eventually
 from tests.stack.gate import in_one_batch
 from tests.stack.harness import (
@@ -49,8 +48,7 @@ async def test_new_sessions_avoid_a_replica_that_other_verifiers_keep_busy(tiny)
     assert (len(prompts_seen(busy)), len(prompts_seen(quiet))) == (0, 8)
 
 
-async def test_a_replica_that_starts_later_takes_work(tiny):
-    port = available_port("127.0.0.1", 0, "")
+async def test_a_replica_that_starts_later_takes_work(tiny, port):
     async with (
         scripted() as early,
         fixed_drafting(

@@ -12,10 +12,10 @@ import grpc
 import psutil
 import pytest
 
-from paceline_services.network.addresses import available_port
+from paceline_services.network.addresses import reserved_port
 from tests.stack.harness import failure
 from tests.stack.models import endless
-from tests.stack.processes import COMMAND, client_of, started
+from tests.stack.processes import COMMAND, client_of, running, started
 from tests.stack.prompts import prompt_of, reference
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ async def test_a_lost_rank_fails_requests_and_ends_the_group(tiny, tmp_path, fau
         started(tmp_path, "verifier", model, "-pp", "2", "--max-num-seqs=1") as verifier,
         started(tmp_path, "gateway", "--verifier", verifier.address) as gateway,
     ):
-        gateway.wait_until(lambda: "is ready with" in gateway.output or verifier.popen.poll() is not None)
+        gateway.wait_until(lambda: "is ready with" in gateway.output, verifier)
         (rank,) = (each for each in verifier.popen.children() if "verifier" in each.cmdline())
         verifier.descendants.add(rank)
         async with client_of(gateway) as client:
@@ -62,60 +62,37 @@ async def test_a_lost_rank_fails_requests_and_ends_the_group(tiny, tmp_path, fau
         assert "the whole verifier" in verifier.output
 
 
-@contextmanager
-def running(log, *command, **variables):
-    with log.open("w") as output:
-        process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | variables)
-    try:
-        yield process
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            for each in (*process.children(recursive=True), process):
-                each.kill()
-        process.wait()
-
-
 async def test_torchrun_starts_the_ranks(tiny, tmp_path):
-    port, meeting = (available_port("127.0.0.1", 0, "a test") for _ in range(2))
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-    ]
-    verifier = [
-        "-m",
-        "paceline_cli",
-        "verifier",
-        tiny(),
-        "-tp",
-        "2",
-        f"--grpc-port={port}",
-        "--metrics-port=0",
-    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     with (
-        running(tmp_path / "torchrun.log", *torchrun, f"--master-port={meeting}", *verifier) as launcher,
-        started(tmp_path, "gateway", f"--verifier=127.0.0.1:{port}") as gateway,
+        reserved_port() as meeting,
+        started(
+            tmp_path,
+            *("verifier", tiny(), "-tp", "2"),
+            command=[*torchrun, "--master-addr=127.0.0.1", f"--master-port={meeting}", "-m", "paceline_cli"],
+        ) as launcher,
+        started(tmp_path, "gateway", "--verifier", launcher.address) as gateway,
     ):
-        gateway.wait_until(lambda: "is ready with" in gateway.output or launcher.poll() is not None)
+        gateway.wait_until(lambda: "is ready with" in gateway.output, launcher)
         async with client_of(gateway) as client:
             assert (await client.generate(prompt_of(13))).tokens == reference(tiny(), prompt_of(13))
-        ranks = launcher.children()
-        launcher.terminate()
-        assert still_running([launcher, *ranks], GROUP_EXIT_SECONDS) == []
-    assert "the whole verifier" not in (tmp_path / "torchrun.log").read_text()
+        ranks = launcher.popen.children()
+        launcher.popen.terminate()
+        assert still_running([launcher.popen, *ranks], GROUP_EXIT_SECONDS) == []
+    assert "the whole verifier" not in launcher.output
 
 
 def test_a_rank_whose_rank_0_never_comes_ends_at_the_second_signal(tiny, tmp_path):
-    port, log = available_port("127.0.0.1", 0, "a test"), tmp_path / "rank.log"
-    meeting = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    with running(log, *COMMAND, "verifier", tiny(), "-tp", "2", **meeting) as rank:
+    command = [*COMMAND, "verifier", tiny(), "-tp", "2"]
+    meeting = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    with (
+        reserved_port() as port,
+        running(tmp_path / "rank.log", *command, **meeting, MASTER_PORT=str(port)) as rank,
+    ):
         for awaited in ("is waiting for the others", "signal it again"):
-            while awaited not in log.read_text():
-                assert still_running([rank], 0.1), log.read_text()
-            rank.send_signal(signal.SIGINT)
-        assert rank.wait(GROUP_EXIT_SECONDS) == 1
+            rank.wait_until(lambda awaited=awaited: awaited in rank.output)
+            rank.popen.send_signal(signal.SIGINT)
+        assert rank.popen.wait(GROUP_EXIT_SECONDS) == 1
 
 
 @contextmanager
@@ -159,10 +136,13 @@ def test_ranks_proposer_and_gateway_each_on_a_host_of_their_own(tiny, tmp_path):
         ranks = [
             start(f"rank{n}", *on, *verifier, RANK=str(n), **meeting) for n, on in enumerate((first, second))
         ]
-        start("proposer", *third, "proposer", model, "--host=10.77.0.3")
-        start("gateway", *fourth, "gateway", "--host=10.77.0.4", "--verifier=10.77.0.1:50052")
-        while "10.77.0.3:50053: ready" not in (status := ask("status").stdout) or ask("health").returncode:
-            assert not psutil.wait_procs(ranks, timeout=2)[0], status + (tmp_path / "rank0").read_text()
+        proposer = start("proposer", *third, "proposer", model, "--host=10.77.0.3")
+        gateway = start("gateway", *fourth, "gateway", "--host=10.77.0.4", "--verifier=10.77.0.1:50052")
+        for condition in (
+            lambda: "is ready with" in gateway.output,
+            lambda: "10.77.0.3:50053: ready" in ask("status").stdout and not ask("health").returncode,
+        ):
+            gateway.wait_until(condition, proposer, *ranks)
 
         prompt = prompt_of(13)
         python = third[: -len(COMMAND) + 1]
@@ -172,5 +152,5 @@ def test_ranks_proposer_and_gateway_each_on_a_host_of_their_own(tiny, tmp_path):
         assert tokens == reference(model, prompt)
         assert accepted > 12
 
-        ranks[0].terminate()
-        assert [rank.wait(GROUP_EXIT_SECONDS) for rank in ranks] == [0, 0]
+        ranks[0].popen.terminate()
+        assert [rank.popen.wait(GROUP_EXIT_SECONDS) for rank in ranks] == [0, 0]

@@ -152,16 +152,16 @@ async def test_a_crash_during_a_round_changes_no_token_and_the_stream_is_opened_
         assert fake.streams == 2
 
 
-async def test_a_request_drafts_on_with_a_proposer_that_restarts_in_its_middle(model, truth):
+async def test_a_request_drafts_on_with_a_proposer_that_restarts_in_its_middle(model, truth, port):
     async with AsyncExitStack() as first, AsyncExitStack() as later:
-        fake = await first.enter_async_context(scripted(truth, name=model))
+        fake = await first.enter_async_context(scripted(truth, name=model, port=port))
         stack = await later.enter_async_context(fixed_drafting(model, proposers=[fake], speculative_width=1))
         with holding(stack, lambda spans: spans[0].parents) as gate:
             answer = asyncio.create_task(stack.generate(PROMPT))
             await gate.reached()
             await first.aclose()
             await eventually(lambda: proposer_states(stack.verifier) == [pb.PROPOSER_STATE_UNREACHABLE])
-            await later.enter_async_context(proposer(model, port=int(fake.address.split(":")[1])))
+            await later.enter_async_context(proposer(model, port=port))
             await eventually(lambda: proposer_states(stack.verifier) == [pb.PROPOSER_STATE_READY])
         assert (await answer).tokens == reference(model, PROMPT)
         assert accepted([await answer]) == 18

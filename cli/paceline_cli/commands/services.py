@@ -30,7 +30,7 @@ from paceline_cli.launch.ranks import leave_signals_to_rank_0, local_ranks
 from paceline_engine.parallel.config import config_from_environment
 from paceline_engine.settings import EngineSettings
 from paceline_proposer.settings import ProposerSettings
-from paceline_services.network.addresses import available_port
+from paceline_services.network.addresses import check_port
 from paceline_services.network.tls import mutual_identity
 from paceline_services.settings import ServerSettings
 from paceline_services.telemetry.logs import configure_logging, printable
@@ -45,11 +45,11 @@ def server_settings(parameters: dict[str, Any]) -> ServerSettings:
     """Read the flags, and check the ports and certificates so that errors show before any slow import."""
     settings = ServerSettings(**SERVER.given(parameters))
     if "port" in parameters:
-        available_port(settings.host, parameters["port"], "--port")
-    available_port(settings.host, settings.grpc_port, "--grpc-port")
-    available_port(settings.host, settings.metrics_port, "--metrics-port")
+        check_port(settings.host, parameters["port"], "--port")
+    check_port(settings.host, settings.grpc_port, "--grpc-port")
+    check_port(settings.host, settings.metrics_port, "--metrics-port")
     if settings.health_port:
-        available_port(settings.host, settings.health_port, "--health-port")
+        check_port(settings.host, settings.health_port, "--health-port")
     mutual_identity(settings)
     return settings
 

@@ -3,7 +3,6 @@
 import asyncio
 import shlex
 import shutil
-import socket
 import ssl
 import sys
 import sysconfig
@@ -24,7 +23,7 @@ from paceline_cli.flags.options import VARIABLE_PREFIX
 from paceline_cli.flags.services import GATEWAY, SERVER
 from paceline_cli.launch.supervisor import Child, ChildError, Supervisor, while_alive
 from paceline_gateway.settings import GatewaySettings
-from paceline_services.network.addresses import join_address, listen, local_address
+from paceline_services.network.addresses import join_address, listen, local_address, reserve
 from paceline_services.network.tls import mutual_identity
 from paceline_services.network.transport import open_channel
 from paceline_services.settings import ServerSettings
@@ -88,16 +87,7 @@ def _choose_ports(plan: StackPlan) -> list[int]:
     wanted = [(host, plan.api.port, "--port"), (host, plan.gateway.grpc_port, "--grpc-port"), free, free]
     with ExitStack() as stack:
         listeners = [stack.enter_context(listen(*each)) for each in wanted]
-        for listener, (_, port, _) in zip(listeners, wanted, strict=True):
-            if not port:
-                _reserve(listener)
-        return [listener.getsockname()[1] for listener in listeners]
-
-
-def _reserve(listener: socket.socket) -> None:
-    """Leaves its port in TIME_WAIT. A child can then bind it, but the kernel gives it to no other process."""
-    with suppress(OSError), socket.create_connection(listener.getsockname()[:2], timeout=1):
-        listener.accept()[0].close()
+        return [port or reserve(listener) for listener, (_, port, _) in zip(listeners, wanted, strict=True)]
 
 
 async def _wait_for_verifier(address: str, server: ServerSettings, with_proposer: bool) -> pb.VerifierStatus:

@@ -3,6 +3,9 @@
 import errno
 import ipaddress
 import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from paceline_services.errors import ListenError
 
@@ -52,7 +55,32 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise ListenError(f"cannot listen on {join_address(host, port)}: {cause}.") from error
 
 
-def available_port(host: str, port: int, flag: str) -> int:
-    """Return `port` if it is free now, or any free port for 0."""
-    with listen(host, port, flag) as probe:
-        return int(probe.getsockname()[1])
+def check_port(host: str, port: int, flag: str) -> None:
+    """Raise what `listen` would, if the port cannot be opened now."""
+    listen(host, port, flag).close()
+
+
+def reserve(listener: socket.socket) -> int:
+    """Leave the listener's port in TIME_WAIT, and return it.
+
+    For about a minute after the listener closes, a server that names the port can bind it, but the kernel
+    gives it to nobody who asks for any free port.
+    """
+    with suppress(OSError), socket.create_connection(listener.getsockname()[:2], timeout=1):
+        listener.accept()[0].close()
+    return int(listener.getsockname()[1])
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A loopback port for a server that starts later, or more than once.
+
+    On Linux it stays reserved for the whole block, and elsewhere for as long as `reserve` says.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = reserve(listener)
+    with socket.socket() as holder:
+        if sys.platform == "linux":  # where a server may share its port with a socket that does not listen
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", port))
+        yield port

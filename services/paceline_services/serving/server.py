@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
 from paceline_services.errors import ListenError
-from paceline_services.network.addresses import available_port, is_loopback, join_address, local_address
+from paceline_services.network.addresses import check_port, is_loopback, join_address, local_address
 from paceline_services.network.file_descriptors import GRPC_SHARE, HEALTH_SHARE, HTTP_SHARE, descriptors_for
 from paceline_services.network.tls import Identity, mutual_identity
 from paceline_services.network.transport import SERVER_OPTIONS
@@ -106,7 +106,7 @@ class Server:
     ) -> int:
         add_health(self.lifecycle.health, server)
         # gRPC does not say why a bind failed, so a plain socket tries first.
-        available_port(self._settings.host, port, flag)
+        check_port(self._settings.host, port, flag)
         address = join_address(self._settings.host, port)
         try:
             if credentials is None:
