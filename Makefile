@@ -13,6 +13,15 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/grpcurl/bin:$(PATH)
 
 .PHONY: run install test test-triton test-slow test-all test-deploy benchmark lint format stubs monitoring
 
+# The tests start hundreds of interpreters, each of which would otherwise compile the sources again.
+test test-triton test-slow test-all test-deploy: export PYTHONDONTWRITEBYTECODE :=
+
+# By default xdist starts the files with the fewest tests last, and in the slow tier those take the longest.
+# The time limit only turns a hang into a failure. It allows for a build that gets a part of one core.
+SHARING_THE_CORES := --numprocesses 2 --dist loadfile --no-loadscope-reorder --timeout 900
+# ARGS may select no test of one pass, for which pytest's status is 5.
+UNLESS_NONE_MATCH = $(if $(ARGS),|| [ $$? = 5 ])
+
 run: $(VENV)/.installed
 	exec $(BIN)/paceline up $(ARGS)
 
@@ -25,7 +34,8 @@ test-triton: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 -m triton tests/engine/cuda $(ARGS)
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest $(SHARING_THE_CORES) -m "slow and not alone" $(ARGS) $(UNLESS_NONE_MATCH)
+	$(BIN)/pytest -m "slow and alone" $(ARGS) $(UNLESS_NONE_MATCH)
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest -m "not deploy" $(ARGS)

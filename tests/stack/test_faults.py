@@ -19,7 +19,7 @@ from tests.stack.models import endless, swapped
 from tests.stack.prompts import prompt_of
 from tests.stack.test_resuming import output
 
-pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.slow, pytest.mark.alone, pytest.mark.asyncio(loop_scope="module")]
 
 PRIVATE = "a private matter"
 LONG = {"max_tokens": 400, "temperature": 1}
