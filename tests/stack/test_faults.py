@@ -19,7 +19,7 @@ from tests.stack.models import endless, swapped
 from tests.stack.prompts import prompt_of
 from tests.stack.test_resuming import output
 
-pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.slow, pytest.mark.alone, pytest.mark.asyncio(loop_scope="module")]
 
 PRIVATE = "a private matter"
 LONG = {"max_tokens": 400, "temperature": 1}
@@ -238,7 +238,9 @@ async def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(fleet)
 async def test_a_gateway_told_to_stop_turns_not_ready_finishes_its_streams_and_exits_with_0(fleet):
     gateway = fleet.start_gateway()
     client = await fleet.connect(gateway)
-    await until(lambda: gateway.output.count("is ready with") == 2)
+    await asyncio.to_thread(
+        gateway.wait_until, lambda: gateway.output.count("is ready with") >= 2, *fleet.verifiers
+    )
     await client.stub.GetStatus(pb.GetStatusRequest(), wait_for_ready=True)
     streams = await Streams.begun(client)
     gateway.popen.terminate()
