@@ -67,7 +67,7 @@ static void random_block(const matrix *m, uint8_t *to, size_t column, double *va
     const format f = m->format;
     const size_t size = panel_bytes(m, m->group) / PANEL, first = f == Q4_K || f == Q5_K || f == IQ4_XS ? 4 : 2;
     const int exponents[] = {[Q8_0] = 5, [Q4_0] = 9, [IQ4_NL] = 5, [Q4_K] = 2, [Q5_K] = 1, [Q6_K] = 1, [IQ4_XS] = 1};
-    uint8_t block[256];
+    uint8_t block[256] = {0};
     for (size_t i = 0; i < size; i++) block[i] = (uint8_t)below(256);
     block[1] = (uint8_t)((block[1] & 3) | exponents[f] << 2);
     if (f == Q4_K || f == Q5_K) block[3] = (uint8_t)((block[3] & 3) | 5 << 2);
