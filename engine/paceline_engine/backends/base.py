@@ -45,6 +45,11 @@ class Backend(ABC):
         self.gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
         self.threads = 1 if self.gpu else rank_threads * group.parallel.busy_local_ranks  # on this host
 
+    @property
+    def keeps_blocks(self) -> bool:
+        """Whether it holds every type of GGUF block as it is. Otherwise see `without_blocks`."""
+        return self.device.type == "cpu" and self.name != "cuda"
+
     @abstractmethod
     def build(self, model: Any, dtype: torch.dtype) -> Forward:
         """Takes the weights, of this type where not quantised, from a model cut to this rank's share."""
@@ -69,13 +74,14 @@ class Backend(ABC):
     def experts(self, experts: Experts) -> nn.Module: ...
 
     @abstractmethod
-    def embedding(self, table: torch.Tensor) -> Embedding: ...
+    def embedding(self, table: Any) -> Embedding:
+        """`table` is a `Table`, here and below."""
 
     def head(self, projection: Projection) -> nn.Module:
         return self.linear(projection)
 
     @abstractmethod
-    def head_and_embedding(self, head: Projection, table: torch.Tensor) -> tuple[nn.Module, Embedding]:
+    def head_and_embedding(self, head: Projection, table: Any) -> tuple[nn.Module, Embedding]:
         """If they are tied, their weights are kept once."""
 
     def fused_head(self, head: nn.Module, output: nn.Module) -> Any:

@@ -22,7 +22,7 @@ from paceline_engine.models.blocks import (
 )
 from paceline_engine.models.family import configured_window
 from paceline_engine.models.projections import Experts, MissingLayer, Projection, is_silu
-from paceline_engine.quant.weight import QuantizedWeight
+from paceline_engine.quant.weight import dequantized
 
 NormWeight = Callable[[Any], torch.Tensor]  # from a norm's module to what it multiplies by
 
@@ -136,8 +136,7 @@ def activation_of(module: Any) -> Activation:
 
 def dense_weight(projection: Projection) -> torch.Tensor:
     """For a router, which a block has unquantised."""
-    weight = projection.read()
-    return weight.dense() if isinstance(weight, QuantizedWeight) else weight
+    return dequantized(projection.read())
 
 
 def _mlp(module: Any, activation: Activation) -> Mlp:

@@ -7,7 +7,7 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from paceline_engine.models.projections import Projection
-from paceline_engine.quant.weight import QuantizedWeight
+from paceline_engine.quant.weight import dequantized
 
 
 class Expansion(nn.Module):
@@ -19,8 +19,7 @@ class Expansion(nn.Module):
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
         """Keeps it unquantised, because queries are multiplied by its transpose."""
-        weight = self.projection.read()
-        dense = weight.dense(dtype) if isinstance(weight, QuantizedWeight) else weight
+        dense = dequantized(self.projection.read(), dtype)
         heads = dense.to(device, dtype).unflatten(0, (self._heads, -1))
         self.register_buffer("keys", heads[:, : self._key_size].clone())
         self.register_buffer("values", heads[:, self._key_size :].clone())

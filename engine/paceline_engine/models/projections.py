@@ -14,7 +14,7 @@ from paceline_engine.quant.weight import (
     BITS,
     GROUP_SIZES,
     QuantFormat,
-    QuantizedWeight,
+    Table,
     Weight,
     by_rows,
     columns,
@@ -56,7 +56,7 @@ class Projection(nn.Module):
     def read(self) -> Weight:
         weight = by_rows(self._pick, self.source())
         # Before the columns are cut, so that the rounding is the same with any number of ranks.
-        if self.online_format and not isinstance(weight, QuantizedWeight):
+        if self.online_format and isinstance(weight, torch.Tensor):
             weight = quantise(weight, self.online_format)
         return columns(weight, self._columns) if self._columns else weight
 
@@ -166,6 +166,12 @@ def online_format_of(name: str, is_head: bool, kind: QuantFormat) -> QuantFormat
     if name.endswith(_SENSITIVE):
         return None
     return "int8" if is_head and BITS[kind] == 4 else kind
+
+
+def table_of(embedding: Any) -> Table:
+    """An embedding that is read from a GGUF file has a dummy weight, and its table beside that."""
+    table: Table = getattr(embedding, "stored_table", embedding.weight)
+    return table.detach() if isinstance(table, torch.Tensor) else table
 
 
 def modules_of(model: nn.Module, kind: type[M]) -> list[tuple[str, M]]:

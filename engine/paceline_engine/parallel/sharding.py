@@ -12,9 +12,11 @@ from torch import nn
 from paceline_engine.errors import ModelError
 from paceline_engine.models.families import families, family_of
 from paceline_engine.models.family import Family
-from paceline_engine.models.projections import Embedding, MissingLayer, Projection, modules_of
+from paceline_engine.models.projections import Embedding, MissingLayer, Projection, modules_of, table_of
 from paceline_engine.parallel.config import ParallelConfig
 from paceline_engine.parallel.group import Group
+from paceline_engine.quant.ggml import BlockWeight
+from paceline_engine.quant.weight import Table
 
 
 class PreviousStage(MissingLayer):
@@ -31,7 +33,10 @@ class VocabParallelEmbedding(nn.Module):
 
     def __init__(self, original: Any, rows: slice) -> None:
         super().__init__()
-        self.rows: torch.Tensor = original.weight.detach()[rows]
+        table = table_of(original)
+        if isinstance(table, BlockWeight) and rows.start == rows.stop:
+            table = original.weight.detach()  # so that no backend has to decode an empty table
+        self.rows: Table = table.rows(rows) if isinstance(table, BlockWeight) else table[rows]
         self._first, (self._count, self._width) = rows.start, self.rows.shape
         self._whole = self._count == len(original.weight)
         self._scale = getattr(original, "scalar_embed_scale", 1.0)

@@ -36,6 +36,9 @@ class BlockWeight:
         values = torch.from_numpy(dequantize(self.blocks.numpy(), GGMLQuantizationType[self.kind]))
         return (values if self.places is None else values[:, self.places]).to(dtype)
 
+    def rows(self, wanted: slice | torch.Tensor) -> "BlockWeight":
+        return replace(self, blocks=self.blocks[wanted])
+
     def columns(self, wanted: slice | torch.Tensor) -> "BlockWeight":
         """Keeps the run of blocks that holds these inputs."""
         weights, size = block_size(self.kind)

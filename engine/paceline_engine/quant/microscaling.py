@@ -7,6 +7,7 @@ from math import ceil
 
 import torch
 
+from paceline_engine.errors import ModelError
 from paceline_engine.quant.scheme import Stored, Width, unpacked
 from paceline_engine.quant.weight import QuantizedWeight
 
@@ -39,6 +40,18 @@ def read_mxfp4(stored: Stored, codes: str) -> QuantizedWeight:
 def read_mxfp8(stored: Stored) -> QuantizedWeight:
     values = stored.fp8_codes()
     return QuantizedWeight("fp8", values, _mx_scales(stored), stored.groups((1, MXFP8.group_size)))
+
+
+def from_ggml_mxfp4(rows: torch.Tensor, name: str) -> QuantizedWeight:
+    """In a GGUF file, a block is its scale and then 16 bytes, whose low halves are its first 16 inputs."""
+    blocks = rows.unflatten(1, (-1, 1 + MXFP4.group_size // 2))
+    exponents, packed = blocks[:, :, 0], blocks[:, :, 1:]
+    if exponents.max() == _E8M0_NAN:
+        raise ModelError(f"{name} has scales that are not finite")
+    codes = torch.cat([packed & 15, packed >> 4], dim=2).flatten(1)
+    return QuantizedWeight(
+        "fp4", codes, from_e8m0(exponents), torch.arange(codes.shape[1]) // MXFP4.group_size
+    )
 
 
 def e8m0_values(stored: Stored, leaf: str, exponents: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -49,6 +49,8 @@ class QuantizedWeight:
 
 
 Weight = torch.Tensor | QuantizedWeight | BlockWeight  # [outputs, inputs]
+Table = torch.Tensor | BlockWeight  # an embedding's: [tokens, width]
+W = TypeVar("W", bound=Weight)
 
 
 class Unstackable(Exception):
@@ -84,18 +86,24 @@ def stackable(one: Weight, other: Weight) -> bool:
     return isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)
 
 
+def dequantized(weight: Weight, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """A weight that is not quantised keeps its type."""
+    return weight if isinstance(weight, torch.Tensor) else weight.dense(dtype)
+
+
 def stacked(weights: Sequence[Weight]) -> Weight:
     return weights[0] if len(weights) == 1 else by_rows(lambda *parts: torch.cat(parts), *weights)
 
 
-def columns(weight: Weight, wanted: slice) -> Weight:
+def columns(weight: W, wanted: slice | torch.Tensor) -> W:
     if isinstance(weight, torch.Tensor):
-        return weight[:, wanted]
+        return cast(W, weight[:, wanted])
     if isinstance(weight, BlockWeight):
-        return weight.columns(wanted)
+        return cast(W, weight.columns(wanted))
     used, groups = weight.groups[wanted].unique(return_inverse=True)
     zeros = None if weight.zeros is None else weight.zeros[:, used]
-    return QuantizedWeight(weight.kind, weight.codes[:, wanted], weight.scales[:, used], groups, zeros)
+    kept = QuantizedWeight(weight.kind, weight.codes[:, wanted], weight.scales[:, used], groups, zeros)
+    return cast(W, kept)
 
 
 def quantise(weight: torch.Tensor, kind: QuantFormat) -> QuantizedWeight:

@@ -9,7 +9,7 @@ from paceline_engine.backends.cpu.packing import Floats, Packer, floats
 from paceline_engine.kernels import native
 from paceline_engine.models.blocks import LayerInputs
 from paceline_engine.parallel.group import Group
-from paceline_engine.quant.weight import by_rows
+from paceline_engine.quant.weight import by_rows, columns
 
 
 class PackedLayerInputs:
@@ -20,7 +20,7 @@ class PackedLayerInputs:
         own = slice(inputs.layers.start * self._size, inputs.layers.stop * self._size)
         self._projection = packer.pack(by_rows(lambda rows: rows[own], inputs.projection.read()))
         self._table = copy.copy(inputs.table)
-        self._table.fill(packer.keep_table(self._table.rows[:, own]), group, torch.float32)
+        self._table.fill(packer.keep_table(columns(self._table.rows, own)), group, torch.float32)
         self._norm, self._scale = floats(inputs.norm), inputs.scale
         self._epsilon = epsilon / inputs.projection_scale**2  # the same as scaling the norm's input
 

@@ -34,7 +34,9 @@ from paceline_engine.errors import BackendFailed, ModelError
 from paceline_engine.models.families import family_of
 from paceline_engine.models.projections import Embedding, Experts, Projection
 from paceline_engine.parallel.group import Group
-from paceline_engine.quant.weight import Unstackable, Weight, stacked
+from paceline_engine.quant.ggml import BlockWeight
+from paceline_engine.quant.ggml_conversion import widened, without_blocks
+from paceline_engine.quant.weight import Table, Unstackable, Weight, stacked
 from paceline_engine.sampling.samples import SampleRequest
 from paceline_engine.settings import EngineSettings
 
@@ -136,7 +138,7 @@ class CudaBackend(Backend):
         mlps: list[Any] = list(experts.mlps)
         matrices, biases = [], []
         for parts in (experts.first_parts, ["down_proj"]):
-            weights = (stacked([mlp[part].read() for part in parts]) for mlp in mlps)
+            weights = (stacked([self._read(mlp[part]) for part in parts]) for mlp in mlps)
             matrices.append(pack_experts(weights, self.device, self._dtype))
             if experts.shell.has_bias:
                 bias = torch.cat([mlp[part].full_bias() for mlp in mlps for part in parts])
@@ -145,7 +147,8 @@ class CudaBackend(Backend):
         self._built[experts] = DeviceExperts(matrices[0], matrices[1], experts.shell, biases)
         return self._built[experts]
 
-    def embedding(self, table: torch.Tensor) -> Embedding:
+    def embedding(self, table: Table) -> Embedding:
+        table = widened(table, self._dtype) if isinstance(table, BlockWeight) else table
         self._matrix_bytes += table.nbytes
         return partial(F.embedding, weight=table.to(self.device, copy=True))
 
@@ -154,8 +157,9 @@ class CudaBackend(Backend):
             self._pack(projection.read(), projection.bias), range(projection.outputs), torch.float32
         )
 
-    def head_and_embedding(self, head: Projection, table: torch.Tensor) -> tuple[nn.Module, Embedding]:
-        weight = head.read()
+    def head_and_embedding(self, head: Projection, table: Table) -> tuple[nn.Module, Embedding]:
+        weight = self._read(head)
+        table = widened(table, self._dtype) if isinstance(table, BlockWeight) else table
         matrix = self._pack(weight, head.bias)
         module = Linear(matrix, range(head.outputs), torch.float32)
         if isinstance(weight, torch.Tensor) and matrix.plain is not None and torch.equal(weight, table):
@@ -192,10 +196,14 @@ class CudaBackend(Backend):
     ) -> DevicePool:
         return DevicePool(specs, pages, dtype, self.device, self._uploads, side)
 
+    def _read(self, projection: Projection) -> Weight:
+        """Converts GGUF's blocks before matrices are stacked, because widened ones of any type can be."""
+        return without_blocks(projection.read(), self._dtype)
+
     def _stack(self, projections: Sequence[Projection]) -> None:
         """Packs them as the rows of one matrix. Raises Unstackable."""
         biases = [each.bias for each in projections if each.bias is not None]
-        weight = stacked([each.read() for each in projections])
+        weight = stacked([self._read(each) for each in projections])
         matrix = self._pack(weight, torch.cat(biases) if biases else None)
         for projection, end in zip(
             projections, accumulate(each.outputs for each in projections), strict=True

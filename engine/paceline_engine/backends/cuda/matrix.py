@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paceline_engine.quant.ggml_conversion import without_blocks
 from paceline_engine.quant.microscaling import from_e8m0, is_mxfp4, to_e8m0
 from paceline_engine.quant.weight import BITS, FP4_VALUES, QuantFormat, QuantizedWeight, Unstackable, Weight
 
@@ -96,6 +97,7 @@ class DeviceMatrix:
 
 def pack(weight: Weight, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> DeviceMatrix:
     """Always copies. `dtype` is the activations'."""
+    weight = without_blocks(weight, dtype)
     outputs, inputs = weight.shape
     bias = None if bias is None else _copied(bias, device, dtype)
     count = min(_MOST_COUNTERS, -(-outputs // _OUTPUTS_FOR_A_COUNTER))

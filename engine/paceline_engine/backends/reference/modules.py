@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from paceline_engine.models.projections import Experts, Projection
+from paceline_engine.quant.ggml import BlockWeight
+from paceline_engine.quant.ggml_conversion import widened, without_blocks
 from paceline_engine.quant.microscaling import from_e8m0, is_mxfp4, to_e8m0
 from paceline_engine.quant.weight import (
     BITS,
@@ -16,6 +18,7 @@ from paceline_engine.quant.weight import (
     QuantizedWeight,
     Unstackable,
     Weight,
+    stackable,
     stacked,
 )
 
@@ -26,15 +29,34 @@ class TorchLinear(nn.Module):
     def __init__(self, projection: Projection, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.out_features, self.in_features = projection.outputs, projection.inputs
-        self._stored = _StoredWeight(projection.read(), device, dtype)
+        self.stored = _stored(projection.read(), device, dtype)
         self.bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
 
     @property
     def weight(self) -> torch.Tensor:
-        return self._stored.dense()
+        return self.stored.dense()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self.weight, self.bias)
+
+
+class BlockEmbedding(nn.Module):
+    """Decodes only the rows that are looked up."""
+
+    def __init__(self, table: BlockWeight) -> None:
+        super().__init__()
+        self._stored = _StoredBlocks(table, torch.float32)
+
+    def share_with(self, head: TorchLinear) -> None:
+        """If the head has the same weights, they are kept once."""
+        theirs, own = head.stored, self._stored.weight
+        if not isinstance(theirs, _StoredBlocks) or not stackable(theirs.weight, own):
+            return
+        if torch.equal(theirs.blocks, own.blocks):
+            self._stored = theirs
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._stored.weight.rows(ids.flatten()).dense().view(*ids.shape, -1)
 
 
 class TorchExperts(nn.Module):
@@ -76,7 +98,31 @@ class TorchExperts(nn.Module):
 def _store(weights: list[Weight], device: torch.device, dtype: torch.dtype) -> Any:
     with suppress(Unstackable):  # act-order gives each expert groups of its own
         weights = [stacked(weights)]
-    return nn.ModuleList(_StoredWeight(weight, device, dtype) for weight in weights)
+    return nn.ModuleList(_stored(weight, device, dtype) for weight in weights)
+
+
+def _stored(weight: Weight, device: torch.device, dtype: torch.dtype) -> "_StoredWeight | _StoredBlocks":
+    if isinstance(weight, BlockWeight) and device.type == "cpu":
+        return _StoredBlocks(weight, dtype)
+    return _StoredWeight(without_blocks(weight, dtype), device, dtype)
+
+
+class _StoredBlocks(nn.Module):
+    """GGUF's blocks, which the gguf package decodes on the CPU at each use."""
+
+    blocks: torch.Tensor
+
+    def __init__(self, weight: BlockWeight, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._kind, self._places, self._dtype = weight.kind, weight.places, dtype
+        self.register_buffer("blocks", weight.blocks.clone(memory_format=torch.contiguous_format))
+
+    @property
+    def weight(self) -> BlockWeight:
+        return BlockWeight(self._kind, self.blocks, self._places)
+
+    def dense(self) -> torch.Tensor:
+        return widened(self.weight, self._dtype)
 
 
 class _StoredWeight(nn.Module):
@@ -88,7 +134,9 @@ class _StoredWeight(nn.Module):
     zeros: torch.Tensor | None
     fp4_values: torch.Tensor
 
-    def __init__(self, weight: Weight, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weight: torch.Tensor | QuantizedWeight, device: torch.device, dtype: torch.dtype
+    ) -> None:
         super().__init__()
         self._dtype = dtype
         self._kind = weight.kind if isinstance(weight, QuantizedWeight) else None
