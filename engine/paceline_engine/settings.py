@@ -15,9 +15,20 @@ class EngineSettings:
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     threads: int | None = None
     # "auto" leaves a target as it is, and makes a draft int8 where the CPU's kernels run.
-    # The last five convert nothing: the checkpoint must already be in that format.
+    # The last six convert nothing: the checkpoint must already be in that format.
     quantization: Literal[
-        "auto", "none", "int8", "int4", "fp8", "fp4", "gptq", "awq", "compressed-tensors", "modelopt", "mxfp4"
+        "auto",
+        "none",
+        "int8",
+        "int4",
+        "fp8",
+        "fp4",
+        "gptq",
+        "awq",
+        "compressed-tensors",
+        "modelopt",
+        "mxfp4",
+        "gguf",
     ] = "auto"
     kv_cache_dtype: Literal["auto", "float32", "float16", "fp8"] = "auto"
     kv_cache_memory_bytes: int | None = None
@@ -30,10 +41,10 @@ class EngineSettings:
     max_num_batched_tokens: int = 512
     enable_prefix_caching: bool = True
     download_dir: str | None = None
-    load_format: Literal["auto", "safetensors", "pt"] = "auto"
+    load_format: Literal["auto", "safetensors", "pt", "gguf"] = "auto"
     trust_remote_code: bool = False
     revision: str | None = None
-    # A folder, a Hub id or id@revision, in place of the model's own tokenizer and chat template.
+    # Another model, whose tokenizer and chat template take the place of the model's own.
     tokenizer: str | None = None
     # Changes to the fields of config.json.
     hf_overrides: Mapping[str, Any] | None = None

@@ -92,7 +92,7 @@ def gateway(**parameters: Any) -> None:
 def verifier(model: str | None, **parameters: Any) -> None:
     """Run a verifier: the target model, which decides every token.
 
-    MODEL is a Hugging Face id, id@revision, or a folder.
+    MODEL is a Hugging Face id, id@revision or folder, or a GGUF model: a file, or id:QUANT.
     """
     if not (target := vllm.named_target(model)):
         raise click.UsageError("give the MODEL to serve")
@@ -121,8 +121,8 @@ def verifier(model: str | None, **parameters: Any) -> None:
     if follows:
         leave_signals_to_rank_0()
     else:
-        # A verifier needs no draft's files, so one that serves a folder does not contact the Hub for them.
-        drafts = [name for name in settings.drafts if Path(name).is_dir() or not Path(target).is_dir()]
+        # A verifier needs no draft's files, so one that serves local files does not contact the Hub for them.
+        drafts = [name for name in settings.drafts if Path(name).is_dir() or not Path(target).exists()]
         refuse_heads(drafts, settings.engine.download_dir)
     with nullcontext(given) if given else local_ranks(tp_size, pp_size) as parallel:
         from paceline_verifier.app import run

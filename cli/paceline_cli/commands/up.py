@@ -66,9 +66,10 @@ _EXIT_SECONDS = 10.0
 def up(**parameters: Any) -> None:
     """Run a gateway, a verifier and a proposer on this machine.
 
-    MODEL is a Hugging Face id, id@revision, or a folder. With no arguments, SmolLM2-135M-Instruct drafts
-    for SmolLM2-1.7B-Instruct. With a MODEL and no draft model, there is no proposer. A head runs in the
-    verifier: the target's own MTP head if it has one, or the one that --draft names.
+    MODEL is a Hugging Face id, id@revision or folder, or a GGUF model: a file, or id:QUANT. With no
+    arguments, SmolLM2-135M-Instruct drafts for SmolLM2-1.7B-Instruct. With a MODEL and no draft model, there
+    is no proposer. A head runs in the verifier: the target's own MTP head if it has one, or the one that
+    --draft names.
 
     --host and the ports are the gateway's; the other two services get free loopback ports. Model flags are
     the verifier's, and their --draft- forms the proposer's. --download-dir, --load-format,

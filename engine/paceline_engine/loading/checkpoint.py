@@ -13,6 +13,11 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from paceline_engine.errors import BackendFailed, ModelError
+from paceline_engine.loading.gguf.architectures import architecture_of, config_fields
+from paceline_engine.loading.gguf.file import GgufFile
+from paceline_engine.loading.gguf.locating import locate, refuse_without_quant
+from paceline_engine.loading.gguf.naming import is_gguf
+from paceline_engine.loading.gguf.tokenizer import read_tokenizer
 from paceline_engine.loading.overrides import overridden
 from paceline_engine.loading.repository import TEMPLATES, Repository
 from paceline_engine.loading.weight_files import fetch_weights, refuse_adapter
@@ -35,20 +40,37 @@ _TOKENIZER_FILES = [
 
 
 class Checkpoint:
-    """`name` is a folder, a Hub id, or id@revision. Weights are fetched only when asked for."""
+    """`name` is a folder, a Hub id or id@revision, whose weights are fetched only when asked for.
+
+    Or it is a GGUF file or id:QUANT. `folder` is then that file, so that no file beside it is read.
+    """
 
     def __init__(self, name: str, settings: EngineSettings) -> None:
         self.name = name
         self._settings = settings
         patterns = _SMALL_FILES + (["*.py"] if settings.trust_remote_code else [])
-        self._repository = Repository(name, patterns, settings.download_dir, settings.revision)
-        self.folder = self.tokenizer_folder = self._repository.folder
-        if not (self.folder / "config.json").is_file():
-            refuse_adapter(self._repository)
-            raise ModelError(f"{name} has no config.json, so it is not a transformers checkpoint")
-        if settings.tokenizer and settings.tokenizer != name:
+        self.gguf: GgufFile | None = None
+        if is_gguf(name):
+            paths = locate(name, settings.download_dir, settings.revision)
+            with self.reading("header"):
+                self.gguf, self.folder = GgufFile(paths), paths[0]
+                architecture_of(self.gguf)  # the first thing to refuse
+        else:
+            self._repository = Repository(name, patterns, settings.download_dir, settings.revision)
+            self.folder = self._repository.folder
+            if not (self.folder / "config.json").is_file():
+                refuse_adapter(self._repository)
+                refuse_without_quant(self._repository)
+                raise ModelError(f"{name} has no config.json, so it is not a transformers checkpoint")
+        self.tokenizer_folder, self._tokenizer_gguf = self.folder, self.gguf
+        if (given := settings.tokenizer) and given != name:
             try:
-                self.tokenizer_folder = Repository(settings.tokenizer, patterns, settings.download_dir).folder
+                if is_gguf(given):
+                    self._tokenizer_gguf = GgufFile(locate(given, settings.download_dir))
+                    self.tokenizer_folder = self._tokenizer_gguf.paths[0]
+                else:
+                    self._tokenizer_gguf = None
+                    self.tokenizer_folder = Repository(given, patterns, settings.download_dir).folder
             except ModelError as error:
                 raise ModelError(f"--tokenizer: {error}") from error
         with self.reading("files"):
@@ -78,8 +100,10 @@ class Checkpoint:
 
     @cached_property
     def config_fields(self) -> dict[str, Any]:
-        """config.json, with --hf-overrides applied."""
+        """config.json, or what a GGUF file's metadata amounts to, with --hf-overrides applied."""
         with self.reading("config"):
+            if self.gguf:
+                return overridden(config_fields(self.gguf), self._settings.hf_overrides or {})
             fields = json.loads((self.folder / "config.json").read_bytes())
             if not (isinstance(fields, dict) and isinstance(fields.get("text_config") or {}, dict)):
                 raise ModelError("its config.json, or the text_config in it, is not a JSON object")
@@ -87,14 +111,15 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        if not self._settings.hf_overrides:
+        if not (self._settings.hf_overrides or self.gguf):
             return self._read_config(self.folder, "config")
         # Overrides that transformers applies itself skip its checks, and the fields that it derives.
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(self.config_fields))
             for code in self.folder.glob("*.py"):
                 Path(folder, code.name).symlink_to(code.absolute())
-            config = self._read_config(Path(folder), "config, with --hf-overrides,")
+            what = "config, with --hf-overrides," if self._settings.hf_overrides else "metadata"
+            config = self._read_config(Path(folder), what)
         config.name_or_path = str(self.folder)
         return config
 
@@ -102,6 +127,8 @@ class Checkpoint:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         config, folder, given = self.config, self.tokenizer_folder, self._settings.tokenizer
         with self.reading(f"--tokenizer {given}" if given else "tokenizer"):
+            if self._tokenizer_gguf:
+                return read_tokenizer(self._tokenizer_gguf)
             # A config can decide the tokenizer's class, so another model's tokenizer goes by that model's.
             has_own = folder != self.folder and (folder / "config.json").is_file()
             try:
@@ -125,7 +152,7 @@ class Checkpoint:
         return Vocabulary.of(self.tokenizer.get_vocab(), self.tokenizer.added_tokens_decoder)
 
     def weight_files(self) -> list[Path]:
-        return self._weight_files
+        return self.gguf.paths if self.gguf else self._weight_files
 
     @cached_property
     def _weight_files(self) -> list[Path]:

@@ -23,6 +23,8 @@ from paceline_engine.head_runner import HeadRunner
 from paceline_engine.loading import weight_estimate
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.context import context_length, frequency_length
+from paceline_engine.loading.gguf.file import GgufFile
+from paceline_engine.loading.gguf.header import FLOAT_TYPES
 from paceline_engine.loading.heads.loader import load_head
 from paceline_engine.loading.heads.reading import HeadReader
 from paceline_engine.loading.heads.rehearsal import rehearse_head
@@ -34,6 +36,7 @@ from paceline_engine.models.projections import quantize_on_load
 from paceline_engine.parallel.group import Group
 from paceline_engine.parallel.sharding import cut
 from paceline_engine.parallel.stepping import ParallelForward
+from paceline_engine.quant.ggml_conversion import KEPT_ON_GPU
 from paceline_engine.runner import Runner
 from paceline_engine.settings import EngineSettings, HeadSettings
 
@@ -123,6 +126,8 @@ def _load_on(
     device, group, parallel = backend.device, backend.group, backend.group.parallel
     torch.set_num_threads(backend.rank_threads)
     log.info("loading %s", checkpoint.name)
+    if precision.gguf and not backend.keeps_blocks:
+        _warn_of_widening(checkpoint.name, precision.gguf.file)
     model = read_model(checkpoint, settings, precision.scheme)
     dtype = model.dtype  # transformers reads it from a parameter, and `cut` may leave none
     backend.weight_format = precision.weight_format(dtype)
@@ -175,6 +180,16 @@ def _load_on(
     log.info("loaded %s: %s; context %d; %s", checkpoint.name, backend.description, context, cache)
     head = _attached(head, heads, pages, kv_dtype, settings) if head and heads else None
     return _Share(forward, backend.new_pool(specs, pages, kv_dtype, side), context, backend, head)
+
+
+def _warn_of_widening(name: str, file: GgufFile) -> None:
+    kinds = {each.kind for each in file.tensors.values()} - {*FLOAT_TYPES, *KEPT_ON_GPU}
+    if kinds:
+        log.warning(
+            "a GPU has no kernels for the %s weights of %s, so they are widened to the activations' type",
+            " and ".join(sorted(kinds)),
+            name,
+        )
 
 
 def _rehearsed(

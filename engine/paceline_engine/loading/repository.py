@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face Hub. Each is downloaded only when asked for."""
 
+import glob
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
@@ -50,16 +51,32 @@ class Repository:
         if not self._local:
             self._snapshot(patterns)
 
-    def file_names(self) -> list[str]:
-        """Those outside subfolders, fetched or not."""
+    def fetch_files(self, names: Sequence[str]) -> list[Path]:
+        """Raises ModelError if one cannot be had."""
+        self.fetch([glob.escape(name) for name in names])
+        return self.present(names)
+
+    def present(self, names: Sequence[str]) -> list[Path]:
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            raise self.lacking(missing[0])
+        return [self.folder / name for name in names]
+
+    def lacking(self, name: str, hint: str = "") -> ModelError:
+        if self.download_failure:
+            hint = f" in the cache, and downloading failed: {self.download_failure}{hint}"
+        return ModelError(f"{self.name} has no {name}{hint}")
+
+    def file_names(self, *, subfolders: bool = False) -> list[str]:
+        """Fetched or not."""
         if self._local or self.download_failure:
-            return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+            paths = self.folder.glob("**/*" if subfolders else "*")
+            return sorted(path.relative_to(self.folder).as_posix() for path in paths if path.is_file())
         try:
             names = huggingface_hub.HfApi().list_repo_files(self._id, revision=self._revision)
         except Exception as error:  # the HTTP client's errors share no base class with the Hub's
             self.download_failure = str(error)
-            return self.file_names()
-        return sorted(name for name in names if "/" not in name)
+            return self.file_names(subfolders=subfolders)
+        return sorted(name for name in names if subfolders or "/" not in name)
 
     def _snapshot(self, patterns: Sequence[str]) -> Path:
         try:

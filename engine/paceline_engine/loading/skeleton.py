@@ -10,6 +10,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreT
 from paceline_engine.cache.specs import LAYER_TYPES
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.gguf.model import check_tensors
+from paceline_engine.loading.gguf.weights import GgufWeights
 from paceline_engine.loading.wrappers import is_wrapper, language_config, without_towers
 from paceline_engine.models.families import has_mixers
 from paceline_engine.models.projections import insert_placeholders
@@ -34,6 +36,9 @@ def skeleton_of(checkpoint: Checkpoint, settings: EngineSettings) -> PreTrainedM
         with torch.device("meta"):
             model: PreTrainedModel = build(config, attn_implementation="eager")
     insert_placeholders(model)
+    if checkpoint.gguf:
+        with checkpoint.reading("tensors"):
+            check_tensors(model, GgufWeights(checkpoint.gguf))
     return model
 
 

@@ -73,7 +73,7 @@ def head_step_size(
         own = Checkpoint(wanted.checkpoint, EngineSettings(download_dir=settings.download_dir))
         config = PreTrainedConfig()
         config.quantization_config = own.config_fields.get("quantization_config")
-        precision = replace(precision, scheme=scheme_of(config, own.folder))
+        precision = replace(precision, scheme=scheme_of(config, own.folder), gguf=None)
     insert_placeholders(head)
     total = _bytes(head, precision, hardware, expert_share(skeleton)[1], stored_name=head.stored_name)
 
@@ -87,7 +87,7 @@ def head_step_size(
 
 
 def _step_size(total: float, precision: Precision, hardware: _Hardware) -> StepSize:
-    if precision.scheme or precision.online_format:
+    if precision.prequantized or precision.online_format:
         return StepSize(int(total), precision.weight_format(torch.float32))
     return StepSize(int(total), f"{hardware.dense_bits(precision)}-bit")
 
@@ -107,6 +107,7 @@ def _bytes(
     for name, projection in modules_of(model, Projection):
         is_output, scales = projection is output, hardware.cpu_kernels
         stored = None if is_output else precision.quantized_bits(stored_name(name), float32_scales=scales)
+        stored = stored or precision.block_bits(stored_name(name), keeps_blocks=not hardware.gpu)
         online = None if stored else precision.online_format
         size = projection.estimated_bytes(
             online and online_format_of(name, is_output, online), stored or dense_bits

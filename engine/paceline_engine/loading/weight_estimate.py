@@ -19,12 +19,15 @@ def weight_bytes(
     online_format: QuantFormat | None,
     *,
     quantized_bits: Callable[[str], float | None],
+    block_bits: Callable[..., float | None],
     on_cpu: bool,
 ) -> int:
     """Of one rank's share. An embedding that shares the head's weights is counted once."""
     head, total = skeleton.get_output_embeddings(), 0.0
     for name, projection in modules_of(skeleton, Projection):
-        bits = stored_bits if projection is head else quantized_bits(name) or stored_bits
+        bits = block_bits(name) or (
+            stored_bits if projection is head else quantized_bits(name) or stored_bits
+        )
         total += projection.estimated_bytes(
             online_format and online_format_of(name, projection is head, online_format), bits
         )
@@ -32,13 +35,15 @@ def weight_bytes(
     other_bits = 32 if on_cpu else stored_bits
     total += sum(parameter.numel() for parameter in skeleton.parameters()) * other_bits / 8
     tied = getattr(skeleton.config.get_text_config(), "tie_word_embeddings", False)
-    for _, table in modules_of(skeleton, VocabParallelEmbedding):
+    for name, table in modules_of(skeleton, VocabParallelEmbedding):
+        table_bits = block_bits(name, is_table=True)
         if (
             online_format
+            or table_bits != block_bits(name)
             or not (tied and isinstance(head, Projection))
             or table is not skeleton.get_input_embeddings()
         ):
-            total += table.rows.numel() * stored_bits / 8
+            total += table.rows.shape.numel() * (table_bits or stored_bits) / 8
     return int(total)
 
 
@@ -48,7 +53,10 @@ def check_fit(skeleton: Any, precision: Precision, memory: MemoryBudget, backend
     stored_bits = 32 if widened else precision.stored_bits
     online_format, free = precision.online_format, memory.free_bytes
     quantized_bits = partial(precision.quantized_bits, float32_scales=on_cpu and backend.has_kernels)
-    estimate = partial(weight_bytes, skeleton, quantized_bits=quantized_bits, on_cpu=on_cpu)
+    block_bits = partial(precision.block_bits, keeps_blocks=backend.keeps_blocks)
+    estimate = partial(
+        weight_bytes, skeleton, quantized_bits=quantized_bits, block_bits=block_bits, on_cpu=on_cpu
+    )
     needed = estimate(stored_bits, online_format)
     if needed <= free:
         return
@@ -57,9 +65,13 @@ def check_fit(skeleton: Any, precision: Precision, memory: MemoryBudget, backend
     narrowable = stored_bits == 32 and not widened
     if narrowable and (halved := estimate(16, online_format)) <= free:
         remedies.append(f"--dtype bfloat16 ({_gigabytes(halved)})")
-    for kind in () if precision.scheme else ("int8", "int4"):
+    for kind in () if precision.prequantized else ("int8", "int4"):
         if (smaller := estimate(stored_bits, kind)) < free:
             remedies.append(f"--quantization {kind} ({_gigabytes(smaller)})")
+    if precision.gguf:
+        remedies.append(
+            "a smaller GGUF file" if backend.keeps_blocks else "a Q4_0 file, which is not widened"
+        )
     if memory.flag:
         remedies.append(f"a higher {memory.flag} (for the draft under `up`, its --draft- form)")
     remedies.append(f"-tp or -pp over at least {-(-needed // max(free, 1))} times as many {memory.holders}")

@@ -24,17 +24,17 @@ def fetch_weights(repository: Repository, named: str | None, *, pickles: bool) -
     usual = [_PICKLE, _SAFETENSORS] if pickles else [_SAFETENSORS]
     for name in [named.removesuffix(_INDEX)] if named else usual:
         if (repository.folder / f"{name}{_INDEX}").is_file():
-            return _fetch_all(repository, _shards(repository, f"{name}{_INDEX}"))
+            return repository.fetch_files(_shards(repository, f"{name}{_INDEX}"))
         repository.fetch([glob.escape(name), "config.json"])  # a fetch that matches nothing logs a warning
         if named or (repository.folder / name).is_file():
-            return _present(repository, [name])
+            return repository.present([name])
     names = repository.file_names()
     for suffix in reversed(suffixes):
         if found := _only_set(repository, names, suffix):
-            return _fetch_all(repository, found)
+            return repository.fetch_files(found)
     refuse_adapter(repository)
     hint = "" if pickles else "; pickle weights can run code, so they load only with --load-format pt"
-    raise _lacking(repository, " or ".join(usual), hint)
+    raise repository.lacking(" or ".join(usual), hint)
 
 
 def refuse_adapter(repository: Repository) -> None:
@@ -67,20 +67,3 @@ def _shards(repository: Repository, index: str) -> list[str]:
         raise ModelError(f"{index} of {repository.name} has no weight_map from tensors to files") from error
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read the file {index} of {repository.name}: {error}") from error
-
-
-def _fetch_all(repository: Repository, names: list[str]) -> list[Path]:
-    repository.fetch([glob.escape(name) for name in names])
-    return _present(repository, names)
-
-
-def _present(repository: Repository, names: list[str]) -> list[Path]:
-    if missing := [name for name in names if not (repository.folder / name).is_file()]:
-        raise _lacking(repository, missing[0])
-    return [repository.folder / name for name in names]
-
-
-def _lacking(repository: Repository, name: str, hint: str = "") -> ModelError:
-    if failure := repository.download_failure:
-        hint = f" in the cache, and downloading failed: {failure}{hint}"
-    return ModelError(f"{repository.name} has no {name}{hint}")

@@ -14,6 +14,8 @@ from transformers import PreTrainedModel
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.context import pin_frequencies
+from paceline_engine.loading.gguf.model import attach_matrices, initial_tensors, scale_frequencies
+from paceline_engine.loading.gguf.weights import GgufWeights
 from paceline_engine.loading.skeleton import plain_config, skeleton_of
 from paceline_engine.loading.stored_types import Tensors, UsedTensors, is_unquantized
 from paceline_engine.loading.wrappers import is_wrapper, unwrapped
@@ -30,6 +32,8 @@ _STORED_PREFIXES = ((r"^model\.language_model\.", "language_model.model."), (r"^
 
 def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme | None) -> PreTrainedModel:
     """Weights that need decoding, converting or joining are read lazily, as transformers would copy them."""
+    if checkpoint.gguf:
+        return _read_gguf(checkpoint, GgufWeights(checkpoint.gguf), settings)
     skeleton, tensors = skeleton_of(checkpoint, settings), map_weights(checkpoint)
     with checkpoint.reading("weights"):
         if is_wrapper(checkpoint.config):
@@ -49,6 +53,22 @@ def read_model(checkpoint: Checkpoint, settings: EngineSettings, scheme: Scheme 
     for name, projection in modules_of(model, Projection):
         if name in sources:
             projection.source = partial(_in_dtype, sources[name], dtype)
+    return model
+
+
+def _read_gguf(checkpoint: Checkpoint, weights: GgufWeights, settings: EngineSettings) -> PreTrainedModel:
+    skeleton = skeleton_of(checkpoint, settings)
+    wanted = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    with checkpoint.reading("weights"):
+        dtype = wanted or weights.file.dtype
+        tensors = initial_tensors(skeleton, weights, dtype)
+        model = _assemble(type(skeleton), plain_config(checkpoint), tensors, dtype)
+        if not wanted:
+            UsedTensors(skeleton, tensors).restore_small(model)
+        pin_frequencies(model, settings.max_model_len)
+        scale_frequencies(model, weights)
+        insert_placeholders(model)
+        attach_matrices(model, weights, wanted)
     return model
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
+from paceline_engine.loading.gguf.special_tokens import generation_fields
 from paceline_verifier.inputs.files import read_json
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,12 @@ class Defaults:
 
 def read_defaults(checkpoint: Checkpoint, source: str) -> Defaults:
     """`source` is --generation-config. The model's own EOS tokens stop a request whatever it says."""
-    own_path = checkpoint.folder / _FILE
-    own = read_json(own_path) if own_path.is_file() else {}
+    if checkpoint.gguf:
+        with checkpoint.reading("metadata"):
+            own_path, own = checkpoint.folder, generation_fields(checkpoint.gguf)
+    else:
+        own_path = checkpoint.folder / _FILE
+        own = read_json(own_path) if own_path.is_file() else {}
     if source in ("auto", "none", "vllm"):
         path, chosen = own_path, own if source == "auto" else {}
     else:

@@ -9,7 +9,8 @@ from paceline_engine.head_runner import HeadRunner
 from paceline_engine.loading.heads.reading import ReadHead
 from paceline_engine.loading.precision import head_formats
 from paceline_engine.models.projections import Projection, modules_of, online_format_of
-from paceline_engine.quant.weight import BITS
+from paceline_engine.quant.ggml import BlockWeight
+from paceline_engine.quant.weight import BITS, QuantFormat, Table
 from paceline_engine.settings import HeadSettings
 
 
@@ -23,7 +24,7 @@ def load_head(
     for _, projection in modules_of(read.output, Projection):
         projection.online_format = outputs
     _check_fit(read, free_bytes)
-    row_bytes = read.head.logit_inputs * (BITS[outputs] / 8 if outputs else read.table.itemsize)
+    row_bytes = read.head.logit_inputs * _bytes_of_a_weight(read.table, outputs)
 
     target = backend.modules or target
     shared = not read.own_table and backend.group.parallel.tp_size == 1
@@ -31,6 +32,13 @@ def load_head(
     modules = backend.fused_head(read.head, read.output)
     modules = modules or HeadForward(read.head, read.output, backend, target.activations)
     return HeadRunner(read.name, modules, read.output, embedding, backend, row_bytes)
+
+
+def _bytes_of_a_weight(table: Table, online_format: QuantFormat | None) -> float:
+    """Of the output matrix, taken to be stored as the embedding is. Blocks are not quantised again."""
+    if isinstance(table, BlockWeight):
+        return table.blocks.shape[1] / table.stored_inputs
+    return BITS[online_format] / 8 if online_format else table.itemsize
 
 
 def _check_fit(read: ReadHead, free_bytes: int) -> None:

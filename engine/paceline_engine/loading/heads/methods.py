@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paceline_engine.errors import ModelError
+from paceline_engine.loading.gguf.naming import is_gguf
 
 # The fields that heads read themselves, by what each must be unless it is null. transformers checks the rest.
 _FIELDS: list[tuple[str, Callable[[Any], bool], str]] = [
@@ -55,6 +56,8 @@ def head_method(fields: Mapping[str, Any]) -> str | None:
 
 def find_method(name: str, cache: str | None, revision: str | None = None) -> str | None:
     """Of a folder, a Hub id or id@revision. None too if its config cannot be read: loading it says why."""
+    if is_gguf(name):
+        return None
     # The command line imports this module, and a gateway's image has no Hub client.
     from paceline_engine.loading.repository import Repository
 

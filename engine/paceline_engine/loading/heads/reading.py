@@ -13,6 +13,9 @@ from transformers import PreTrainedConfig
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.context import pin_frequencies
+from paceline_engine.loading.gguf.naming import is_gguf
+from paceline_engine.loading.gguf.weights import GgufWeights
+from paceline_engine.loading.heads.gguf_files import GgufHeadFiles
 from paceline_engine.loading.heads.methods import head_method
 from paceline_engine.loading.heads.weights import HeadFiles, check_matrices, fill, output_of, own_embedding
 from paceline_engine.loading.weights import map_weights
@@ -23,7 +26,9 @@ from paceline_engine.models.heads.dflash import DFlash
 from paceline_engine.models.heads.eagle3 import Eagle3
 from paceline_engine.models.heads.mtp import Mtp
 from paceline_engine.models.heads.outputs import Output
+from paceline_engine.models.projections import table_of
 from paceline_engine.quant.formats import scheme_of
+from paceline_engine.quant.weight import Table
 from paceline_engine.settings import EngineSettings, HeadSettings
 
 log = logging.getLogger(__name__)
@@ -45,7 +50,7 @@ class ReadHead:
     name: str
     head: Head
     output: Output
-    table: torch.Tensor  # the embedding
+    table: Table  # the embedding
     own_table: bool  # or else it is the target's
     quantized: bool  # in its files
 
@@ -85,11 +90,12 @@ class HeadReader:
             output = output_of(head, files, target, self._target.vocabulary.usable_size(rows))
             if self._required:
                 check_matrices(head, *([output] if head.draft_vocabulary else []))
-            theirs, own = target.get_input_embeddings().weight, own_embedding(head, files, target)
-            if self.settings.checkpoint and not theirs.is_meta and (unused := files.unused()):
+            theirs, own = table_of(target.get_input_embeddings()), own_embedding(head, files, target)
+            loaded = not target.get_input_embeddings().weight.is_meta
+            if self.settings.checkpoint and loaded and (unused := files.unused()):
                 log.warning(_UNUSED, self._name, ", ".join(unused[:5]))
-            quantized = files.scheme is not None
-            if own is None or (not theirs.is_meta and torch.equal(own, theirs)):
+            quantized = files.quantized
+            if own is None or (loaded and isinstance(theirs, torch.Tensor) and torch.equal(own, theirs)):
                 return ReadHead(self._name, head, output, theirs, own_table=False, quantized=quantized)
             return ReadHead(self._name, head, output, own, own_table=True, quantized=quantized)
         return None
@@ -112,6 +118,8 @@ class HeadReader:
     def _checkpoint(self) -> Checkpoint:
         if not self.settings.checkpoint:
             return self._target
+        if is_gguf(self.settings.checkpoint):
+            raise ModelError("a head is not read from a GGUF file of its own; name its original checkpoint")
         engine = replace(self._engine, revision=None, tokenizer=None, hf_overrides=None)
         return Checkpoint(self.settings.checkpoint, engine)
 
@@ -144,6 +152,8 @@ class HeadReader:
 
     def _files(self) -> HeadFiles:
         checkpoint, config = self._checkpoint, self._target.config
+        if checkpoint.gguf:
+            return GgufHeadFiles(GgufWeights(checkpoint.gguf))
         if checkpoint is not self._target:
             config = PreTrainedConfig()
             config.quantization_config = checkpoint.config_fields.get("quantization_config")
@@ -151,4 +161,4 @@ class HeadReader:
 
 
 def _has_tensors(head: Head, files: HeadFiles) -> bool:
-    return any(head.stored_name(name) in files.tensors for name, _ in head.named_parameters())
+    return any(files.has(head.stored_name(name)) for name, _ in head.named_parameters())

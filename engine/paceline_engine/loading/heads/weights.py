@@ -14,17 +14,21 @@ from paceline_engine.models.heads.base import Head
 from paceline_engine.models.heads.outputs import Clusters, DraftVocabulary, Output, WholeVocabulary
 from paceline_engine.models.projections import Projection, insert_placeholders, modules_of
 from paceline_engine.quant.scheme import Scheme, Stored
-from paceline_engine.quant.weight import QuantizedWeight
+from paceline_engine.quant.weight import dequantized
 
 # Vocabulary maps, and copies of the target's tensors.
 _TRAINING_ONLY = {"t2d", "d2t", "embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class HeadFiles:
     tensors: Tensors
     scheme: Scheme | None
     _taken: set[str] = field(default_factory=set)  # tensors' names, and quantised matrices' prefixes
+
+    @property
+    def quantized(self) -> bool:
+        return self.scheme is not None
 
     def unused(self) -> list[str]:
         """The tensors that nothing has asked for, apart from those that only training needs."""
@@ -118,9 +122,8 @@ def output_of(head: Head, files: HeadFiles, target: Any, vocabulary: int) -> Out
     if head.clusters:
         count, top_k = head.clusters
         centroids = files.matrix("masked_embedding.centroids", count, head.logit_inputs)
-        ids, table = files.token_ids("masked_embedding.token_ordering", *[theirs.outputs] * 2), matrix.read()
-        dense = table.dense() if isinstance(table, QuantizedWeight) else table
-        return Clusters(centroids, dense, ids, top_k, vocabulary)
+        ids = files.token_ids("masked_embedding.token_ordering", *[theirs.outputs] * 2)
+        return Clusters(centroids, dequantized(matrix.read()), ids, top_k, vocabulary)
     if head.draft_vocabulary == theirs.outputs:
         return WholeVocabulary(matrix, vocabulary)
     ids = files.token_ids("d2t", head.draft_vocabulary, theirs.outputs, offsets=True)
