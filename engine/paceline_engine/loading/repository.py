@@ -67,9 +67,9 @@ class Repository:
         return ModelError(f"{self.name} has no {name}{hint}")
 
     def file_names(self, *, subfolders: bool = False) -> list[str]:
-        """Fetched or not."""
+        """Fetched or not. On disk, `subfolders` goes one level down, as the folder may be any at all."""
         if self._local or self.download_failure:
-            paths = self.folder.glob("**/*" if subfolders else "*")
+            paths = [*self.folder.iterdir(), *(self.folder.glob("*/*") if subfolders else ())]
             return sorted(path.relative_to(self.folder).as_posix() for path in paths if path.is_file())
         try:
             names = huggingface_hub.HfApi().list_repo_files(self._id, revision=self._revision)
