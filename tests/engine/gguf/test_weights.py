@@ -13,8 +13,9 @@ from tests.engine.gguf.models import MODELS
 from tests.engine.loading.editing import refusal
 from tests.engine.ranks import parallel
 from tests.engine.running import assert_same_bits, load
-from tests.heads.teacher_forcing import assert_same_logits, head_logits
-from tests.tiny import byte_tokenizer
+from tests.heads.conftest import case_of  # noqa: F401
+from tests.heads.teacher_forcing import assert_same_logits, exact_head, head_logits
+from tests.tiny import byte_tokenizer, reference_model
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -41,7 +42,12 @@ def test_the_reference_backend_keeps_the_stored_size(converted, family):
 
 @pytest.mark.parametrize(
     ("family", "tp_size", "pp_size", "backend"),
-    [("llama3", 2, 2, None), ("qwen3.5", 2, 1, None), ("gemma4", 2, 1, None), ("gpt-oss", 2, 2, "reference")],
+    [
+        ("llama3", 2, 2, None),
+        pytest.param("qwen3.5", 2, 1, None, marks=pytest.mark.slow),
+        pytest.param("gemma4", 2, 1, None, marks=pytest.mark.slow),
+        pytest.param("gpt-oss", 2, 2, "reference", marks=pytest.mark.slow),
+    ],
 )
 def test_ranks_may_cut_through_blocks(converted, family, tp_size, pp_size, backend):
     made = converted(family)
@@ -98,7 +104,7 @@ def test_the_memory_estimate_is_the_stored_size(converted, monkeypatch):
     load(path, "reference", **options)
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe"])
+@pytest.mark.parametrize("family", ["qwen3.5", pytest.param("qwen3.5-moe", marks=pytest.mark.slow)])
 def test_an_mtp_head_in_the_file_guesses_as_it_does_from_safetensors(converted, edited, tmp_path, family):
     made, torch_head = converted(family), {}
     config, architecture = made.model.config, made.metadata["general.architecture"]
@@ -124,3 +130,17 @@ def test_an_mtp_head_in_the_file_guesses_as_it_does_from_safetensors(converted, 
 
     assert_same_logits(guesses(path), guesses(folder, hf_overrides={"mtp_num_hidden_layers": 1}))
     assert load(path, head=HeadSettings()).head is not None
+
+
+@pytest.mark.parametrize("name", ["eagle3-speculators", pytest.param("dflash", marks=pytest.mark.slow)])
+def test_a_trained_head_reads_a_gguf_target(case_of, tmp_path, name):  # noqa: F811
+    case, tokenizer = case_of(name), byte_tokenizer()
+    model = reference_model(case.target)
+    metadata = writing.model_metadata(model) | writing.tokenizer_metadata(tokenizer, model.config.vocab_size)
+    path = writing.write_gguf(
+        tmp_path / "target.gguf", metadata, writing.model_tensors(model, lambda name: "Q8_0")
+    )
+    model.save_pretrained(folder := tmp_path / "decoded")
+    tokenizer.save_pretrained(folder)
+    runners = (load(each, head=exact_head(case), **UNROUNDED) for each in (path, folder))
+    assert_same_logits(*(head_logits(runner, TOKENS, [5, 20]) for runner in runners))
