@@ -15,6 +15,7 @@ from paceline_engine.cache.pool import NO_SIDE_POOLS, KVPool, Layout, SidePools
 from paceline_engine.cache.specs import CacheSpec
 from paceline_engine.models.projections import Embedding, Experts, Projection
 from paceline_engine.parallel.group import Group
+from paceline_engine.quant.weight import Table
 from paceline_engine.sampling.samples import HostSamples, SampleRequest, Samples
 
 Sampler = Callable[[StepOutput], list[Samples]]
@@ -75,14 +76,13 @@ class Backend(ABC):
     def experts(self, experts: Experts) -> nn.Module: ...
 
     @abstractmethod
-    def embedding(self, table: Any) -> Embedding:
-        """`table` is a `Table`, here and below."""
+    def embedding(self, table: Table) -> Embedding: ...
 
     def head(self, projection: Projection) -> nn.Module:
         return self.linear(projection)
 
     @abstractmethod
-    def head_and_embedding(self, head: Projection, table: Any) -> tuple[nn.Module, Embedding]:
+    def head_and_embedding(self, head: Projection, table: Table) -> tuple[nn.Module, Embedding]:
         """If they are tied, their weights are kept once."""
 
     def fused_head(self, head: nn.Module, output: nn.Module) -> Any:

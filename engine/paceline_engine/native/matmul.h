@@ -77,7 +77,8 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
     const bool unpacks = is_integer(w->format) || w->format == BF12;
     const size_t chunk_bytes = panel_bytes(w, 2 * CHUNK) / 2, chunks = ceil_div(w->stored_inputs, CHUNK);
     const size_t prefetches = unpacks ? count * CHUNK * (is_integer(w->format) ? 1 : 2) + unpacking_prefetches(w) : count * chunk_bytes / 64;
-    const lookahead plan = plan_prefetch(chunk_bytes, prefetches, rows, count, count == 1 && tile_passes(rows) == 1, unpacks);
+    const bool one_pass = count == 1 && tile_passes(rows) == 1 && !is_expanded(w->format);
+    const lookahead plan = plan_prefetch(chunk_bytes, prefetches, rows, count, one_pass);
     _Alignas(64) float sums[BLOCK_ROWS * PANEL];
     unpacked unpacked;
     (void)thread;

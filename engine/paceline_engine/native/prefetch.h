@@ -31,13 +31,12 @@ INLINE bool is_intel(void) {
  * lead. The first of several passes needs all of a chunk at once, so then the lead is at least a chunk.
  * Zen 4 does best if a single pass that waits on memory leaves most to the hardware. Ice Lake reads four pages
  * side by side a fifth faster than one after the other, and so does Zen 3 in short passes over 16-bit weights. */
-INLINE lookahead plan_prefetch(size_t bytes, size_t prefetches, size_t rows, size_t tiles, bool one_pass, bool unpacks) {
+INLINE lookahead plan_prefetch(size_t bytes, size_t prefetches, size_t rows, size_t tiles, bool one_pass) {
     bool wide = bytes >= CHUNK * PANEL * 2;
     bool interleaved = is_intel() ? tiles <= 2 : LANES == 8 && wide && !one_pass && rows <= 3;
     size_t lead = bytes;
-    if (unpacks && bytes < 8192 + 4096 + 1) one_pass = false;
     if (interleaved)
-        lead = one_pass ? 12288 : bytes + 8192;
+        lead = one_pass ? 12288 : bytes + (is_intel() ? 8192 : 0);
     else if (one_pass && LANES == 16)
         lead = rows <= 3 ? 256 : 3072;
     else if (one_pass)

@@ -14,9 +14,12 @@ typedef struct {
 INLINE bool has_zeros(const matrix *w) { return w->zeros && !w->narrow_inputs; }
 INLINE bool has_offsets(const matrix *w) { return w->format == Q4_K || w->format == Q5_K || (w->zeros && w->narrow_inputs); }
 
+/* Whether tiles read a copy of the codes. */
+INLINE bool is_expanded(format f) { return f == BF12 || (is_integer(f) && f != INT8 && f != Q8_0); }
+
 /* How many cache lines unpacking a chunk prefetches. */
 INLINE size_t unpacking_prefetches(const matrix *w) {
-    if (w->format == INT8 || w->format == Q8_0) return CHUNK / run_inputs(w) * 2;
+    if (!is_expanded(w->format)) return CHUNK / run_inputs(w) * 2;
     return w->format == BF12 ? 96 : 64;
 }
 

@@ -14,7 +14,7 @@ from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.gguf.file import GgufFile
 from paceline_engine.loading.gguf.tokenizer import PRE_TOKENIZERS, read_tokenizer
 from tests.engine.gguf import vocabularies
-from tests.engine.gguf.logits import UNROUNDED, all_logits
+from tests.engine.gguf.logits import UNROUNDED, all_logits, tolerance_of
 from tests.engine.gguf.models import MODELS
 from tests.engine.gguf.vocabularies import SAMPLE, UNSEEN
 from tests.engine.gguf.writing import write_gguf
@@ -45,8 +45,11 @@ def theirs(path, folder):
     return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1)
 
 
-def ours(path, family, tokens):
-    return all_logits(load(path, hf_overrides=_AS_LLAMA_CPP.get(family), **UNROUNDED), tokens)
+def assert_gives(path, family, tokens, expected, backend=None):
+    runner = load(path, backend, hf_overrides=_AS_LLAMA_CPP.get(family), **UNROUNDED)
+    # llama.cpp looks GELU up in a table of fp16 values.
+    tolerance = 1e-2 if "gemma" in family else tolerance_of(runner, family)
+    assert_close(all_logits(runner, tokens), expected[:, : runner.vocabulary_size], tolerance)
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -54,9 +57,7 @@ def test_every_family_gives_the_logits_of_llama_cpp(converted, tmp_path, family)
     path = converted(family, "F32").path
     tokens, expected = theirs(path, tmp_path)
     assert Checkpoint(path, small_settings()).tokenizer.encode(_PROMPT) == tokens
-    logits = ours(path, family, tokens)
-    # llama.cpp looks GELU up in a table of fp16 values.
-    assert_close(logits, expected[:, : logits.shape[1]], 1e-2 if "gemma" in family else 1e-4)
+    assert_gives(path, family, tokens, expected)
 
 
 @pytest.mark.parametrize(
@@ -71,8 +72,8 @@ def test_files_from_llama_quantize(converted, tmp_path, family, quant):
     llama("quantize", converted(family, "F32").path, path, quant, 1)
     llama("quantize", "--allow-requantize", path, widened, "F32", 1)
     tokens, exact = theirs(widened, tmp_path)
-    logits = ours(path, family, tokens)
-    assert_close(logits, exact[:, : logits.shape[1]], 1e-2 if "gemma" in family else 1e-4)
+    for backend in (None, "reference"):
+        assert_gives(path, family, tokens, exact, backend)
 
 
 def test_parts_from_llama_gguf_split(converted, tmp_path):

@@ -8,6 +8,7 @@ import torch
 from paceline_engine.loading.gguf.header import TYPES
 from paceline_engine.settings import HeadSettings
 from tests.engine.gguf import writing
+from tests.engine.backends.test_fused import assert_same_bits_in_random_steps
 from tests.engine.gguf.logits import TOKENS, UNROUNDED, all_logits, assert_logits_of
 from tests.engine.gguf.models import MODELS
 from tests.engine.loading.editing import refusal
@@ -21,14 +22,23 @@ from tests.tiny import byte_tokenizer, reference_model
 @pytest.mark.parametrize("family", MODELS)
 def test_every_family_gives_the_logits_of_transformers(converted, family):
     made = converted(family)
-    assert_logits_of(made.model, load(made.path, **UNROUNDED))
+    for backend in (None, "reference"):
+        assert_logits_of(made.model, load(made.path, backend, **UNROUNDED))
 
 
 @pytest.mark.parametrize("kind", TYPES)
 def test_every_type_is_decoded_as_the_gguf_package_does(converted, kind):
     made = converted("llama3", kind)
-    tolerance = 1e-3 if kind == "MXFP4" else 1e-4  # the fp4 kernel rounds activations to 16 bits
-    assert_logits_of(made.model, load(made.path, "fused", **UNROUNDED), tolerance)
+    for backend in ("fused", "reference"):
+        assert_logits_of(made.model, load(made.path, backend, **UNROUNDED))
+
+
+def test_a_file_of_mixed_types_is_fused_at_its_stored_size_with_the_same_bits_in_any_batch(converted, native):
+    made = converted("llama3")
+    runner = load(made.path, "fused")
+    matrices = (each[0] if isinstance(each, tuple) else each for each in made.tensors.values())
+    assert runner.weight_bytes <= 1.05 * sum(each.nbytes for each in matrices)
+    assert_same_bits_in_random_steps(native, runner, seeds=1)
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen3.5-moe", "gemma4", "gpt-oss"])

@@ -19,7 +19,7 @@ from paceline_engine.models.families import family_of
 from paceline_engine.models.heads.mtp import Mtp
 from paceline_engine.models.projections import Embedding, Experts, Projection, modules_of
 from paceline_engine.parallel.group import Group
-from paceline_engine.quant.weight import Unstackable
+from paceline_engine.quant.weight import Table, Unstackable
 from paceline_engine.settings import EngineSettings
 
 
@@ -86,9 +86,9 @@ class CpuBackend(Backend):
     def experts(self, experts: Experts) -> nn.Module:
         return PackedExperts(experts, self._packer)
 
-    def embedding(self, table: torch.Tensor) -> Embedding:
+    def embedding(self, table: Table) -> Embedding:
         return self._packer.keep_table(table)
 
-    def head_and_embedding(self, head: Projection, table: torch.Tensor) -> tuple[nn.Module, Embedding]:
+    def head_and_embedding(self, head: Projection, table: Table) -> tuple[nn.Module, Embedding]:
         matrix, embedding = self._packer.pack_tied(head.read(), head.bias, table)
         return PackedLinear(head, self._packer, matrix), embedding

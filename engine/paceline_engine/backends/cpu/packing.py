@@ -15,7 +15,7 @@ from paceline_engine.backends.cpu.panels.quantized import quantized_panels
 from paceline_engine.kernels import native
 from paceline_engine.models.projections import Embedding
 from paceline_engine.quant.ggml import BlockWeight
-from paceline_engine.quant.weight import QuantizedWeight, Weight, by_rows
+from paceline_engine.quant.weight import QuantizedWeight, Table, Weight, by_rows
 
 Floats = NDArray[np.float32]
 
@@ -74,7 +74,7 @@ class Packer:
         return self.pack(by_rows(interleave, gate, up), bias)
 
     def pack_tied(
-        self, head: Weight, bias: torch.Tensor | None, table: torch.Tensor | BlockWeight
+        self, head: Weight, bias: torch.Tensor | None, table: Table
     ) -> tuple["native.Matrix", Embedding]:
         """If the embedding's table is the head's weight, it is read from there and not kept twice."""
         if isinstance(head, QuantizedWeight) or _address(head) != _address(table):
@@ -85,12 +85,10 @@ class Packer:
         panels = float_panels(head, self._arena)
         return self._matrix(panels, head.shape, bias), float_rows(panels, head.shape[1])
 
-    def keep_table(self, table: torch.Tensor | BlockWeight) -> Embedding:
+    def keep_table(self, table: Table) -> Embedding:
         if isinstance(table, BlockWeight):
             blocks = replace(table, blocks=self._kept(table.blocks))
-            return lambda ids: (
-                replace(blocks, blocks=blocks.blocks[ids.flatten()]).dense().unflatten(0, ids.shape)
-            )
+            return lambda ids: blocks.rows(ids.flatten()).dense().view(*ids.shape, -1)
         kept = self._kept(table)
         return lambda ids: F.embedding(ids, kept).float()
 
@@ -109,5 +107,5 @@ class Packer:
         )
 
 
-def _address(weight: torch.Tensor | BlockWeight) -> int:
+def _address(weight: Table) -> int:
     return (weight.blocks if isinstance(weight, BlockWeight) else weight).data_ptr()
