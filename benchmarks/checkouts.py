@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +24,35 @@ MODES: dict[str, tuple[int, dict[str, Any]]] = {
     "greedy": (1, {}),
     "sampled": (1, {"temperature": 0.7}),
     "four": (4, {}),
+    "sixteen": (16, {}),
+    "prefill": (1, {"enabled": False, "max_tokens": 1}),
 }
 
 
 async def speed(stub: Any, side: str, prompts: list[str], **options: Any) -> tuple[float, list[Any]]:
-    """Tokens a second, and the tokens. One request is timed from its first token, and several end to end."""
+    """Tokens a second, and the tokens. One request is timed from its first token, and several end to end.
+
+    With one token asked for, it is the prompt's characters a second.
+    """
     start = time.perf_counter()
     timings = await asyncio.gather(
         *(time_request(stub, workloads.request(side, each, **options)) for each in prompts)
     )
     tokens = [each.token_ids for each in timings]
+    if options["max_tokens"] == 1:
+        return len(prompts[0]) / timings[0].first_token_seconds, tokens
     if len(prompts) > 1:
         return sum(map(len, tokens)) / (time.perf_counter() - start), tokens
     return summarize(timings).decode_tokens_per_second or float("nan"), tokens
 
 
 async def measure(
-    other: Path, workload: workloads.Workload, modes: tuple[str, ...], repeats: int, pin: bool
+    other: Path,
+    workload: workloads.Workload,
+    modes: tuple[str, ...],
+    repeats: int,
+    pin: bool,
+    quantization: str,
 ) -> None:
     prompts = [prompt for _, prompt in workloads.in_turns(workload.prompts)]
     async with services() as fleet:
@@ -48,30 +61,35 @@ async def measure(
             # With no prefix cache, the draft reads each prompt anew in every repeat.
             flag, cores = "--no-enable-prefix-caching", ([0], [1]) if pin else ((), ())
             proposer = fleet.start("proposer", DEFAULT_DRAFT, flag, program=program, cpus=cores[1])
-            verifiers.append(fleet.verifier(side, DEFAULT_TARGET, [proposer], program=program, cpus=cores[0]))
+            weights = f"--quantization={quantization}"
+            verifiers.append(
+                fleet.verifier(side, DEFAULT_TARGET, [proposer], weights, program=program, cpus=cores[0])
+            )
             stub = await fleet.gateway(
                 verifiers
             )  # one side at a time, as each times its steps when it starts
         for side in _SIDES:  # fills the target's prefix cache, and lets each side learn its costs
-            await speed(stub, side, prompts, max_tokens=8)
+            await speed(stub, side, prompts if modes != ("prefill",) else prompts[:1], max_tokens=8)
 
-        header("Mode", "Pairs", "Here, tokens/s", "Other, tokens/s", "Ratio (95% interval)")
+        header("Mode", "Pairs", "Here", "Other", "Ratio (95% interval)", "Same tokens")
         for mode in modes:
             count, options = MODES[mode]
-            pairs = []
+            pairs, same = [], []
             for turn in range(repeats * len(prompts)):
                 batch = [prompts[(turn + index) % len(prompts)] for index in range(count)]
-                found = {}
+                found, asked = {}, {"max_tokens": workload.max_tokens} | options
+                if mode == "prefill":
+                    asked["salt"] = str(turn)  # so that nothing is cached
                 for side in _SIDES[:: 1 if (turn + turn // len(prompts)) % 2 else -1]:
-                    found[side] = await speed(stub, side, batch, max_tokens=workload.max_tokens, **options)
-                if found["here"][1] != found["other"][1]:
-                    raise click.ClickException("the two checkouts give different tokens")
+                    found[side] = await speed(stub, side, batch, **asked)
+                same += map(eq, found["here"][1], found["other"][1])  # the checkouts may round differently
                 pairs.append([found[side][0] for side in _SIDES])
             logs = np.log([pair for pair in pairs if np.isfinite(pair).all()])
             ratios = logs[:, 0] - logs[:, 1]
             low, high = np.exp(stats.ttest_1samp(ratios, 0).confidence_interval())
             speeds = (f"{each:.1f}" for each in np.exp(logs.mean(axis=0)))
-            row(mode, len(ratios), *speeds, f"{np.exp(ratios.mean()):.3f} ({low:.3f} to {high:.3f})")
+            ratio = f"{np.exp(ratios.mean()):.3f} ({low:.3f} to {high:.3f})"
+            row(mode, len(ratios), *speeds, ratio, f"{sum(same)} of {len(same)}")
 
 
 @click.command(help=__doc__)
@@ -80,8 +98,9 @@ async def measure(
 @click.option("--mode", "modes", type=click.Choice(list(MODES)), multiple=True, default=list(MODES))
 @click.option("--repeats", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--pin", is_flag=True, help="Give the verifier and the proposer one core each.")
-def main(workload: workloads.Workload, other: Path, modes: tuple[str, ...], repeats: int, pin: bool) -> None:
-    asyncio.run(measure(other, workload, modes, repeats, pin))
+@click.option("--quantization", default="none", show_default=True, help="That of both targets.")
+def main(workload: workloads.Workload, other: Path, **options: Any) -> None:
+    asyncio.run(measure(other, workload, **options))
 
 
 if __name__ == "__main__":

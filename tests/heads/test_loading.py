@@ -22,7 +22,7 @@ from paceline_engine.tree import ROOT
 from paceline_verifier.fingerprint import fingerprint
 from tests.engine.hybrids.test_quantised_families import in_fp8
 from tests.engine.loading.editing import edit_config, edit_tensors, refusal
-from tests.engine.running import assert_same_bits, load, run, small_settings
+from tests.engine.running import EXACT, assert_same_bits, load, run, small_settings
 from tests.heads.cases import POSITIONS, TOKENS
 from tests.heads.teacher_forcing import assert_same_logits, exact_head, head_logits
 
@@ -340,9 +340,7 @@ def test_the_mtp_head_of_an_fp8_checkpoint_has_the_logits_of_its_dequantised_wei
         changed(case.target, quantised(False), config(quantization_config=FP8)),
         changed(case.target, quantised(True)),
     )
-    runners = [
-        load(each, backend, head=exact_head(case), kv_cache_dtype="float32", **SMALL) for each in targets
-    ]
+    runners = [load(each, backend, head=exact_head(case), **EXACT, **SMALL) for each in targets]
     assert_same_logits(*(head_logits(each, TOKENS, POSITIONS) for each in runners))
 
 

@@ -70,7 +70,7 @@ def check_fit(skeleton: Any, precision: Precision, memory: MemoryBudget, backend
             remedies.append(f"--quantization {kind} ({_gigabytes(smaller)})")
     if precision.gguf:
         remedies.append(
-            "a smaller GGUF file" if backend.keeps_blocks else "a Q4_0 file, which is not widened"
+            "a smaller GGUF file" if backend.keeps_blocks else "a file of Q4_0 tensors, which are not widened"
         )
     if memory.flag:
         remedies.append(f"a higher {memory.flag} (for the draft under `up`, its --draft- form)")

@@ -7,6 +7,10 @@
 #ifndef VARIANT
 #define VARIANT neon
 #define QUADS NO_QUADS
+#elif defined(__clang__)
+#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
+#elif !defined(__ARM_FEATURE_DOTPROD)
+#pragma GCC target("arch=armv8.2-a+dotprod")
 #endif
 
 enum { LANES = 4, ACCUMULATORS = 24, SIGNED_QUADS = true, BF16_PAIRS = false };
@@ -50,9 +54,10 @@ INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
     int32x4_t sum = vmlal_laneq_s16(vreinterpretq_s32_f32(c), vget_low_s16(w), x, 0);
     return vreinterpretq_f32_s32(vmlal_high_laneq_s16(sum, w, x, 1));
 }
-/* In assembly, so that the compiler uses no other instruction that older cores lack. */
 INLINE vec multiply_add_quads(vec a, vec b, vec c) {
-    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %2.16b, %1.4b[0]" : "+w"(c) : "w"(a), "w"(b));
+#if QUADS /* older compilers have the intrinsic only for Armv8.2 */
+    __asm__("sdot %0.4s, %2.16b, %1.4b[0]" : "+w"(c) : "w"(a), "w"(b));
+#endif
     return c;
 }
 INLINE vec finish_quads(vec sums) { return sums; }
@@ -61,4 +66,7 @@ INLINE bool any_above(vec a, vec b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
 
 #include "kernels.h"
 
+#if QUADS && defined(__clang__)
+#pragma clang attribute pop
+#endif
 #endif

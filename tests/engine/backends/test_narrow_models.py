@@ -61,5 +61,5 @@ def test_compression_is_chosen_only_if_it_is_faster(native, monkeypatch, plain, 
 
     monkeypatch.setattr(compression, "_OUTPUTS", 128)
     monkeypatch.setattr(compression, "perf_counter", clock)
-    assert compression.compression_pays(10**9, 1) == pays
-    assert not compression.compression_pays(10**8, 1)
+    assert compression.compression_pays(10**9, 1, narrow_inputs=True) == pays
+    assert not compression.compression_pays(10**8, 1, narrow_inputs=True)

@@ -46,6 +46,11 @@ def test_metadata_that_cannot_be_served(edited, metadata, message):
     assert message in refusal(edited(metadata))
 
 
+def test_gemma_3_needs_its_rope_base(converted, edited):
+    path = edited({"gemma3.rope.freq_base": None}, base=converted("gemma3"))
+    assert "its metadata lacks gemma3.rope.freq_base" in refusal(path)
+
+
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [

@@ -93,6 +93,30 @@ def test_the_file_says_what_surrounds_a_prompt(file_of, pre, flags, expected):
     assert tokenizer.decode(tokenizer.encode("a")) == expected
 
 
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s>"])
+@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2"])
+def test_a_chat_starts_with_one_bos_if_prompts_do(file_of, pre, start):
+    template = {"tokenizer.chat_template": start + "{{ messages[0].content }}"}
+    tokenizer = read_tokenizer(file_of(vocabularies.byte_level(pre) | template))
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    assert chat == ("<s>a" if start or pre == "llama-bpe" else "a")
+
+
+def test_an_ordinary_token_that_pads_stays_in_the_text(file_of):
+    metadata = vocabularies.byte_level("qwen2")
+    metadata["tokenizer.ggml.padding_token_id"] = metadata["tokenizer.ggml.tokens"].index("!")
+    tokenizer = read_tokenizer(file_of(metadata))
+    assert tokenizer.decode(tokenizer.encode("a != b!"), skip_special_tokens=True) == "a != b!"
+
+
+def test_an_end_of_turn_that_is_stored_as_an_ordinary_token_is_still_one_token(file_of):
+    metadata = vocabularies.byte_level("qwen2")
+    at = metadata["tokenizer.ggml.tokens"].index("<think>")
+    metadata["tokenizer.ggml.tokens"][at] = "<end_of_turn>"
+    metadata["tokenizer.ggml.token_type"][at] = int(TokenType.NORMAL)
+    assert read_tokenizer(file_of(metadata)).encode("<end_of_turn>") == [at]
+
+
 def test_named_chat_templates_are_read(edited):
     path = edited({"tokenizer.chat_templates": ["tool_use"], "tokenizer.chat_template.tool_use": "tools"})
     assert opened(path).tokenizer.chat_template == {"default": CHAT_TEMPLATE, "tool_use": "tools"}

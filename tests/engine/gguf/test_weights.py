@@ -7,8 +7,8 @@ import torch
 
 from paceline_engine.loading.gguf.header import TYPES
 from paceline_engine.settings import HeadSettings
-from tests.engine.gguf import writing
 from tests.engine.backends.test_fused import assert_same_bits_in_random_steps
+from tests.engine.gguf import writing
 from tests.engine.gguf.logits import TOKENS, UNROUNDED, all_logits, assert_logits_of
 from tests.engine.gguf.models import MODELS
 from tests.engine.loading.editing import refusal

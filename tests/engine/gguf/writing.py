@@ -107,6 +107,8 @@ def model_metadata(model):
     own = {key: fields[field] for field, key in _KEYS.items() if fields.get(field)}
     own |= {"block_count": config.num_hidden_layers, "rope.freq_base": rope["rope_theta"]}
     own |= {"attention.key_length": size, "attention.value_length": size}
+    if rope["rope_type"] == "yarn":
+        own["rope.scaling.yarn_attn_factor"] = 0.878  # it must change nothing, as in llama.cpp
     if rope["rope_type"] in ("linear", "yarn"):
         own |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
         own["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")

@@ -1,5 +1,6 @@
 """The native kernels: whole blocks where the family describes them, and otherwise single operations."""
 
+import logging
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +23,8 @@ from paceline_engine.parallel.group import Group
 from paceline_engine.quant.weight import Table, Unstackable
 from paceline_engine.settings import EngineSettings
 
+log = logging.getLogger(__name__)
+
 
 class CpuBackend(Backend):
     attention = NativeAttention
@@ -43,8 +46,10 @@ class CpuBackend(Backend):
         self._bf12 = self._compresses(model)
         packer = self._new_packer()
         if decoder and can_fuse(decoder):
-            with suppress(Unstackable):  # a layer's projections are quantised in different ways
+            try:
                 fused = FusedForward(model, decoder, packer, self.group, self.taps)
+            except Unstackable:
+                log.warning("a layer's projections are quantised in different ways, so layers are not fused")
         if self.group.all_reduce_min(fused is not None)[0] and fused:
             self.rounds_inputs = packer.rounds_inputs
             return fused
@@ -61,7 +66,9 @@ class CpuBackend(Backend):
         if self.weight_format != "bfloat16" or self._compression == "off":
             return False
         weights = sum(each.outputs * each.inputs for _, each in modules_of(model, Projection))
-        return self._compression == "on" or compression_pays(weights, self.rank_threads)
+        return self._compression == "on" or compression_pays(
+            weights, self.rank_threads, narrow_inputs=self._narrow
+        )
 
     def _new_packer(self) -> Packer:
         return Packer(narrow_inputs=self._narrow, bf12=self._bf12)

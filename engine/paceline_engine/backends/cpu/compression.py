@@ -13,7 +13,7 @@ _REPEATS = 7
 _LEAST_WEIGHTS = 4 * _OUTPUTS * _INPUTS  # a smaller model is not worth the probe's time and memory
 
 
-def compression_pays(weights: int, threads: int) -> bool:
+def compression_pays(weights: int, threads: int, *, narrow_inputs: bool) -> bool:
     """For a model of so many weights, at the rows of a usual speculative step."""
     if weights < _LEAST_WEIGHTS:
         return False
@@ -23,8 +23,10 @@ def compression_pays(weights: int, threads: int) -> bool:
     exceptions = np.full(16, 0x3C, np.uint8), starts, np.zeros(1, np.uint32)
     fewer = data.ravel()[: data.size * 3 // 4].reshape(len(data), -1)
     matrices = (
-        native.matrix(data, "bfloat16", _OUTPUTS, _INPUTS, None, narrow_inputs=True),
-        native.matrix(fewer, "bf12", _OUTPUTS, _INPUTS, None, narrow_inputs=True, exceptions=exceptions),
+        native.matrix(data, "bfloat16", _OUTPUTS, _INPUTS, None, narrow_inputs=narrow_inputs),
+        native.matrix(
+            fewer, "bf12", _OUTPUTS, _INPUTS, None, narrow_inputs=narrow_inputs, exceptions=exceptions
+        ),
     )
     x, out = (np.ones((native.TILE_ROWS, size), np.float32) for size in (_INPUTS, _OUTPUTS))
 

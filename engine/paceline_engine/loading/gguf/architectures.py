@@ -131,6 +131,7 @@ def _gemma2(file: GgufFile) -> Fields:
 
 
 def _gemma3(file: GgufFile) -> Fields:
+    file.require(".rope.freq_base", float)  # the usual default would be wrong for every Gemma 3
     window = file.get(".attention.sliding_window", int)
     return _mlp(file) | {
         "model_type": "gemma3_text",
@@ -300,9 +301,9 @@ def _rope(file: GgufFile) -> Fields:
     if kind == "yarn":
         original = file.size(".rope.scaling.original_context_length", file.size(".context_length"))
         rope["original_max_position_embeddings"] = original
-        names = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attn_factor": "attention_factor"}
-        for stored, name in names.items():
-            if value := file.get(f".rope.scaling.yarn_{stored}", float):
+        # llama.cpp ignores yarn_attn_factor, which its converter fills from fields of different meanings.
+        for name in ("beta_fast", "beta_slow"):
+            if value := file.get(f".rope.scaling.yarn_{name}", float):
                 rope[name] = value
     return rope
 

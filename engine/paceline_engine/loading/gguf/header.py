@@ -139,7 +139,8 @@ class _Reader(GGUFReader):
         if unsupported:
             examples = " and ".join(f"{kind} (such as {name})" for kind, name in unsupported.items())
             raise ModelError(
-                f"{self._name} has tensors of type {examples}; the supported types are {', '.join(TYPES)}"
+                f"{self._name} has tensors of type {examples}; the supported types are {', '.join(TYPES)}. "
+                "Try the model's Q8_0 or IQ4_NL file"
             )
         if end > len(self.data):
             raise EOFError(f"it has {len(self.data):,} bytes, and its tensors need {end:,}")

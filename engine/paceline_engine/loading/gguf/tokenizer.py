@@ -15,7 +15,7 @@ from transformers.tokenization_utils_base import generate_merges
 
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.gguf.file import GgufFile
-from paceline_engine.loading.gguf.special_tokens import token_id, typed_tokens
+from paceline_engine.loading.gguf.special_tokens import end_ids, token_id, typed_tokens
 from paceline_engine.vocabulary import SPACE_MARK
 
 _ELSEWHERE = "name the original model with --tokenizer"
@@ -67,9 +67,17 @@ def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerBase:
         raise ModelError(f"its tokenizer is of the kind {model!r}, which is not supported; {_ELSEWHERE}")
     if model != "gpt2":  # the converter writes plain spaces in added tokens
         typed = [(token.replace(" ", SPACE_MARK), kind) for token, kind in typed]
+    for end in end_ids(file):  # some files have them as ordinary tokens, which text would never match
+        if typed[end][1] == TokenType.NORMAL:
+            typed[end] = typed[end][0], TokenType.CONTROL
     ids = _ids(typed)
-    named = {name: typed[at][0] for name, role in _ROLES.items() if (at := token_id(file, role)) is not None}
-    named = {name: token for name, token in named.items() if token in ids}
+    roles = {name: typed[at] for name, role in _ROLES.items() if (at := token_id(file, role)) is not None}
+    # A role makes a token special. Some files pad with id 0, which is "!".
+    named = {
+        name: token
+        for name, (token, kind) in roles.items()
+        if token in ids and (kind != TokenType.NORMAL or name == "bos_token")
+    }
     if model == "gpt2":
         pre = _pre_tokenizer(file)
         backend, add_bos, spaced = _byte_level(file, ids, pre), pre.add_bos, False
@@ -98,7 +106,7 @@ def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerBase:
     eos = named.get("eos_token") if file.get("tokenizer.ggml.add_eos_token", bool) else None
     backend.post_processor = _surrounding(bos, eos, ids)
     return PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
-        tokenizer_object=backend, chat_template=_chat_templates(file), **named
+        tokenizer_object=backend, chat_template=_chat_templates(file, bos), **named
     )
 
 
@@ -166,9 +174,20 @@ def _surrounding(bos: str | None, eos: str | None, ids: dict[str, int]) -> proce
     )
 
 
-def _chat_templates(file: GgufFile) -> str | dict[str, str] | None:
+def _chat_templates(file: GgufFile, bos: str | None) -> str | dict[str, str] | None:
+    """llama.cpp starts every chat with `bos`, so some exporters take it out of the template."""
+
+    def with_bos(template: str) -> str:
+        return (
+            "{{ bos_token }}" + template
+            if bos and bos not in template and "bos_token" not in template
+            else template
+        )
+
     default, key = file.get("tokenizer.chat_template", str), "tokenizer.chat_templates"
+    default = default and with_bos(default)
     if not file.is_array(key):
         return default
-    others = {name: file.require(f"tokenizer.chat_template.{name}", str) for name in file.array(key, str)}
+    names = file.array(key, str)
+    others = {name: with_bos(file.require(f"tokenizer.chat_template.{name}", str)) for name in names}
     return others | ({"default": default} if default else {})
