@@ -107,6 +107,7 @@ static inline int32_t middle_code(format f) {
  * Unless the codes take 8 bits, half of a narrow run's products fit in an int16, which AVX2 relies on. */
 static inline size_t run_inputs(const matrix *m) {
     const format f = m->format;
-    if (is_gguf(f)) return f == Q6_K ? 16 : 32;
+    /* Q8_0's weights are so exact that rounding the inputs is most of its error. */
+    if (is_gguf(f)) return f == Q6_K || f == Q8_0 ? 16 : 32;
     return m->narrow_inputs ? smaller(m->group, f <= INT4 ? 64 : 32) : m->group;
 }

@@ -87,14 +87,14 @@ static const uint8_t iq4_codes[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141,
 
 /* Q8_0, Q4_0 and IQ4_NL, whose blocks are 32 codes under one scale. */
 INLINE void unpack_small_blocks(const format f, const uint8_t *block, size_t inputs, unpacked *u, lookahead *ahead) {
-    for (size_t run = 0; run < inputs / 32; run++, block += scale_bytes(f) + 4 * line_bytes(f)) {
-        UNROLLED for (size_t c = 0; c < PANEL; c += LANES) store(u->scales[run] + c, load_fp16(block + 2 * c));
-        uint8_t *to = u->bytes + run * 32 * PANEL;
-        u->codes[run] = f == Q8_0 ? block + scale_bytes(f) : to;
-        if (f == Q8_0)
-            prefetch(ahead, 2, ahead->interleaved);
-        else
-            split_nibbles(block + scale_bytes(f), 4, 4, f == IQ4_NL ? iq4_codes : NULL, to, ahead);
+    const size_t runs = f == Q8_0 ? 2 : 1;
+    for (size_t at = 0; at < inputs / 32; at++, block += scale_bytes(f) + 4 * line_bytes(f)) {
+        const uint8_t *codes = block + scale_bytes(f);
+        UNROLLED for (size_t part = 0; part < runs; part++) {
+            UNROLLED for (size_t c = 0; c < PANEL; c += LANES) store(u->scales[at * runs + part] + c, load_fp16(block + 2 * c));
+            if (f == Q8_0) u->codes[at * runs + part] = codes + part * 4 * WORDS, prefetch(ahead, 2, ahead->interleaved);
+        }
+        if (f != Q8_0) split_nibbles(codes, 4, 4, f == IQ4_NL ? iq4_codes : NULL, u->bytes + at * 32 * PANEL, ahead);
     }
 }
 
