@@ -78,7 +78,9 @@ def test_mxfp4_meets_8_bit_inputs(native):
 def test_a_gguf_type_has_the_gguf_packages_values_at_its_stored_size(native, kind):
     weight = random_blocks(kind, 130, 768 if block_size(kind)[0] == 256 else 416)
     x, dense = torch.randn(97, weight.shape[1]), weight.dense().double()
-    check_everywhere(native, weight, x, rounded_to_8_bits(x, 16 if kind in ("Q6_K", "Q8_0") else 32) @ dense.T)
+    check_everywhere(
+        native, weight, x, rounded_to_8_bits(x, 16 if kind in ("Q6_K", "Q8_0") else 32) @ dense.T
+    )
     wide = Packer()
     assert_close(product(native, wide.pack(weight), x, 130), (x.double() @ dense.T).numpy(), 1e-4)
     assert wide.packed_bytes == 192 * weight.blocks.shape[1]

@@ -9,7 +9,7 @@ from paceline_engine.loading.gguf.header import TYPES
 from paceline_engine.settings import HeadSettings
 from tests.engine.backends.test_fused import assert_same_bits_in_random_steps
 from tests.engine.gguf import writing
-from tests.engine.gguf.logits import TOKENS, UNROUNDED, all_logits, assert_logits_of
+from tests.engine.gguf.logits import TOKENS, UNROUNDED, all_logits, assert_logits_of, tolerance_of
 from tests.engine.gguf.models import MODELS
 from tests.engine.loading.editing import refusal
 from tests.engine.ranks import parallel
@@ -152,5 +152,7 @@ def test_a_trained_head_reads_a_gguf_target(case_of, tmp_path, name):  # noqa: F
     )
     model.save_pretrained(folder := tmp_path / "decoded")
     tokenizer.save_pretrained(folder)
-    runners = (load(each, head=exact_head(case), **UNROUNDED) for each in (path, folder))
-    assert_same_logits(*(head_logits(runner, TOKENS, [5, 20]) for runner in runners))
+    for backend in (None, "reference"):
+        runners = [load(each, backend, head=exact_head(case), **UNROUNDED) for each in (path, folder)]
+        logits = (head_logits(runner, TOKENS, [5, 20]) for runner in runners)
+        assert_same_logits(*logits, tolerance=tolerance_of(runners[0], model.config.model_type))
