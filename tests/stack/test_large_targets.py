@@ -89,7 +89,8 @@ async def test_a_quantised_mixtral_on_two_shards_answers_its_first_request(tmp_p
     (template := tmp_path / "chat.jinja").write_text(CHAT_TEMPLATE)
     line = (
         f"{target} -q {method} --kv-cache-dtype fp8 -tp 2 --api-keys secret --chat-template {template} "
-        f"--served-model-name gpt-4o --speculative-model {target} --num-speculative-tokens 3 --enforce-eager"
+        f"--served-model-name gpt-4o --speculative-model {target} --num-speculative-tokens 3 --enforce-eager "
+        "--activation-dtype float32"  # rounding to 8 bits would magnify the difference between -tp 2 and 1
     )
     ask = {"model": "gpt-4o", "temperature": 0.1, "seed": 0, "extra_body": {"return_token_ids": True}}
     with served(tmp_path, line) as up, openai.OpenAI(base_url=f"{up.url}/v1", api_key="secret") as client:
@@ -97,9 +98,8 @@ async def test_a_quantised_mixtral_on_two_shards_answers_its_first_request(tmp_p
         chat = client.chat.completions.create(
             messages=[{"role": "user", "content": "one"}], max_tokens=8, **ask
         )
-    (expected,) = await on_one_rank(
-        target, [""], {"kv_cache_dtype": "fp8"}, temperature=0.1, seed=0, max_tokens=4999
-    )
+    precision = {"kv_cache_dtype": "fp8", "activation_dtype": "float32"}
+    (expected,) = await on_one_rank(target, [""], precision, temperature=0.1, seed=0, max_tokens=4999)
     assert first.choices[0].token_ids == expected
     assert first.speculation["accepted_tokens"]
     assert chat.usage.completion_tokens
