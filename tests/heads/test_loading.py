@@ -377,5 +377,5 @@ def test_a_head_may_have_another_type_than_its_target(case_of, changed, name, na
     folders = {"head": case.head, "target": case.target}
     folders[narrow] = changed(folders[narrow], in_bf16)
     head = HeadSettings(checkpoint=str(folders["head"]), quantization="none")
-    runner = load(folders["target"], backend, head=head, kv_cache_dtype="float32", **SMALL)
+    runner = load(folders["target"], backend, head=head, **EXACT, **SMALL)
     assert_same_logits(head_logits(runner, TOKENS, POSITIONS), case.logits[:, POSITIONS])
