@@ -32,6 +32,7 @@ class RandomCheckpoint(Checkpoint):
 
     def __init__(self, shape: Shape) -> None:
         self.name, self.config, self.folder = shape.name, config_of(shape), Path(os.devnull)
+        self.gguf = None
         self.vocabulary = Vocabulary(tuple(map(str, range(shape.tokens or shape.vocabulary))), frozenset())
 
 

@@ -24,7 +24,7 @@ from paceline_engine.loading import weight_estimate
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.context import context_length, frequency_length
 from paceline_engine.loading.gguf.file import GgufFile
-from paceline_engine.loading.gguf.header import FLOAT_TYPES
+from paceline_engine.loading.gguf.stored import FLOAT_TYPES
 from paceline_engine.loading.heads.loader import load_head
 from paceline_engine.loading.heads.reading import HeadReader
 from paceline_engine.loading.heads.rehearsal import rehearse_head

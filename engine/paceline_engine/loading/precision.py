@@ -6,7 +6,7 @@ import torch
 
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
-from paceline_engine.loading.gguf.header import FLOAT_TYPES
+from paceline_engine.loading.gguf.stored import FLOAT_TYPES
 from paceline_engine.loading.gguf.weights import GgufWeights
 from paceline_engine.models.projections import online_format_of
 from paceline_engine.quant.formats import scheme_of

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
 BlockType = Literal["Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
 
 
-def block_size(kind: BlockType) -> tuple[int, int]:
+def block_size(kind: str) -> tuple[int, int]:
     """The weights in a block, and its bytes."""
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
     return GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
 
 
@@ -33,6 +34,8 @@ class BlockWeight:
         return torch.Size((len(self.blocks), self.stored_inputs if self.places is None else len(self.places)))
 
     def dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        from gguf import GGMLQuantizationType, dequantize
+
         values = torch.from_numpy(dequantize(self.blocks.numpy(), GGMLQuantizationType[self.kind]))
         return (values if self.places is None else values[:, self.places]).to(dtype)
 

@@ -19,7 +19,16 @@ from benchmarks.gpu.summary import print_summary
 
 pytestmark = pytest.mark.triton
 
-_ABSENT = ["grpc", "llguidance", "psutil", "google.protobuf", "pytest", "scipy", "paceline_engine._native"]
+_ABSENT = [
+    "gguf",
+    "grpc",
+    "llguidance",
+    "psutil",
+    "google.protobuf",
+    "pytest",
+    "scipy",
+    "paceline_engine._native",
+]
 
 
 @pytest.fixture

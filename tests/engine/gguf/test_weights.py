@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from paceline_engine.loading.gguf.header import TYPES
+from paceline_engine.loading.gguf.stored import TYPES
 from paceline_engine.settings import HeadSettings
 from tests.engine.backends.test_fused import assert_same_bits_in_random_steps
 from tests.engine.gguf import writing

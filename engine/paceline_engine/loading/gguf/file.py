@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from gguf import LlamaFileType
 
 from paceline_engine.errors import ModelError
-from paceline_engine.loading.gguf.header import FLOAT_TYPES, StoredTensor, read_header
+from paceline_engine.loading.gguf.stored import FLOAT_TYPES, StoredTensor
 
 T = TypeVar("T", bound=int | float | str)
 
@@ -23,6 +22,8 @@ class GgufFile:
     """Reads only the headers. In a key of the metadata, a leading dot stands for the architecture's name."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
+        from paceline_engine.loading.gguf.header import read_header
+
         self.paths = list(paths)
         self.tensors: dict[str, StoredTensor] = {}
         for index, path in enumerate(paths):
@@ -73,6 +74,8 @@ class GgufFile:
     @property
     def quantization(self) -> str | None:
         """Such as "Q4_K_M". None if every tensor holds plain floats."""
+        from gguf import LlamaFileType
+
         kinds = [kind for kind in self._matrix_types() if kind not in FLOAT_TYPES]
         names = {each.value: each.name.removeprefix("MOSTLY_") for each in LlamaFileType}
         stated = names.get(self._metadata.get("general.file_type"), "")  # type: ignore[arg-type]

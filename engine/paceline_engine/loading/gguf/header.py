@@ -2,37 +2,17 @@
 
 import math
 import struct
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
 
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.gguf.naming import MAGIC
-from paceline_engine.quant.ggml import BlockType
-
-FLOAT_TYPES = ("F32", "F16", "BF16")
-TYPES = (*FLOAT_TYPES, *get_args(BlockType), "MXFP4")
+from paceline_engine.loading.gguf.stored import TYPES, StoredTensor
 
 _LENGTH = struct.Struct("<Q")
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    kind: str  # one of TYPES
-    shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
-    path: Path
-    offset: int
-    nbytes: int
-
-    @property
-    def bits(self) -> float:
-        """For each weight, with its share of the scales."""
-        weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[self.kind]]
-        return 8 * size / weights
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], list[StoredTensor]]:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from gguf import TokenType
-
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.gguf.file import GgufFile
 
@@ -38,6 +36,8 @@ _SAMPLING = {
 
 def typed_tokens(file: GgufFile) -> list[tuple[str, int]]:
     """Each token with its TokenType, by id. Empty if the file has no tokenizer."""
+    from gguf import TokenType
+
     tokens, key = file.array(TOKENS, str) if file.is_array(TOKENS) else [], "tokenizer.ggml.token_type"
     kinds = file.array(key, int, len(tokens)) if file.is_array(key) else [TokenType.NORMAL] * len(tokens)
     return list(zip(tokens, kinds, strict=True))
@@ -60,6 +60,8 @@ def token_id(file: GgufFile, role: str) -> int | None:
 
 def end_ids(file: GgufFile) -> list[int]:
     """The tokens that end an answer."""
+    from gguf import TokenType
+
     ids = {
         token: index
         for index, (token, kind) in enumerate(typed_tokens(file))

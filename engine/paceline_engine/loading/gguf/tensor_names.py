@@ -3,8 +3,6 @@
 import re
 from dataclasses import dataclass
 
-from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
-
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.gguf.file import GgufFile
 
@@ -36,6 +34,8 @@ class Place:
 
 class TensorNames:
     def __init__(self, file: GgufFile) -> None:
+        from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
+
         self._tensors, blocks = file.tensors, file.size(".block_count")
         self._mtp_block = blocks - (file.get(".nextn_predict_layers", int) or 0)
         architecture = next(each for each, name in MODEL_ARCH_NAMES.items() if name == file.architecture)

@@ -7,7 +7,6 @@ its vocabulary is not the original's, and it splits as GPT-2 does for any pre-to
 import re
 from dataclasses import dataclass
 
-from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
@@ -60,6 +59,8 @@ PRE_TOKENIZERS = {
 
 def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerBase:
     """Raises ModelError."""
+    from gguf import TokenType
+
     model, typed = file.get("tokenizer.ggml.model", str), typed_tokens(file)
     if not typed:
         raise ModelError(f"it has no tokenizer; {_ELSEWHERE}")
@@ -111,6 +112,8 @@ def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerBase:
 
 
 def _ids(typed: list[tuple[str, int]]) -> dict[str, int]:
+    from gguf import TokenType
+
     ids: dict[str, int] = {}
     for index, (token, kind) in enumerate(typed):
         is_padding = kind != TokenType.NORMAL and _PADDING.fullmatch(token)
@@ -157,6 +160,8 @@ def _merges(file: GgufFile) -> list[tuple[str, str]]:
 
 def _merges_by_score(file: GgufFile, typed: list[tuple[str, int]]) -> list[tuple[str, str]]:
     """SentencePiece has no list of merges. It joins the pair that makes the token with the best score."""
+    from gguf import TokenType
+
     stored = file.array("tokenizer.ggml.scores", float, len(typed))
     ids = {token: index for index, (token, kind) in enumerate(typed) if kind == TokenType.NORMAL}
     scores = {token: stored[index] for token, index in ids.items()}

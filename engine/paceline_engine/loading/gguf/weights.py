@@ -8,8 +8,8 @@ import torch
 
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.gguf.file import GgufFile, MappedFiles
-from paceline_engine.loading.gguf.header import FLOAT_TYPES, StoredTensor
 from paceline_engine.loading.gguf.layouts import column_order, original_values, row_order
+from paceline_engine.loading.gguf.stored import FLOAT_TYPES, StoredTensor
 from paceline_engine.loading.gguf.tensor_names import Place, TensorNames
 from paceline_engine.quant.ggml import BlockType, BlockWeight
 from paceline_engine.quant.microscaling import from_ggml_mxfp4
