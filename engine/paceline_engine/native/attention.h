@@ -167,6 +167,7 @@ typedef struct {
     const uint8_t *page, *next; /* `next` is prefetched */
     float *out;
     size_t x_stride, out_stride, steps, width, columns;
+    bool fresh; /* whether `out` counts as zeros */
 } page_product;
 
 INLINE size_t page_tile(const format f, const size_t rows, const size_t vecs, const page_product *p, size_t column) {
@@ -174,7 +175,8 @@ INLINE size_t page_tile(const format f, const size_t rows, const size_t vecs, co
     for (; column + vecs * LANES <= p->columns; column += vecs * LANES) {
         vec sums[TILE_ROWS][4];
         UNROLLED for (size_t r = 0; r < rows; r++)
-            UNROLLED for (size_t v = 0; v < vecs; v++) sums[r][v] = load(p->out + r * p->out_stride + column + v * LANES);
+            UNROLLED for (size_t v = 0; v < vecs; v++)
+                sums[r][v] = p->fresh ? splat(0) : load(p->out + r * p->out_stride + column + v * LANES);
         for (size_t k = 0, at = column * bytes; k < p->steps; k++, at += p->width * bytes) {
             UNROLLED for (size_t i = 0; i < vecs * LANES * bytes; i += 64) __builtin_prefetch(p->next + at + i);
             vec stored[4];
@@ -284,13 +286,13 @@ static void prepare_query(const pair_set *p, size_t i) {
 static void score_slots(const pair_set *p, size_t from, size_t to) {
     const attention *a = p->job->layer;
     size_t size = a->head_size, stride = score_stride(p->job->layout);
-    for (size_t i = 0; i < p->count; i++) memset(p->scores + i * stride + from, 0, (to - from) * sizeof(float));
     for (size_t s = from; s < to; s += PAGE) {
         const uint8_t *next = s + PAGE < to ? a->keys + page_offset(a, p->band, p->kv_head, s + PAGE)
                                             : a->values + page_offset(a, p->band, p->kv_head, p->from);
         multiply_page(a->kv_format, p->count,
                       (page_product){p->queries, a->keys + page_offset(a, p->band, p->kv_head, s), next, p->scores + s,
-                                     .x_stride = size, .out_stride = stride, .steps = size, .width = PAGE, .columns = PAGE});
+                                     .x_stride = size, .out_stride = stride, .steps = size, .width = PAGE, .columns = PAGE,
+                                     .fresh = true});
     }
 }
 
@@ -303,7 +305,6 @@ static void weigh_pair(pair_set *p, size_t i) {
 static void sum_values(const pair_set *p, size_t from, size_t to) {
     const attention *a = p->job->layer;
     size_t size = a->head_size, skipped = from * value_bytes(a->kv_format);
-    for (size_t i = 0; i < p->count; i++) memset(p->results + i * size + from, 0, (to - from) * sizeof(float));
     for (size_t s = p->from; s < p->end; s += PAGE) {
         const uint8_t *page = a->values + page_offset(a, p->band, p->kv_head, s);
         const uint8_t *next = s + PAGE < p->end ? a->values + page_offset(a, p->band, p->kv_head, s + PAGE)
@@ -311,7 +312,8 @@ static void sum_values(const pair_set *p, size_t from, size_t to) {
         multiply_page(a->kv_format, p->count,
                       (page_product){p->scores + s, page + skipped, next + skipped, p->results + from,
                                      .x_stride = score_stride(p->job->layout), .out_stride = size,
-                                     .steps = smaller(PAGE, p->end - s), .width = size, .columns = to - from});
+                                     .steps = smaller(PAGE, p->end - s), .width = size, .columns = to - from,
+                                     .fresh = s == p->from});
     }
     for (size_t i = 0; i < p->count; i++) {
         float *out = p->job->out + ((p->band->row + pair_row(p, i)) * a->heads + pair_head(p, i)) * size;

@@ -65,20 +65,54 @@ static void finish_row(const product *p, size_t row, size_t panel, float *sums) 
         memcpy(out, sums, columns * sizeof(float));
 }
 
+/* Starts fetching the place of a row's result, which is far from that of the next row. */
+INLINE void prefetch_result(const product *p, size_t row, size_t panel) {
+    const size_t columns = p->epilogue == ACTIVATE && p->activation.multiplier == UP_COLUMNS ? HALF : PANEL;
+    const size_t at = p->epilogue == ACTIVATE ? staged_at(p->rows, row, panel * columns)
+                                              : row * (p->weight->outputs + p->gap) + panel * PANEL;
+    for (size_t c = 0; c < columns; c += 16) __builtin_prefetch((const char *)((uintptr_t)p->out + (at + c) * sizeof(float)), 1, 2);
+}
+
+/* Whether each chunk's last tile unpacks the next chunk. */
+INLINE bool refills(const matrix *w) { return REFILLING_TILES && w->format == BF12 && w->stored_inputs % CHUNK == 0; }
+
+/* For `count` tiles that share `rows` rows. */
+INLINE lookahead plan_chunks(const matrix *w, size_t chunk_bytes, size_t rows, size_t count) {
+    size_t prefetches = count * chunk_bytes / 64;
+    if (is_integer(w->format)) prefetches = count * CHUNK + unpacking_prefetches(w);
+    if (w->format == BF12) prefetches = count * CHUNK * 2 + (refills(w) ? 0 : unpacking_prefetches(w));
+    lookahead plan = plan_prefetch(chunk_bytes, prefetches, rows, count, count == 1 && tile_passes(rows) == 1 && !is_expanded(w->format));
+    if (refills(w)) plan.at += chunk_bytes;
+    return plan;
+}
+
+/* What tiles read for the chunk from input `first` on, which is stored at `stored`. */
+INLINE const void *read_chunk(const matrix *w, size_t panel, size_t first, const uint8_t *stored, unpacked *u, lookahead *ahead) {
+    const size_t inputs = smaller(CHUNK, w->stored_inputs - first);
+    if (is_integer(w->format)) {
+        unpack_integers(w, w->data + panel * panel_bytes(w, w->stored_inputs), first, inputs, u, ahead);
+        return u;
+    }
+    if (w->format != BF12) return stored;
+    if (!refills(w))
+        unpack_bf12(w, stored, inputs, u->bytes, ahead);
+    else if (!first)
+        unpack_bf12(w, stored, inputs, u->bytes, &(lookahead){.at = (uintptr_t)stored}); /* the tiles do the prefetching */
+    patch_exceptions(w, panel * ceil_div(w->stored_inputs, CHUNK) + first / CHUNK, u->bytes);
+    return u->bytes;
+}
+
 /* One task: a panel, for one block of rows. */
 static void multiply_panel(const void *job, size_t index, size_t thread) {
     const product *p = job;
     const matrix *w = p->weight;
+    const arithmetic a = arithmetic_of(w);
     size_t panels = ceil_div(w->outputs, PANEL), panel = index % panels;
     size_t block_rows = ceil_div(p->rows, ceil_div(p->rows, BLOCK_ROWS));
     size_t first = index / panels * block_rows, rows = smaller(block_rows, p->rows - first);
-    size_t count = ceil_div(rows, TILE_ROWS), height = rows / count, taller = rows % count;
-    const arithmetic a = arithmetic_of(w);
-    const bool unpacks = is_integer(w->format) || w->format == BF12;
-    const size_t chunk_bytes = panel_bytes(w, 2 * CHUNK) / 2, chunks = ceil_div(w->stored_inputs, CHUNK);
-    const size_t prefetches = unpacks ? count * CHUNK * (is_integer(w->format) ? 1 : 2) + unpacking_prefetches(w) : count * chunk_bytes / 64;
-    const bool one_pass = count == 1 && tile_passes(rows) == 1 && !is_expanded(w->format);
-    const lookahead plan = plan_prefetch(chunk_bytes, prefetches, rows, count, one_pass);
+    size_t count = ceil_div(rows, tallest_tile(a)), height = rows / count, taller = rows % count;
+    const size_t chunk_bytes = panel_bytes(w, 2 * CHUNK) / 2;
+    const lookahead plan = plan_chunks(w, chunk_bytes, rows, count);
     _Alignas(64) float sums[BLOCK_ROWS * PANEL];
     unpacked unpacked;
     (void)thread;
@@ -91,18 +125,20 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
     const uint64_t float_mode = flushes ? flush_subnormals() : 0;
     const uint8_t *start = w->data + panel * panel_bytes(w, w->stored_inputs);
     for (size_t k = 0; k < w->stored_inputs; k += CHUNK) {
+        const uint8_t *stored = start + k / CHUNK * chunk_bytes;
         const size_t inputs = smaller(CHUNK, w->stored_inputs - k);
-        const void *weights = start + k / CHUNK * chunk_bytes;
-        lookahead ahead = {((uintptr_t)weights + plan.at) / 128 * 128, plan.pace, plan.interleaved};
-        if (is_integer(w->format))
-            unpack_integers(w, start, k, inputs, &unpacked, &ahead), weights = &unpacked;
-        else if (w->format == BF12)
-            unpack_bf12(w, weights, panel * chunks + k / CHUNK, inputs, unpacked.bytes, &ahead), weights = unpacked.bytes;
-        for (size_t t = 0, r = 0; r < rows; t++) {
-            size_t tall = inputs % 8 ? 1 : height + (t < taller);
-            tiles[a][tall - 1][ahead.interleaved](w, p->staged + staged_at(p->rows, first + r, k), weights, inputs,
-                                                  sums + r * PANEL, &ahead);
-            r += tall;
+        const bool last = k + inputs == w->stored_inputs;
+        const bool refill = refills(w) && !last;
+        lookahead ahead = {((uintptr_t)stored + plan.at) / 128 * 128, plan.pace, plan.interleaved};
+        const void *weights = read_chunk(w, panel, k, stored, &unpacked, &ahead);
+        const float *x = p->staged + staged_at(p->rows, first, k);
+        for (size_t t = 0, r = 0, tall; r < rows; t++, r += tall, x += tall * CHUNK) {
+            tall = inputs % 8 ? 1 : height + (t < taller);
+            for (size_t i = 0; last && i < tall; i++) prefetch_result(p, first + r + i, panel);
+            if (refill && r + tall == rows)
+                refilling_tiles[a][tall - 1][ahead.interleaved](w, x, unpacked.bytes, stored + chunk_bytes, sums + r * PANEL, &ahead);
+            else
+                tiles[a][tall - 1][ahead.interleaved](w, x, weights, inputs, sums + r * PANEL, &ahead);
         }
     }
     if (flushes) restore_float_mode(float_mode);

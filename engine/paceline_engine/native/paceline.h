@@ -206,6 +206,9 @@ typedef struct {
 /* Lists the variants that this processor can run, fastest first, and returns their number. */
 enum { MAX_VARIANTS = 3 };
 size_t usable_kernels(const kernels *found[MAX_VARIANTS]);
+/* The cores that have prefetching of their own. ZEN_5 includes later ones. Set by usable_kernels. */
+typedef enum { OTHER_CORE, INTEL, ZEN_5 } core;
+extern core this_core;
 
 typedef void (*task)(const void *job, size_t index, size_t thread);
 /* Resizes the pool; the caller is thread 0. Returns the number of threads that could be had. */

@@ -44,6 +44,10 @@ INLINE vec accumulate(arithmetic a, vec input, vec weights, vec sum) {
     }
 }
 
+/* Whether half of a tile's registers keep its real totals, so that a short run does not end in a store for each sum. */
+INLINE bool holds_totals(arithmetic a) { return a == INT8_QUAD && LANES == 16; }
+INLINE size_t tallest_tile(arithmetic a) { return holds_totals(a) ? TILE_ROWS / 2 : TILE_ROWS; }
+
 /* With few rows a tile grows wider, so that there are enough independent sums to hide the FMA's latency. */
 INLINE size_t tile_vectors(size_t rows) {
     size_t fit = ACCUMULATORS / (rows < 3 ? rows : TILE_ROWS);
@@ -117,44 +121,66 @@ INLINE void float_tile(const arithmetic a, const size_t rows, const bool interle
     }
 }
 
-/* Adds a run's integer sums in real units. `x` is the first row's staged chunk, moved on by the run's number. */
-INLINE void add_run(const size_t rows, const bool narrow, const bool zeros, const bool offsets, const unpacked *u, size_t run,
-                    size_t column, const float *x, tile_sums part, float *restrict sums) {
-    EACH_SUM(r, v) {
-        const size_t c = column + v * LANES;
-        const float *row = x + r * CHUNK;
-        ivec sum = (ivec)part[r][v];
-        if (zeros) sum -= (ivec)load(u->zeros[run] + c) * (ivec)splat(row[TOTALS_AT]);
-        vec scale = load(u->scales[run] + c) * splat(row[SCALES_AT]), total = load(sums + r * PANEL + c);
-        if (narrow)
-            total = multiply_add(to_float(sum), scale, total);
-        else
-            total += to_float(sum) * scale;
-        if (offsets) total = multiply_add(load(u->offsets[run] + c), splat(row[SCALED_TOTALS_AT]), total);
-        store(sums + r * PANEL + c, total);
+/* A float_tile over the whole of an unpacked BF12 chunk, in one pass. Behind itself it unpacks the `next` chunk, which
+ * then costs little: the shuffles and stores use other parts of the core than the multiply-adds. */
+INLINE void refilling_tile(const arithmetic a, const size_t rows, const bool interleaved, const matrix *w, const float *x,
+                           uint8_t *lines, const uint8_t *next, float *sums, lookahead *ahead) {
+    tile_sums part;
+    EACH_SUM(r, v) part[r][v] = splat(0);
+    for (const uint8_t *end = lines + CHUNK * 2 * PANEL; lines != end; lines += 4 * WORDS, next += 3 * WORDS) {
+        UNROLLED for (size_t i = 0; i < 4; i++, x += line_steps(a)) {
+            prefetch(ahead, 4, interleaved);
+            add_line(a, rows, lines + i * WORDS, x, part);
+        }
+        unpack_bf12_line(w->high_bytes, next, lines);
+    }
+    EACH_SUM(r, v) store(sums + r * PANEL + v * LANES, load(sums + r * PANEL + v * LANES) + part[r][v]);
+}
+
+/* Adds a run's integer sum to `total`, in real units. `row` is the staged chunk, moved on by the run's number. */
+INLINE vec add_run(const bool narrow, const bool zeros, const bool offsets, const unpacked *u, size_t run, size_t column,
+                   const float *row, ivec sum, vec total) {
+    if (zeros) sum -= (ivec)load(u->zeros[run] + column) * (ivec)splat(row[TOTALS_AT]);
+    const vec scale = load(u->scales[run] + column) * splat(row[SCALES_AT]);
+    if (narrow)
+        total = multiply_add(to_float(sum), scale, total);
+    else
+        total += to_float(sum) * scale;
+    return offsets ? multiply_add(load(u->offsets[run] + column), splat(row[SCALED_TOTALS_AT]), total) : total;
+}
+
+INLINE void add_runs(const arithmetic a, const size_t rows, const bool interleaved, const bool narrow, const bool offsets,
+                     const matrix *w, const float *x, const unpacked *u, size_t inputs, float *restrict sums, lookahead *ahead) {
+    const size_t length = run_inputs(w);
+    const bool zeros = !narrow && has_zeros(w);
+    for (size_t column = 0; column < PANEL; column += tile_vectors(rows) * LANES, sums += tile_vectors(rows) * LANES) {
+        tile_sums part, totals;
+        if (holds_totals(a)) EACH_SUM(r, v) totals[r][v] = load(sums + r * PANEL + v * LANES);
+        for (size_t first = 0, run = 0; first < inputs; first += length, run++) {
+            const size_t lines = ceil_div(smaller(length, inputs - first), tile_line_inputs(a));
+            EACH_SUM(r, v) part[r][v] = splat(x[r * CHUNK + STARTS_AT + run]);
+            add_lines(a, rows, interleaved, u->codes[run], lines, column, x + first / step_inputs(a), part, ahead);
+            /* Without in_register, GCC carries each sum through the loop twice: as floats and as integers. */
+            EACH_SUM(r, v) part[r][v] = in_register(a == INT8_QUAD ? finish_quads(part[r][v]) : part[r][v]);
+            EACH_SUM(r, v) {
+                float *stored = sums + r * PANEL + v * LANES;
+                totals[r][v] = add_run(narrow, zeros, offsets, u, run, column + v * LANES, x + r * CHUNK + run,
+                                       (ivec)part[r][v], holds_totals(a) ? totals[r][v] : load(stored));
+                if (!holds_totals(a)) store(stored, totals[r][v]);
+            }
+        }
+        if (holds_totals(a)) EACH_SUM(r, v) store(sums + r * PANEL + v * LANES, totals[r][v]);
     }
 }
 
 INLINE void integer_tile(const arithmetic a, const size_t rows, const bool interleaved, const matrix *w, const float *x,
                          const unpacked *u, size_t inputs, float *sums, lookahead *ahead) {
-    const size_t length = run_inputs(w);
-    const bool narrow = a == INT8_QUAD || w->narrow_inputs, zeros = has_zeros(w), offsets = has_offsets(w);
-    for (size_t first = 0, run = 0; first < inputs; first += length, run++) {
-        const size_t lines = ceil_div(smaller(length, inputs - first), tile_line_inputs(a));
-        for (size_t column = 0; column < PANEL; column += tile_vectors(rows) * LANES) {
-            tile_sums part;
-            EACH_SUM(r, v) part[r][v] = splat(x[r * CHUNK + STARTS_AT + run]);
-            add_lines(a, rows, interleaved, u->codes[run], lines, column, x + first / step_inputs(a), part, ahead);
-            /* Without in_register, GCC carries each sum through the loop twice: as floats and as integers. */
-            EACH_SUM(r, v) part[r][v] = in_register(a == INT8_QUAD ? finish_quads(part[r][v]) : part[r][v]);
-            if (!narrow)
-                add_run(rows, false, zeros, offsets, u, run, column, x + run, part, sums);
-            else if (offsets)
-                add_run(rows, true, false, true, u, run, column, x + run, part, sums);
-            else
-                add_run(rows, true, false, false, u, run, column, x + run, part, sums);
-        }
-    }
+    if (a != INT8_QUAD && !w->narrow_inputs)
+        add_runs(a, rows, interleaved, false, has_offsets(w), w, x, u, inputs, sums, ahead);
+    else if (has_offsets(w))
+        add_runs(a, rows, interleaved, true, true, w, x, u, inputs, sums, ahead);
+    else
+        add_runs(a, rows, interleaved, true, false, w, x, u, inputs, sums, ahead);
 }
 
 /* A function for each tile: with two loops in one, GCC keeps the sums of neither in registers. */
@@ -164,6 +190,7 @@ typedef void (*tile_kernel)(const matrix *, const float *, const void *, size_t,
                                                   size_t inputs, float *sums, lookahead *shared) {            \
         lookahead ahead = *shared;                                                                            \
         if ((a == BF16_PAIR && !BF16_PAIRS) || (a == INT8_QUAD && QUADS == NO_QUADS)) return; /* never run */ \
+        if (rows > tallest_tile(a)) return;                                                                   \
         if (a >= INT16_PAIR)                                                                                  \
             integer_tile(a, rows, interleaved, w, x, weights, inputs, sums, &ahead);                          \
         else                                                                                                  \
@@ -177,3 +204,19 @@ typedef void (*tile_kernel)(const matrix *, const float *, const void *, size_t,
 #define EACH_ARITHMETIC(DO) DO(WIDE_FP32) DO(WIDE_FP16) DO(WIDE_BF16) DO(WIDE_FP8) DO(BF16_PAIR) DO(INT16_PAIR) DO(INT8_QUAD)
 EACH_ARITHMETIC(TILES)
 static const tile_kernel tiles[][TILE_ROWS][2] = {EACH_ARITHMETIC(ENTRIES)};
+
+enum { REFILLING_TILES = ACCUMULATORS >= TILE_ROWS * PANEL / LANES }; /* whether every tile takes one pass */
+typedef void (*refilling_kernel)(const matrix *, const float *, uint8_t *, const uint8_t *, float *, lookahead *);
+#define REFILLING(a, rows, interleaved)                                                                          \
+    static void refilling_##a##_##rows##_##interleaved(const matrix *w, const float *x, uint8_t *lines,          \
+                                                       const uint8_t *next, float *sums, lookahead *shared) {    \
+        lookahead ahead = *shared;                                                                               \
+        if (!REFILLING_TILES || (a == BF16_PAIR && !BF16_PAIRS)) return; /* never run */                         \
+        refilling_tile(a, rows, interleaved, w, x, lines, next, sums, &ahead);                                   \
+        *shared = ahead;                                                                                         \
+    }
+#define REFILLING_ENTRY(a, rows, interleaved) [a][rows - 1][interleaved] = refilling_##a##_##rows##_##interleaved,
+#define EACH_BF16_TILE(DO) \
+    EACH_HEIGHT(DO, WIDE_BF16, 0) EACH_HEIGHT(DO, WIDE_BF16, 1) EACH_HEIGHT(DO, BF16_PAIR, 0) EACH_HEIGHT(DO, BF16_PAIR, 1)
+EACH_BF16_TILE(REFILLING)
+static const refilling_kernel refilling_tiles[][TILE_ROWS][2] = {EACH_BF16_TILE(REFILLING_ENTRY)};

@@ -190,23 +190,29 @@ static void unpack_integers(const matrix *w, const uint8_t *panel, size_t first,
     *shared = ahead;
 }
 
-/* From BF12 to BF16 lines. `index` counts chunks through the whole matrix. */
-static void unpack_bf12(const matrix *w, const uint8_t *from, size_t index, size_t inputs, uint8_t *lines, lookahead *shared) {
+/* From one BF12 line to four BF16 lines, which still lack their exceptions. */
+INLINE void unpack_bf12_line(const uint8_t *restrict high_bytes, const uint8_t *from, uint8_t *restrict to) {
+    EACH_VECTOR(at)
+        UNROLLED for (int pair = 0; pair < 2; pair++) {
+            vec high = look_up(high_bytes, (vec)nibbles(from + at, 4 * pair)), low = load(from + (1 + pair) * WORDS + at);
+            store(to + 2 * pair * WORDS + at, zip_first_bytes(low, high));
+            store(to + (2 * pair + 1) * WORDS + at, zip_last_bytes(low, high));
+        }
+}
+
+static void unpack_bf12(const matrix *w, const uint8_t *from, size_t inputs, uint8_t *lines, lookahead *shared) {
     lookahead ahead = *shared;
-    uint8_t table[16];
-    memcpy(table, w->high_bytes, sizeof table);
-    for (uint8_t *to = lines, *end = lines + inputs * 2 * PANEL; to < end; from += 3 * WORDS, to += 4 * WORDS) {
+    for (uint8_t *end = lines + inputs * 2 * PANEL; lines < end; from += 3 * WORDS, lines += 4 * WORDS) {
         prefetch(&ahead, 6, ahead.interleaved);
-        EACH_VECTOR(at)
-            UNROLLED for (int pair = 0; pair < 2; pair++) {
-                vec high = look_up(table, (vec)nibbles(from + at, 4 * pair)), low = load(from + (1 + pair) * WORDS + at);
-                store(to + 2 * pair * WORDS + at, zip_first_bytes(low, high));
-                store(to + (2 * pair + 1) * WORDS + at, zip_last_bytes(low, high));
-            }
+        unpack_bf12_line(w->high_bytes, from, lines);
     }
+    *shared = ahead;
+}
+
+/* `index` counts chunks through the whole matrix. */
+INLINE void patch_exceptions(const matrix *w, size_t index, uint8_t *lines) {
     for (int32_t i = w->exceptions.starts[index]; i < w->exceptions.starts[index + 1]; i++) {
         const uint32_t entry = w->exceptions.entries[i];
         memcpy(lines + entry % (CHUNK * PANEL) * 2, &(uint16_t){(uint16_t)(entry >> 16)}, 2);
     }
-    *shared = ahead;
 }

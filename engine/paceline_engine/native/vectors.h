@@ -42,9 +42,13 @@ INLINE float vecs_total(const vec sums[STRIPE_VECS]) {
 
 /* `count` is a multiple of LANES. */
 INLINE float greatest(const float *x, size_t count) {
-    vec most = splat(-INFINITY);
-    for (size_t i = 0; i < count; i += LANES) most = greater(load(x + i), most);
-    return greatest_lane(most);
+    vec most[4]; /* each comparison waits for the one before it */
+    UNROLLED for (int v = 0; v < 4; v++) most[v] = splat(-INFINITY);
+    size_t i = 0;
+    for (; i + 4 * LANES <= count; i += 4 * LANES)
+        UNROLLED for (int v = 0; v < 4; v++) most[v] = greater(load(x + i + v * LANES), most[v]);
+    for (; i < count; i += LANES) most[0] = greater(load(x + i), most[0]);
+    return greatest_lane(greater(greater(most[0], most[1]), greater(most[2], most[3])));
 }
 
 /* e^x for x up to 80. Exactly 0 below -80, which keeps slow denormals out of later products. */

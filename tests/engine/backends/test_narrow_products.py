@@ -132,9 +132,10 @@ def test_a_tied_table_is_read_from_the_heads_panels(native, kind):
 
 
 @pytest.mark.parametrize("narrow", [False, True])
-def test_12_bits_give_the_bits_of_bf16(native, variant, narrow):
+@pytest.mark.parametrize("inputs", [128, 328, 384])  # whole chunks are unpacked in another way
+def test_12_bits_give_the_bits_of_bf16(native, variant, narrow, inputs):
     torch.manual_seed(0)
-    weight, x = torch.randn(576, 328).bfloat16(), torch.randn(97, 328)
+    weight, x = torch.randn(576, inputs).bfloat16(), torch.randn(97, inputs)
     weight[1:4, ::7] *= 1e6  # exceptions, among them a whole panel's first and last weights
     weight[0, 0], weight[-1, -1], weight[70] = 0, 1e-30, 0
     small, large = Packer(narrow_inputs=narrow, bf12=True), Packer(narrow_inputs=narrow)
@@ -142,7 +143,7 @@ def test_12_bits_give_the_bits_of_bf16(native, variant, narrow):
     assert small.packed_bytes == 0.75 * large.packed_bytes
     for rows in ROWS:
         assert_same_bits(product(native, compressed, x[:rows], 576), expected[:rows])
-    assert np.array_equal(product(native, compressed, torch.eye(328), 576).T, weight.float().numpy())
+    assert np.array_equal(product(native, compressed, torch.eye(inputs), 576).T, weight.float().numpy())
 
 
 def test_weights_of_very_different_sizes_stay_in_16_bits(native):
