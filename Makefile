@@ -81,4 +81,5 @@ $(VENV)/.installed-dev: $(INSTALL_INPUTS) | $(BIN)/pip
 
 $(VENV)/.installed-peers: benchmarks/peers/requirements.txt $(VENV)/.installed
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/python -m pip install --constraint constraints.txt --requirement $<
+	$(BIN)/python -m pip install --upgrade --target .tools/pace amd-pace==1.3.0 || echo "The comparison will leave PACE out."
 	touch $@

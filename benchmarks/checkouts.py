@@ -11,11 +11,10 @@ import numpy as np
 from scipy import stats
 
 from benchmarks import workloads
-from benchmarks.processes import program_in, services
+from benchmarks.processes import program_in, program_with, services
 from benchmarks.tables import header, row
 from paceline_cli.client.timing import summarize, time_request
 from paceline_cli.commands.up import DEFAULT_DRAFT, DEFAULT_TARGET
-from paceline_cli.launch.local_stack import CHILD_COMMAND
 
 _SIDES = ("here", "other")
 # How many requests run at once, and their options.
@@ -53,11 +52,12 @@ async def measure(
     repeats: int,
     pin: bool,
     quantization: str,
+    variant: str | None,
 ) -> None:
     prompts = [prompt for _, prompt in workloads.in_turns(workload.prompts)]
     async with services() as fleet:
         verifiers = []
-        for side, program in zip(_SIDES, (CHILD_COMMAND, program_in(other)), strict=True):
+        for side, program in zip(_SIDES, (program_with(variant), program_in(other, variant)), strict=True):
             # With no prefix cache, the draft reads each prompt anew in every repeat.
             flag, cores = "--no-enable-prefix-caching", ([0], [1]) if pin else ((), ())
             proposer = fleet.start("proposer", DEFAULT_DRAFT, flag, program=program, cpus=cores[1])
@@ -99,6 +99,7 @@ async def measure(
 @click.option("--repeats", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--pin", is_flag=True, help="Give the verifier and the proposer one core each.")
 @click.option("--quantization", default="none", show_default=True, help="That of both targets.")
+@click.option("--variant", help="The instruction set of both sides' kernels, such as avx2.")
 def main(workload: workloads.Workload, other: Path, **options: Any) -> None:
     asyncio.run(measure(other, workload, **options))
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -21,10 +22,17 @@ _START_SECONDS = 900
 _PACKAGE_FOLDERS = ("client", "gateway", "verifier", "proposer", "engine", "services", "cli")
 
 
-def program_in(checkout: Path) -> Sequence[str]:
-    """The command that starts a service from another checkout's code."""
+def program_with(variant: str | None) -> Sequence[str]:
+    """The command that starts a service with this variant of the CPU kernels, or with the fastest."""
+    if variant is None:
+        return CHILD_COMMAND
+    return sys.executable, "-P", str(Path(__file__).with_name("forced.py")), variant
+
+
+def program_in(checkout: Path, variant: str | None = None) -> Sequence[str]:
+    """The same for another checkout's code."""
     path = os.pathsep.join(str(checkout / each) for each in _PACKAGE_FOLDERS)
-    return "env", f"PYTHONPATH={path}", *CHILD_COMMAND
+    return "env", f"PYTHONPATH={path}", *program_with(variant)
 
 
 class Services:

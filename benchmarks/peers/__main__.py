@@ -1,7 +1,8 @@
-"""Paceline beside transformers and llama.cpp: the same weights, prompts and cores, taking turns."""
+"""Paceline beside llama.cpp, transformers and PACE: the same weights, prompts and cores, taking turns."""
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -11,12 +12,12 @@ from transformers import AutoTokenizer
 from benchmarks import workloads
 from benchmarks.peers import field, memory, report
 from benchmarks.peers.entrant import CONTEXT, PLAIN, Answer, Entrant, Setting, peer
+from benchmarks.peers.heats import HEATS, Pair
 from benchmarks.peers.ours import SPECULATION, paceline
 from benchmarks.peers.tuning import Tuned, tuned
 from paceline_cli.commands.up import DEFAULT_DRAFT, DEFAULT_TARGET
 from paceline_engine.host_limits import usable_cores
-
-_OUR_FORMS = {"bf16": (PLAIN, SPECULATION), "int8": (SPECULATION,), "int4": (SPECULATION,)}
+from paceline_engine.kernels import native
 
 Lineup = dict[str, tuple[Entrant, tuple[Setting, ...]]]
 
@@ -28,6 +29,7 @@ async def take_turns(lineup: Lineup, prompts: list[list[int]], limit: int) -> re
         for pid in entrant.pids:
             memory.reset_peak(pid)  # while it loads, an engine may map its weights beside its own copy
     answers: dict[report.Run, list[Answer]] = defaultdict(list)
+    ours = next(iter(lineup))
     for turn, prompt in enumerate(prompts):
         direction = -1 if turn % 2 else 1
         for name in list(lineup)[::direction]:
@@ -40,18 +42,24 @@ async def take_turns(lineup: Lineup, prompts: list[list[int]], limit: int) -> re
                     f"then {len(answer.tokens)} at {answer.decode_speed or 0:.1f}/s",
                     err=True,
                 )
-        if answers[report.OURS, PLAIN][-1].tokens != answers[report.OURS, SPECULATION][-1].tokens:
+        if answers[ours, PLAIN][-1].tokens != answers[ours, SPECULATION][-1].tokens:
             raise click.ClickException("Paceline's output with speculation differs from its plain decoding")
     return answers
 
 
 async def compare(
-    target: str, peers: list[tuple[field.Contender, Tuned]], prompts: list[list[int]], limit: int
+    forms: Mapping[str, Sequence[str]],
+    peers: list[tuple[field.Contender, Tuned]],
+    prompts: list[list[int]],
+    limit: int,
 ) -> tuple[report.Answers, dict[str, int]]:
     """The answers, and each entrant's peak memory."""
     async with AsyncExitStack() as stack:
-        ours = await stack.enter_async_context(paceline(target, DEFAULT_DRAFT, list(_OUR_FORMS)))
-        lineup: Lineup = {f"Paceline {form}": (ours[form], settings) for form, settings in _OUR_FORMS.items()}
+        ours = await stack.enter_async_context(paceline(forms, DEFAULT_DRAFT))
+        lineup: Lineup = {
+            f"Paceline {form}": (entrant, (SPECULATION,) if place else (PLAIN, SPECULATION))
+            for place, (form, entrant) in enumerate(ours.items())
+        }
         for contender, best in peers:
             print(f"{contender.name}: {best.variant}")
             entrant = await stack.enter_async_context(peer(contender.variants[best.variant]))
@@ -60,8 +68,26 @@ async def compare(
         return answers, {name: sum(map(memory.peak_bytes, each.pids)) for name, (each, _) in lineup.items()}
 
 
+def model_and_flags(form: str, target: str, folder: Path) -> list[str]:
+    if form.startswith("Q"):
+        from benchmarks.peers.gguf_files import gguf_file
+
+        return [str(gguf_file(target, form, folder))]
+    return [target] if form == "bf16" else [target, f"--quantization={form}"]
+
+
+def can_run(pair: Pair) -> bool:
+    if pair.peer == "PACE" and not (field.PACE_FOLDER.exists() and "avx512_bf16" in native.variants()):
+        print("PACE is left out: it is not installed, or this processor lacks AVX-512 BF16.")
+        return False
+    return True
+
+
 @click.command(help=__doc__)
 @workloads.options(per_task=2)
+@click.option(
+    "--bits", type=click.Choice(list(HEATS)), multiple=True, default=list(HEATS), help="The heats to run."
+)
 @click.option("--target", default=DEFAULT_TARGET, show_default=True, help="One of the SmolLM2 family.")
 @click.option(
     "--folder",
@@ -70,7 +96,7 @@ async def compare(
     show_default=True,
     help="Keeps the GGUF files, and the peers' tuned settings. Delete its JSON files to tune again.",
 )
-def main(workload: workloads.Workload, target: str, folder: Path) -> None:
+def main(workload: workloads.Workload, bits: tuple[str, ...], target: str, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(target)
 
     def encode(prompts: dict[str, list[str]]) -> list[list[int]]:
@@ -82,13 +108,20 @@ def main(workload: workloads.Workload, target: str, folder: Path) -> None:
 
     tuning, prompts = encode(workload.for_tuning), encode(workload.prompts)
     folder /= Path(target).name
-    contenders = field.contenders(target, DEFAULT_DRAFT, tokenizer.eos_token_id, usable_cores(), folder)
-    peers = [(each, asyncio.run(tuned(each, tuning, folder))) for each in contenders]
-    answers, peaks = asyncio.run(compare(target, peers, prompts, workload.max_tokens))
-    print(f"Medians of {len(prompts)} prompts, with quartiles in brackets.")
-    report.print_speeds(answers, peaks)
-    report.print_ratios(answers)
-    report.print_tasks(answers, [task for task, _ in workloads.in_turns(workload.prompts)])
+    for heat in bits:
+        pairs = list(filter(can_run, HEATS[heat]))
+        contenders = (
+            field.contender(name, target, DEFAULT_DRAFT, tokenizer.eos_token_id, usable_cores(), folder)
+            for name in dict.fromkeys(pair.peer for pair in pairs)
+        )
+        peers = [(each, asyncio.run(tuned(each, tuning, folder))) for each in contenders]
+        forms = {pair.form: model_and_flags(pair.form, target, folder) for pair in pairs}
+        answers, peaks = asyncio.run(compare(forms, peers, prompts, workload.max_tokens))
+        print(f"{heat} bits: medians of {len(prompts)} prompts, with quartiles in brackets.")
+        ours = pairs[0].ours
+        report.print_speeds(answers, peaks, ours)
+        report.print_ratios(answers, [Pair(pairs[0].form, ours, at_best=False), *pairs])
+        report.print_tasks(answers, [task for task, _ in workloads.in_turns(workload.prompts)], ours)
 
 
 if __name__ == "__main__":

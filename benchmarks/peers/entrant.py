@@ -46,6 +46,11 @@ class Answer:
         return decoded / (self.seconds - self.first_seconds) if decoded else None
 
     @property
+    def prefill_speed(self) -> float:
+        """Prompts a second."""
+        return 1 / self.first_seconds
+
+    @property
     def end_to_end_speed(self) -> float:
         return len(self.tokens) / self.seconds
 

@@ -1,5 +1,7 @@
 """The peers, and the settings among which each one's best is sought."""
 
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +9,8 @@ from pathlib import Path
 
 from benchmarks.peers.entrant import Library, Setting
 
-LLAMA_FORMS = ("F16", "Q8_0", "Q4_0")
+# PACE pins a transformers that Paceline cannot use, so the Makefile installs it apart.
+PACE_FOLDER = Path(__file__).parents[2] / ".tools" / "pace"
 
 # On a CPU a step's cost rises with every few rows, so the best lengths are far below the libraries' defaults.
 _LLAMA_SETTINGS = (
@@ -29,21 +32,22 @@ class Contender:
     settings: tuple[Setting, ...]
 
 
-def contenders(target: str, draft: str, end: int, threads: int, folder: Path) -> list[Contender]:
+def contender(name: str, target: str, draft: str, end: int, threads: int, folder: Path) -> Contender:
+    if name == "transformers":
+        dtypes = ("bfloat16", "float16")
+        variants = {dtype: partial(_transformers, target, draft, threads, dtype) for dtype in dtypes}
+        return Contender(name, variants, _TRANSFORMERS_SETTINGS)
+    if name == "PACE":
+        variants = {cache: partial(_pace, target, threads, cache) for cache in ("slab_pool", "paged", "bmc")}
+        return Contender(name, variants, ())
     from benchmarks.peers.gguf_files import gguf_file
 
-    def llama(form: str) -> Contender:
-        files = gguf_file(target, form, folder), gguf_file(draft, "Q8_0", folder)
-        variants = {
-            f"flash attention {'on' if flash else 'off'}": partial(_llama, *files, end, threads, flash)
-            for flash in (False, True)
-        }
-        return Contender(f"llama.cpp {form}", variants, _LLAMA_SETTINGS)
-
-    dtypes = {
-        dtype: partial(_transformers, target, draft, threads, dtype) for dtype in ("bfloat16", "float16")
+    files = gguf_file(target, name.removeprefix("llama.cpp "), folder), gguf_file(draft, "Q8_0", folder)
+    variants = {
+        f"flash attention {'on' if flash else 'off'}": partial(_llama, *files, end, threads, flash)
+        for flash in (False, True)
     }
-    return [*map(llama, LLAMA_FORMS), Contender("transformers", dtypes, _TRANSFORMERS_SETTINGS)]
+    return Contender(name, variants, _LLAMA_SETTINGS)
 
 
 # These run in a peer's process, which must import its own library alone.
@@ -57,3 +61,11 @@ def _transformers(target: str, draft: str, threads: int, dtype: str) -> Library:
     from benchmarks.peers.hugging_face import Transformers
 
     return Transformers(target, draft, threads, dtype)
+
+
+def _pace(target: str, threads: int, cache: str) -> Library:
+    sys.path.insert(0, str(PACE_FOLDER))
+    os.environ.setdefault("PACE_LOG_LEVEL", "error")
+    from benchmarks.peers.pace import Pace
+
+    return Pace(target, threads, cache)

@@ -1,8 +1,9 @@
-"""A Llama-shaped checkpoint as GGUF files, so that llama.cpp runs the same weights."""
+"""A SmolLM2 checkpoint as GGUF files, so that llama.cpp runs the same weights."""
 
 import ctypes
 import json
 from pathlib import Path
+from typing import Any
 
 import gguf
 import llama_cpp
@@ -17,7 +18,7 @@ def gguf_file(model: str, form: str, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         partial = file.with_suffix(".partial")
         if form == "F16":
-            _write(Path(snapshot_download(model, allow_patterns=["config.json", "*.safetensors"])), partial)
+            _write(Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])), partial)
         else:
             _quantise(gguf_file(model, "F16", folder), form, partial)
         partial.rename(file)
@@ -25,11 +26,10 @@ def gguf_file(model: str, form: str, folder: Path) -> Path:
 
 
 def _write(checkpoint: Path, file: Path) -> None:
-    """Without a tokenizer: every engine is given token ids."""
     config = json.loads((checkpoint / "config.json").read_text())
     head_size = config["hidden_size"] // config["num_attention_heads"]
     out = gguf.GGUFWriter(file, "llama")
-    out.add_tokenizer_model("none")
+    _add_tokenizer(json.loads((checkpoint / "tokenizer.json").read_bytes()), config, out)
     out.add_rope_dimension_count(head_size)
     for add, key in (
         (out.add_vocab_size, "vocab_size"),
@@ -59,6 +59,20 @@ def _write(checkpoint: Path, file: Path) -> None:
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
+
+
+def _add_tokenizer(tokenizer: dict[str, Any], config: dict[str, Any], out: gguf.GGUFWriter) -> None:
+    ids, special = tokenizer["model"]["vocab"], {each["id"] for each in tokenizer["added_tokens"]}
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(sorted(ids, key=ids.get))
+    out.add_token_types(
+        [gguf.TokenType.CONTROL if each in special else gguf.TokenType.NORMAL for each in range(len(ids))]
+    )
+    out.add_token_merges(tokenizer["model"]["merges"])
+    out.add_bos_token_id(config["bos_token_id"])
+    out.add_eos_token_id(config["eos_token_id"])
+    out.add_add_bos_token(False)
 
 
 def _quantise(source: Path, form: str, file: Path) -> None:

@@ -13,7 +13,7 @@ from benchmarks.peers.entrant import Setting
 _NARROW_ROWS = 24  # widening a weight has a cost of its own
 
 
-class _Stream(BaseStreamer):
+class Stream(BaseStreamer):
     def __init__(self, emit: Callable[[list[int]], None]) -> None:
         self._emit, self._past_prompt = emit, False
 
@@ -74,6 +74,6 @@ class Transformers:
             cache=self._cache,
             do_sample=False,
             max_new_tokens=limit,
-            streamer=_Stream(emit),
+            streamer=Stream(emit),
             **options,
         )

@@ -1,6 +1,6 @@
 """Paceline with its defaults, timed at a client of the gateway."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -35,14 +35,13 @@ class Paceline:
 
 
 @asynccontextmanager
-async def paceline(target: str, draft: str, forms: Sequence[str]) -> AsyncIterator[dict[str, Paceline]]:
-    """A verifier for each form of the weights. Each counts the one proposer and gateway in its memory."""
+async def paceline(forms: Mapping[str, Sequence[str]], draft: str) -> AsyncIterator[dict[str, Paceline]]:
+    """A verifier for each form's model and flags. Each counts the one proposer and gateway in its memory."""
     async with services() as fleet:
         proposer = fleet.start("proposer", draft, *_FLAGS)
         shared, verifiers, pids = [fleet.newest_pid], [], {}
-        for form in forms:
-            rounding = [] if form == "bf16" else [f"--quantization={form}"]
-            verifiers.append(fleet.verifier(form, target, [proposer], *_FLAGS, *rounding))
+        for form, (model, *flags) in forms.items():
+            verifiers.append(fleet.verifier(form, model, [proposer], *_FLAGS, *flags))
             pids[form] = fleet.newest_pid
         stub = await fleet.gateway(verifiers)
         shared.append(fleet.newest_pid)

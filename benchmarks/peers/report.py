@@ -7,25 +7,15 @@ from operator import attrgetter
 import numpy as np
 
 from benchmarks.peers.entrant import PLAIN, Answer, Setting
+from benchmarks.peers.heats import Pair
 from benchmarks.peers.ours import SPECULATION
 from benchmarks.tables import header, row, spread
 
 Run = tuple[str, Setting]  # an entrant's name, and how it decodes
 Answers = Mapping[Run, Sequence[Answer]]  # to the same prompts, in the same order
 
-OURS = "Paceline bf16"
-# (ours, theirs, whether they may use their best speculation)
-_PAIRS = (
-    (OURS, OURS, False),
-    (OURS, "llama.cpp F16", True),
-    (OURS, "llama.cpp Q4_0", False),
-    ("Paceline int8", "llama.cpp Q8_0", True),
-    ("Paceline int4", "llama.cpp Q4_0", True),
-    (OURS, "transformers", True),
-)
 
-
-def print_speeds(answers: Answers, peaks: Mapping[str, int]) -> None:
+def print_speeds(answers: Answers, peaks: Mapping[str, int], ours: str) -> None:
     header(
         "Engine",
         "Decoding",
@@ -42,33 +32,36 @@ def print_speeds(answers: Answers, peaks: Mapping[str, int]) -> None:
             spread([answer.decode_speed for answer in each if answer.decode_speed], ".1f"),
             spread([answer.first_seconds for answer in each], ".1f"),
             spread([answer.end_to_end_speed for answer in each], ".1f"),
-            f"{peaks[name] / 1e9:.1f}",
-            f"{_agreement(each, answers[OURS, PLAIN]):.0%}",
+            f"{peaks[name] / 1e9:.2f}",
+            f"{_agreement(each, answers[ours, PLAIN]):.0%}",
         )
 
 
-def print_ratios(answers: Answers) -> None:
+def print_ratios(answers: Answers, pairs: Sequence[Pair]) -> None:
     """Of each prompt's speeds. In each column a peer has the mode that did best on these very prompts."""
-    header("Speculating", "Against", "Decode", "Its mean", "End to end")
-    for ours, theirs, at_best in _PAIRS:
-        mine = answers[ours, SPECULATION]
+    header("Speculating", "Against", "Decode", "Its mean", "Prefill", "End to end")
+    for pair in pairs:
+        mine = answers[pair.ours, SPECULATION]
         rivals = [
-            each for (name, how), each in answers.items() if name == theirs and (at_best or how == PLAIN)
+            each
+            for (name, how), each in answers.items()
+            if name == pair.peer and (pair.at_best or how == PLAIN)
         ]
-        decode, end_to_end = (
+        decode, prefill, end_to_end = (
             min((_ratios(mine, rival, attrgetter(speed)) for rival in rivals), key=np.median)
-            for speed in ("decode_speed", "end_to_end_speed")
+            for speed in ("decode_speed", "prefill_speed", "end_to_end_speed")
         )
-        against = f"{theirs}, {'at its best' if at_best else 'plain'}"
-        row(ours, against, spread(decode, ".2f"), f"{np.mean(decode):.2f}", spread(end_to_end, ".2f"))
+        against = f"{pair.peer}, {'at its best' if pair.at_best else 'plain'}"
+        spreads = (spread(each, ".2f") for each in (prefill, end_to_end))
+        row(pair.ours, against, spread(decode, ".2f"), f"{np.mean(decode):.2f}", *spreads)
 
 
-def print_tasks(answers: Answers, tasks: Sequence[str]) -> None:
+def print_tasks(answers: Answers, tasks: Sequence[str], ours: str) -> None:
     """`tasks` has each prompt's."""
     header("Task", "Decode speed with speculation, against without")
     for task in dict.fromkeys(tasks):
         on, off = (
-            [answer for answer, its in zip(answers[OURS, how], tasks, strict=True) if its == task]
+            [answer for answer, its in zip(answers[ours, how], tasks, strict=True) if its == task]
             for how in (SPECULATION, PLAIN)
         )
         row(task, ", ".join(f"{ratio:.2f}" for ratio in _ratios(on, off, attrgetter("decode_speed"))))

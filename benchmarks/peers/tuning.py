@@ -39,20 +39,21 @@ async def tuned(contender: Contender, prompts: list[list[int]], folder: Path) ->
 
 async def _best_variant(contender: Contender, prompt: list[int]) -> str:
     """By steps of one row and of four, after a long prompt, where attention matters."""
+    settings = [PLAIN, Setting("lookup", 3, match=3)] if contender.settings else [PLAIN]
     answers: dict[str, list[Answer]] = {name: [] for name in contender.variants}
     async with AsyncExitStack() as stack:
         loaded = {
             name: await stack.enter_async_context(peer(load)) for name, load in contender.variants.items()
         }
         for name, entrant in [*loaded.items()] * _VARIANT_TURNS:
-            answers[name] += await entrant.answer(
-                prompt, [PLAIN, Setting("lookup", 3, match=3)], _VARIANT_TOKENS
-            )
+            answers[name] += await entrant.answer(prompt, settings, _VARIANT_TOKENS)
     speeds = _speeds(contender, answers)
     return max(speeds, key=speeds.__getitem__)
 
 
 async def _best_settings(contender: Contender, variant: str, prompts: list[list[int]]) -> tuple[Setting, ...]:
+    if not contender.settings:
+        return (PLAIN,)
     async with peer(contender.variants[variant]) as entrant:
         await entrant.answer(prompts[0][:8], [Setting("draft", 1)], 3)  # touches the weights
         by_prompt = [
@@ -70,5 +71,6 @@ def _speeds(contender: Contender, answers: Mapping[T, Sequence[Answer]]) -> dict
         for option, each in answers.items()
     }
     for option, speed in speeds.items():
-        click.echo(f"Tuning {contender.name}, {option}: {speed:.1f} tokens/s", err=True)
+        first = statistics.median(answer.first_seconds for answer in answers[option])
+        click.echo(f"Tuning {contender.name}, {option}: {first:.1f} s, then {speed:.1f} tokens/s", err=True)
     return speeds

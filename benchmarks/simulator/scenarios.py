@@ -19,6 +19,10 @@ class Machine:
 _DRAFT = StepCost(0.0061, 0.0011, 7e-7, 3e-7, tile_rows=6)
 CPU = Machine(StepCost(0.111, 0.0195, 6.4e-6, 2e-6, tile_rows=6), _DRAFT)
 CPU_INT4 = Machine(StepCost(0.035, 0.0145, 6.4e-6, 2e-6, tile_rows=6), _DRAFT)
+# The same on two Zen 5 cores, where a dozen rows cost about what one does.
+_WIDE_DRAFT = StepCost(0.004, 0.00033, 4e-7, 1e-7, tile_rows=6)
+WIDE_CPU = Machine(StepCost(0.055, 0.0046, 4e-6, 6e-7, tile_rows=6), _WIDE_DRAFT)
+WIDE_CPU_INT4 = Machine(StepCost(0.022, 0.0032, 4e-6, 6e-7, tile_rows=6), _WIDE_DRAFT)
 # Assumed, not measured: an 8B target and a 1B draft on a GPU, where a hundred rows cost about what one does.
 GPU = Machine(StepCost(0.012, 0.00012, 1e-7, 4e-9), StepCost(0.002, 0.00002, 2.5e-8, 1e-9))
 
@@ -45,6 +49,10 @@ SCENARIOS = {
     "int4": Scenario(CPU_INT4),
     "four": Scenario(clients=4),
     "sixteen": Scenario(clients=16),
+    "wide": Scenario(WIDE_CPU, round_trip=0.004),
+    "wide-int4": Scenario(WIDE_CPU_INT4, round_trip=0.004),
+    "wide-four": Scenario(WIDE_CPU, clients=4, round_trip=0.004),
+    "wide-sixteen": Scenario(WIDE_CPU, clients=16, round_trip=0.004),
     "long": Scenario(tasks=_LONG),
     "long-short": Scenario(tasks=_LONG, max_tokens=10, decode_only=False),
     "long-brief": Scenario(tasks=_LONG, answer_tokens=4, decode_only=False),

@@ -2,9 +2,11 @@
 
 from benchmarks.peers import report
 from benchmarks.peers.entrant import PLAIN, Answer, Setting
+from benchmarks.peers.heats import HEATS
 from benchmarks.peers.ours import SPECULATION
 
-PEERS = ("llama.cpp F16", "llama.cpp Q8_0", "llama.cpp Q4_0", "transformers")
+OURS = "Paceline bf16"
+PAIRS = [pair for heat in HEATS.values() for pair in heat]
 
 
 def answers_at(*speeds, first_seconds=1.0):
@@ -16,22 +18,21 @@ def table(capsys):
 
 
 def test_a_peer_is_judged_by_its_best_mode_in_each_column(capsys):
-    answers = {(f"Paceline {form}", SPECULATION): answers_at(20) for form in ("bf16", "int8", "int4")}
-    for name in (report.OURS, *PEERS):
-        answers[name, PLAIN] = answers_at(5)
-    for name in PEERS:
-        answers[name, Setting("draft", 3)] = answers_at(10, first_seconds=9.0)
-    report.print_ratios(answers)
-    rows = {(row[0], row[1]): (row[2][:4], row[4][:4]) for row in table(capsys)}
-    assert rows[report.OURS, "llama.cpp F16, at its best"] == ("2.00", "2.00")
-    assert rows[report.OURS, "llama.cpp Q4_0, plain"] == ("4.00", "2.00")
+    answers = {(pair.ours, SPECULATION): answers_at(20) for pair in PAIRS}
+    for pair in PAIRS:
+        answers[pair.peer, PLAIN] = answers_at(5)
+        answers[pair.peer, Setting("draft", 3)] = answers_at(10, first_seconds=9.0)
+    report.print_ratios(answers, PAIRS)
+    rows = {(row[0], row[1]): (row[2][:4], row[4][:4], row[5][:4]) for row in table(capsys)}
+    assert rows[OURS, "llama.cpp F16, at its best"] == ("2.00", "1.00", "2.00")
+    assert rows[OURS, "llama.cpp Q4_0, plain"] == ("4.00", "1.00", "2.00")
 
 
 def test_an_answer_of_one_token_has_no_decode_speed_and_is_left_out(capsys):
     single = Answer((1,), 1, 1.0, 1.0)
     answers = {
-        (report.OURS, PLAIN): [*answers_at(5, 4), single],
-        (report.OURS, SPECULATION): [*answers_at(10, 12), single],
+        (OURS, PLAIN): [*answers_at(5, 4), single],
+        (OURS, SPECULATION): [*answers_at(10, 12), single],
     }
-    report.print_tasks(answers, ["qa", "rag", "qa"])
+    report.print_tasks(answers, ["qa", "rag", "qa"], OURS)
     assert table(capsys) == [["qa", "2.00"], ["rag", "3.00"]]
