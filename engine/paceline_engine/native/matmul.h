@@ -79,18 +79,19 @@ INLINE bool refills(const matrix *w) { return REFILLING_TILES && w->format == BF
 /* For `count` tiles that share `rows` rows. */
 INLINE lookahead plan_chunks(const matrix *w, size_t chunk_bytes, size_t rows, size_t count) {
     size_t prefetches = count * chunk_bytes / 64;
-    if (is_integer(w->format)) prefetches = count * CHUNK + unpacking_prefetches(w);
-    if (w->format == BF12) prefetches = count * CHUNK * 2 + (refills(w) ? 0 : unpacking_prefetches(w));
+    if (is_integer(w->format)) prefetches = count * CHUNK + unpacking_prefetches(w, rows);
+    if (w->format == BF12) prefetches = count * CHUNK * 2 + (refills(w) ? 0 : unpacking_prefetches(w, rows));
     lookahead plan = plan_prefetch(chunk_bytes, prefetches, rows, count, count == 1 && tile_passes(rows) == 1 && !is_expanded(w->format));
     if (refills(w)) plan.at += chunk_bytes;
     return plan;
 }
 
 /* What tiles read for the chunk from input `first` on, which is stored at `stored`. */
-INLINE const void *read_chunk(const matrix *w, size_t panel, size_t first, const uint8_t *stored, unpacked *u, lookahead *ahead) {
+INLINE const void *read_chunk(const matrix *w, size_t panel, size_t first, const uint8_t *stored, size_t rows, unpacked *u,
+                              lookahead *ahead) {
     const size_t inputs = smaller(CHUNK, w->stored_inputs - first);
     if (is_integer(w->format)) {
-        unpack_integers(w, w->data + panel * panel_bytes(w, w->stored_inputs), first, inputs, u, ahead);
+        unpack_integers(w, w->data + panel * panel_bytes(w, w->stored_inputs), first, inputs, rows, u, ahead);
         return u;
     }
     if (w->format != BF12) return stored;
@@ -106,10 +107,10 @@ INLINE const void *read_chunk(const matrix *w, size_t panel, size_t first, const
 static void multiply_panel(const void *job, size_t index, size_t thread) {
     const product *p = job;
     const matrix *w = p->weight;
-    const arithmetic a = arithmetic_of(w);
     size_t panels = ceil_div(w->outputs, PANEL), panel = index % panels;
     size_t block_rows = ceil_div(p->rows, ceil_div(p->rows, BLOCK_ROWS));
     size_t first = index / panels * block_rows, rows = smaller(block_rows, p->rows - first);
+    const arithmetic a = arithmetic_of(w, rows);
     size_t count = ceil_div(rows, tallest_tile(a)), height = rows / count, taller = rows % count;
     const size_t chunk_bytes = panel_bytes(w, 2 * CHUNK) / 2;
     const lookahead plan = plan_chunks(w, chunk_bytes, rows, count);
@@ -130,7 +131,7 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
         const bool last = k + inputs == w->stored_inputs;
         const bool refill = refills(w) && !last;
         lookahead ahead = {((uintptr_t)stored + plan.at) / 128 * 128, plan.pace, plan.interleaved};
-        const void *weights = read_chunk(w, panel, k, stored, &unpacked, &ahead);
+        const void *weights = read_chunk(w, panel, k, stored, rows, &unpacked, &ahead);
         const float *x = p->staged + staged_at(p->rows, first, k);
         for (size_t t = 0, r = 0, tall; r < rows; t++, r += tall, x += tall * CHUNK) {
             tall = inputs % 8 ? 1 : height + (t < taller);

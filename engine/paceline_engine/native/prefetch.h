@@ -31,7 +31,7 @@ INLINE lookahead plan_prefetch(size_t bytes, size_t prefetches, size_t rows, siz
     if (interleaved)
         lead = one_pass ? 12288 : bytes + (this_core == INTEL ? 8192 : 0);
     else if (this_core == ZEN_5)
-        lead = bytes > 8192 ? bytes : 8192;
+        lead = bytes > 12288 ? bytes : 12288;
     else if (one_pass && LANES == 16)
         lead = rows <= 3 ? 256 : 3072;
     else if (one_pass)

@@ -2,10 +2,12 @@
 
 enum { HALF = PANEL / 2 };
 
-/* What one multiply-add does. The first four widen a weight to fp32, and take one input. */
-typedef enum { WIDE_FP32, WIDE_FP16, WIDE_BF16, WIDE_FP8, BF16_PAIR, INT16_PAIR, INT8_QUAD } arithmetic;
+/* What one multiply-add does. The first four widen a weight to fp32, and take one input. The last two are
+ * INT8_QUAD on the low or the high nibbles of stored bytes; a LOW_QUAD tile takes the high ones in its odd runs. */
+typedef enum { WIDE_FP32, WIDE_FP16, WIDE_BF16, WIDE_FP8, BF16_PAIR, INT16_PAIR, INT8_QUAD, LOW_QUAD, HIGH_QUAD } arithmetic;
 
-INLINE arithmetic arithmetic_of(const matrix *w) {
+INLINE arithmetic arithmetic_of(const matrix *w, size_t rows) {
+    if (reads_nibbles(w, rows)) return LOW_QUAD;
     if (is_integer(w->format)) return takes_quads(w) ? INT8_QUAD : INT16_PAIR;
     if (is_bf16(w->format)) return takes_bf16_pairs(w) ? BF16_PAIR : WIDE_BF16;
     return w->format == FP32 ? WIDE_FP32 : w->format == FP16 ? WIDE_FP16 : WIDE_FP8;
@@ -13,9 +15,9 @@ INLINE arithmetic arithmetic_of(const matrix *w) {
 
 /* A tile reads a line in one or two steps of multiply-adds. With more in a loop, GCC spills. */
 INLINE size_t line_steps(arithmetic a) { return a == WIDE_BF16 || a >= INT16_PAIR ? 2 : 1; }
-INLINE size_t step_inputs(arithmetic a) { return a == INT8_QUAD ? 4 : a >= BF16_PAIR ? 2 : 1; }
+INLINE size_t step_inputs(arithmetic a) { return a >= INT8_QUAD ? 4 : a >= BF16_PAIR ? 2 : 1; }
 INLINE size_t tile_line_inputs(arithmetic a) { return line_steps(a) * step_inputs(a); }
-INLINE size_t tile_line_bytes(arithmetic a) { return PANEL * (a == INT8_QUAD ? 8 : a == WIDE_FP16 ? 2 : a == WIDE_FP8 ? 1 : 4); }
+INLINE size_t tile_line_bytes(arithmetic a) { return PANEL * (a >= INT8_QUAD ? 8 : a == WIDE_FP16 ? 2 : a == WIDE_FP8 ? 1 : 4); }
 
 /* LANES columns' weights for one step of a line. */
 INLINE vec decode(arithmetic a, const uint8_t *line, size_t step, size_t column) {
@@ -31,6 +33,7 @@ INLINE vec decode(arithmetic a, const uint8_t *line, size_t step, size_t column)
         return as_pairs(step ? (vec)((ushorts)bytes >> 8) : even_bytes(bytes));
     }
     case INT8_QUAD: return (vec)((uvec)load(line + step * WORDS + column * 4) ^ (SIGNED_QUADS ? 0x80808080u : 0));
+    case LOW_QUAD: case HIGH_QUAD: return (vec)nibbles(line + step * WORDS + column * 4, a == HIGH_QUAD ? 4 : 0);
     default: return load(line + column * 4);
     }
 }
@@ -39,13 +42,13 @@ INLINE vec accumulate(arithmetic a, vec input, vec weights, vec sum) {
     switch (a) {
     case BF16_PAIR: return multiply_add_bf16(input, weights, sum);
     case INT16_PAIR: return multiply_add_pairs(input, weights, sum);
-    case INT8_QUAD: return multiply_add_quads(input, weights, sum);
+    case INT8_QUAD: case LOW_QUAD: case HIGH_QUAD: return multiply_add_quads(input, weights, sum);
     default: return multiply_add_in_place(input, weights, sum);
     }
 }
 
 /* Whether half of a tile's registers keep its real totals, so that a short run does not end in a store for each sum. */
-INLINE bool holds_totals(arithmetic a) { return a == INT8_QUAD && LANES == 16; }
+INLINE bool holds_totals(arithmetic a) { return a >= INT8_QUAD && LANES == 16; }
 INLINE size_t tallest_tile(arithmetic a) { return holds_totals(a) ? TILE_ROWS / 2 : TILE_ROWS; }
 
 /* With few rows a tile grows wider, so that there are enough independent sums to hide the FMA's latency. */
@@ -159,9 +162,12 @@ INLINE void add_runs(const arithmetic a, const size_t rows, const bool interleav
         for (size_t first = 0, run = 0; first < inputs; first += length, run++) {
             const size_t lines = ceil_div(smaller(length, inputs - first), tile_line_inputs(a));
             EACH_SUM(r, v) part[r][v] = splat(x[r * CHUNK + STARTS_AT + run]);
-            add_lines(a, rows, interleaved, u->codes[run], lines, column, x + first / step_inputs(a), part, ahead);
+            if (a == LOW_QUAD && run % 2)
+                add_lines(HIGH_QUAD, rows, interleaved, u->codes[run], lines, column, x + first / step_inputs(a), part, ahead);
+            else
+                add_lines(a, rows, interleaved, u->codes[run], lines, column, x + first / step_inputs(a), part, ahead);
             /* Without in_register, GCC carries each sum through the loop twice: as floats and as integers. */
-            EACH_SUM(r, v) part[r][v] = in_register(a == INT8_QUAD ? finish_quads(part[r][v]) : part[r][v]);
+            EACH_SUM(r, v) part[r][v] = in_register(a >= INT8_QUAD ? finish_quads(part[r][v]) : part[r][v]);
             EACH_SUM(r, v) {
                 float *stored = sums + r * PANEL + v * LANES;
                 totals[r][v] = add_run(narrow, zeros, offsets, u, run, column + v * LANES, x + r * CHUNK + run,
@@ -175,9 +181,9 @@ INLINE void add_runs(const arithmetic a, const size_t rows, const bool interleav
 
 INLINE void integer_tile(const arithmetic a, const size_t rows, const bool interleaved, const matrix *w, const float *x,
                          const unpacked *u, size_t inputs, float *sums, lookahead *ahead) {
-    if (a != INT8_QUAD && !w->narrow_inputs)
+    if (a == INT16_PAIR && !w->narrow_inputs)
         add_runs(a, rows, interleaved, false, has_offsets(w), w, x, u, inputs, sums, ahead);
-    else if (has_offsets(w))
+    else if (a == LOW_QUAD || has_offsets(w))
         add_runs(a, rows, interleaved, true, true, w, x, u, inputs, sums, ahead);
     else
         add_runs(a, rows, interleaved, true, false, w, x, u, inputs, sums, ahead);
@@ -190,7 +196,7 @@ typedef void (*tile_kernel)(const matrix *, const float *, const void *, size_t,
                                                   size_t inputs, float *sums, lookahead *shared) {            \
         lookahead ahead = *shared;                                                                            \
         if ((a == BF16_PAIR && !BF16_PAIRS) || (a == INT8_QUAD && QUADS == NO_QUADS)) return; /* never run */ \
-        if (rows > tallest_tile(a)) return;                                                                   \
+        if (rows > tallest_tile(a) || (a == LOW_QUAD && LANES != 16)) return;                                 \
         if (a >= INT16_PAIR)                                                                                  \
             integer_tile(a, rows, interleaved, w, x, weights, inputs, sums, &ahead);                          \
         else                                                                                                  \
@@ -201,7 +207,8 @@ typedef void (*tile_kernel)(const matrix *, const float *, const void *, size_t,
 #define EACH_HEIGHT(DO, a, i) DO(a, 1, i) DO(a, 2, i) DO(a, 3, i) DO(a, 4, i) DO(a, 5, i) DO(a, 6, i)
 #define TILES(a) EACH_HEIGHT(TILE, a, 0) EACH_HEIGHT(TILE, a, 1)
 #define ENTRIES(a) EACH_HEIGHT(ENTRY, a, 0) EACH_HEIGHT(ENTRY, a, 1)
-#define EACH_ARITHMETIC(DO) DO(WIDE_FP32) DO(WIDE_FP16) DO(WIDE_BF16) DO(WIDE_FP8) DO(BF16_PAIR) DO(INT16_PAIR) DO(INT8_QUAD)
+#define EACH_ARITHMETIC(DO) \
+    DO(WIDE_FP32) DO(WIDE_FP16) DO(WIDE_BF16) DO(WIDE_FP8) DO(BF16_PAIR) DO(INT16_PAIR) DO(INT8_QUAD) DO(LOW_QUAD)
 EACH_ARITHMETIC(TILES)
 static const tile_kernel tiles[][TILE_ROWS][2] = {EACH_ARITHMETIC(ENTRIES)};
 

@@ -17,8 +17,14 @@ INLINE bool has_offsets(const matrix *w) { return w->format == Q4_K || w->format
 /* Whether tiles read a copy of the codes. */
 INLINE bool is_expanded(format f) { return f == BF12 || (is_integer(f) && f != INT8 && f != Q8_0); }
 
+/* Whether tiles read Q4_K's stored nibbles instead. AMD's cores mask them on ports that the products leave idle. */
+INLINE bool reads_nibbles(const matrix *w, size_t rows) {
+    return LANES == 16 && this_core != INTEL && w->format == Q4_K && w->narrow_inputs && rows <= 24;
+}
+
 /* How many cache lines unpacking a chunk prefetches. */
-INLINE size_t unpacking_prefetches(const matrix *w) {
+INLINE size_t unpacking_prefetches(const matrix *w, size_t rows) {
+    if (reads_nibbles(w, rows)) return 0;
     if (!is_expanded(w->format)) return CHUNK / run_inputs(w) * 2;
     return w->format == BF12 ? 96 : 64;
 }
@@ -99,7 +105,7 @@ INLINE void unpack_small_blocks(const format f, const uint8_t *block, size_t inp
 }
 
 /* Q4_K and Q5_K: fp16 d and dmin, 12 bytes of 6-bit scales and minimums, Q5_K's fifth bits, and the nibbles. */
-INLINE void unpack_with_minimums(const format f, const uint8_t *block, size_t half, unpacked *u, lookahead *ahead) {
+INLINE void unpack_with_minimums(const format f, const uint8_t *block, size_t half, bool in_place, unpacked *u, lookahead *ahead) {
     const uint8_t *packed = block + WORDS, *fifth = block + 4 * WORDS;
     const uint8_t *from = fifth + (f == Q5_K ? 8 : 0) * WORDS + half * 16 * WORDS;
     for (size_t c = 0; c < PANEL; c += LANES) {
@@ -117,7 +123,10 @@ INLINE void unpack_with_minimums(const format f, const uint8_t *block, size_t ha
     }
     for (size_t pair = 0; pair < 2; pair++, from += 8 * WORDS) {
         uint8_t *to = u->bytes + pair * 16 * WORDS;
-        if (f == Q4_K) split_nibbles(from, 8, 8, NULL, to, ahead);
+        if (in_place)
+            u->codes[2 * pair] = u->codes[2 * pair + 1] = from;
+        else if (f == Q4_K)
+            split_nibbles(from, 8, 8, NULL, to, ahead);
         for (size_t line = 0; f == Q5_K && line < 8 * WORDS; line += WORDS) {
             prefetch(ahead, 4, ahead->interleaved);
             EACH_VECTOR(at) {
@@ -168,8 +177,9 @@ INLINE void unpack_iq4_xs(const uint8_t *block, size_t half, unpacked *u, lookah
         split_nibbles(block + (2 + 16 * half + 4 * run) * WORDS, 4, 4, iq4_codes, u->bytes + run * 8 * WORDS, ahead);
 }
 
-/* The `inputs` from `first` on, of the panel that starts at `panel`. */
-static void unpack_integers(const matrix *w, const uint8_t *panel, size_t first, size_t inputs, unpacked *u, lookahead *shared) {
+/* The `inputs` from `first` on, of the panel that starts at `panel`, for tiles of `rows` rows in all. */
+static void unpack_integers(const matrix *w, const uint8_t *panel, size_t first, size_t inputs, size_t rows, unpacked *u,
+                            lookahead *shared) {
     const size_t half = w->group > CHUNK ? first / CHUNK % 2 : 0;
     const uint8_t *from = panel + panel_bytes(w, first - half * CHUNK);
     if (!is_gguf(w->format)) {
@@ -182,8 +192,8 @@ static void unpack_integers(const matrix *w, const uint8_t *panel, size_t first,
     case Q8_0: unpack_small_blocks(Q8_0, from, inputs, u, &ahead); break;
     case Q4_0: unpack_small_blocks(Q4_0, from, inputs, u, &ahead); break;
     case IQ4_NL: unpack_small_blocks(IQ4_NL, from, inputs, u, &ahead); break;
-    case Q4_K: unpack_with_minimums(Q4_K, from, half, u, &ahead); break;
-    case Q5_K: unpack_with_minimums(Q5_K, from, half, u, &ahead); break;
+    case Q4_K: unpack_with_minimums(Q4_K, from, half, reads_nibbles(w, rows), u, &ahead); break;
+    case Q5_K: unpack_with_minimums(Q5_K, from, half, false, u, &ahead); break;
     case Q6_K: unpack_six_bits(from, half, u, &ahead); break;
     default: unpack_iq4_xs(from, half, u, &ahead);
     }
