@@ -1,1 +1,1 @@
-"""Paceline beside transformers and llama.cpp."""
+"""Paceline beside llama.cpp, transformers and PACE."""

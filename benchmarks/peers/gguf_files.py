@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 def gguf_file(model: str, form: str, folder: Path) -> Path:
     """In F16, or in one of llama.cpp's quantised forms. It is made once, and kept in `folder`."""
-    file = folder / f"{model.replace('/', '--')}-{form}.gguf"
+    file = folder / f"{Path(model).name}-{form}.gguf"
     if not file.exists():
         folder.mkdir(parents=True, exist_ok=True)
         partial = file.with_suffix(".partial")

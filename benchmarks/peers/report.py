@@ -23,7 +23,7 @@ def print_speeds(answers: Answers, peaks: Mapping[str, int], ours: str) -> None:
         "First token, s",
         "End to end, tokens/s",
         "Peak GB, with the draft",
-        "Common start",
+        "Common start with the first row",
     )
     for (name, setting), each in answers.items():
         row(

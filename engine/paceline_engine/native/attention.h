@@ -167,7 +167,7 @@ typedef struct {
     const uint8_t *page, *next; /* `next` is prefetched */
     float *out;
     size_t x_stride, out_stride, steps, width, columns;
-    bool fresh; /* whether `out` counts as zeros */
+    bool fresh; /* overwrite `out` instead of adding to it */
 } page_product;
 
 INLINE size_t page_tile(const format f, const size_t rows, const size_t vecs, const page_product *p, size_t column) {

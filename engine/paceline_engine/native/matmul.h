@@ -76,13 +76,14 @@ INLINE void prefetch_result(const product *p, size_t row, size_t panel) {
 /* Whether each chunk's last tile unpacks the next chunk. */
 INLINE bool refills(const matrix *w) { return REFILLING_TILES && w->format == BF12 && w->stored_inputs % CHUNK == 0; }
 
-/* For `count` tiles that share `rows` rows. */
+/* The prefetching for each chunk of a panel, when `count` tiles share `rows` rows. */
 INLINE lookahead plan_chunks(const matrix *w, size_t chunk_bytes, size_t rows, size_t count) {
     size_t prefetches = count * chunk_bytes / 64;
     if (is_integer(w->format)) prefetches = count * CHUNK + unpacking_prefetches(w, rows);
     if (w->format == BF12) prefetches = count * CHUNK * 2 + (refills(w) ? 0 : unpacking_prefetches(w, rows));
-    lookahead plan = plan_prefetch(chunk_bytes, prefetches, rows, count, count == 1 && tile_passes(rows) == 1 && !is_expanded(w->format));
-    if (refills(w)) plan.at += chunk_bytes;
+    const bool one_pass = count == 1 && tile_passes(rows) == 1 && !is_expanded(w->format);
+    lookahead plan = plan_prefetch(chunk_bytes, prefetches, rows, one_pass);
+    if (refills(w)) plan.at += chunk_bytes; /* the next chunk is already being read */
     return plan;
 }
 

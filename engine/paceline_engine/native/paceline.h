@@ -206,7 +206,7 @@ typedef struct {
 /* Lists the variants that this processor can run, fastest first, and returns their number. */
 enum { MAX_VARIANTS = 3 };
 size_t usable_kernels(const kernels *found[MAX_VARIANTS]);
-/* The cores that have prefetching of their own. ZEN_5 includes later ones. Set by usable_kernels. */
+/* The cores for which the kernels are tuned differently. ZEN_5 includes later ones. Set by usable_kernels. */
 typedef enum { OTHER_CORE, INTEL, ZEN_5 } core;
 extern core this_core;
 

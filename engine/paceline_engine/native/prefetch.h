@@ -19,14 +19,14 @@ INLINE void prefetch(lookahead *ahead, const size_t count, bool interleaved) {
     }
 }
 
-/* For a chunk of `bytes`, which `tiles` tiles go over while they make so many `prefetches`. The result's `at` is the
- * lead. The first of several passes needs all of a chunk at once, so then the lead is at least a chunk.
+/* For a chunk of `bytes`, which tiles of `rows` rows in all go over while they make so many `prefetches`. The result's
+ * `at` is the lead. The first of several passes needs all of a chunk at once, so then the lead is at least a chunk.
  * Zen 4 does best if a single pass that waits on memory leaves most to the hardware, and Zen 5 with a long lead.
  * Ice Lake reads four pages side by side a fifth faster than one after the other, and so does Zen 3 in short passes
  * over 16-bit weights. */
-INLINE lookahead plan_prefetch(size_t bytes, size_t prefetches, size_t rows, size_t tiles, bool one_pass) {
+INLINE lookahead plan_prefetch(size_t bytes, size_t prefetches, size_t rows, bool one_pass) {
     bool wide = bytes >= CHUNK * PANEL * 2;
-    bool interleaved = this_core == INTEL ? tiles <= 2 : this_core != ZEN_5 && LANES == 8 && wide && !one_pass && rows <= 3;
+    bool interleaved = this_core == INTEL ? rows <= 2 * TILE_ROWS : this_core != ZEN_5 && LANES == 8 && wide && !one_pass && rows <= 3;
     size_t lead = bytes;
     if (interleaved)
         lead = one_pass ? 12288 : bytes + (this_core == INTEL ? 8192 : 0);

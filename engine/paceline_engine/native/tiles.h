@@ -47,7 +47,7 @@ INLINE vec accumulate(arithmetic a, vec input, vec weights, vec sum) {
     }
 }
 
-/* Whether half of a tile's registers keep its real totals, so that a short run does not end in a store for each sum. */
+/* Whether a tile keeps its float totals in registers between runs, instead of storing them. That halves its height. */
 INLINE bool holds_totals(arithmetic a) { return a >= INT8_QUAD && LANES == 16; }
 INLINE size_t tallest_tile(arithmetic a) { return holds_totals(a) ? TILE_ROWS / 2 : TILE_ROWS; }
 
@@ -124,8 +124,8 @@ INLINE void float_tile(const arithmetic a, const size_t rows, const bool interle
     }
 }
 
-/* A float_tile over the whole of an unpacked BF12 chunk, in one pass. Behind itself it unpacks the `next` chunk, which
- * then costs little: the shuffles and stores use other parts of the core than the multiply-adds. */
+/* A float_tile over the whole of an unpacked BF12 chunk, in one pass. It overwrites the lines that it has used with
+ * those of the `next` chunk, so that unpacking overlaps with the multiply-adds. */
 INLINE void refilling_tile(const arithmetic a, const size_t rows, const bool interleaved, const matrix *w, const float *x,
                            uint8_t *lines, const uint8_t *next, float *sums, lookahead *ahead) {
     tile_sums part;
@@ -196,7 +196,7 @@ typedef void (*tile_kernel)(const matrix *, const float *, const void *, size_t,
                                                   size_t inputs, float *sums, lookahead *shared) {            \
         lookahead ahead = *shared;                                                                            \
         if ((a == BF16_PAIR && !BF16_PAIRS) || (a == INT8_QUAD && QUADS == NO_QUADS)) return; /* never run */ \
-        if (rows > tallest_tile(a) || (a == LOW_QUAD && LANES != 16)) return;                                 \
+        if (rows > tallest_tile(a) || (a == LOW_QUAD && LANES != 16)) return; /* never run */                 \
         if (a >= INT16_PAIR)                                                                                  \
             integer_tile(a, rows, interleaved, w, x, weights, inputs, sums, &ahead);                          \
         else                                                                                                  \

@@ -14,10 +14,11 @@ typedef struct {
 INLINE bool has_zeros(const matrix *w) { return w->zeros && !w->narrow_inputs; }
 INLINE bool has_offsets(const matrix *w) { return w->format == Q4_K || w->format == Q5_K || (w->zeros && w->narrow_inputs); }
 
-/* Whether tiles read a copy of the codes. */
+/* Whether tiles read a copy of the codes, unless `reads_nibbles`. */
 INLINE bool is_expanded(format f) { return f == BF12 || (is_integer(f) && f != INT8 && f != Q8_0); }
 
-/* Whether tiles read Q4_K's stored nibbles instead. AMD's cores mask them on ports that the products leave idle. */
+/* Whether tiles mask Q4_K's stored nibbles themselves, which AMD's cores do on ports that the products leave idle.
+ * With many rows, unpacking once is as cheap. */
 INLINE bool reads_nibbles(const matrix *w, size_t rows) {
     return LANES == 16 && this_core != INTEL && w->format == Q4_K && w->narrow_inputs && rows <= 24;
 }

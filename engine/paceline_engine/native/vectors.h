@@ -42,7 +42,7 @@ INLINE float vecs_total(const vec sums[STRIPE_VECS]) {
 
 /* `count` is a multiple of LANES. */
 INLINE float greatest(const float *x, size_t count) {
-    vec most[4]; /* each comparison waits for the one before it */
+    vec most[4]; /* independent maxima hide the comparison's latency */
     UNROLLED for (int v = 0; v < 4; v++) most[v] = splat(-INFINITY);
     size_t i = 0;
     for (; i + 4 * LANES <= count; i += 4 * LANES)

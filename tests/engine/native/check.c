@@ -127,6 +127,13 @@ static void check_linear(format f, bool narrow, bool normalised, const size_t sh
         expect(tested->linear(&w.packed, n, x, rows, softcap, out), "linear's status");
         compare("linear", out, expected, rows * outputs, tolerance(f, 1e-5));
     }
+    const core real = this_core;
+    float *again = take(rows * outputs, sizeof *again);
+    for (this_core = OTHER_CORE; this_core <= ZEN_5; this_core++) {
+        expect(tested->linear(&w.packed, n, x, rows, 5, again), "linear's status");
+        expect(!memcmp(again, out, rows * outputs * sizeof *out), "the bits with another core's tuning");
+    }
+    this_core = real;
     free_all();
 }
 
@@ -570,6 +577,8 @@ int main(int argc, char **argv) {
         for (size_t w = 0; w < COUNT(ways); w++) check_top_tokens(vocabularies[v], ways[w]);
     for (format f = BF16; f <= IQ4_XS; f++)
         for (size_t i = 0; f != FP8 && i < 2 * COUNT(shapes); i++) check_linear(f, i % 2, false, shapes[i / 2]);
+    for (size_t rows = 1; rows <= 13; rows++) /* whole chunks, each of which a tile unpacks ahead */
+        check_linear(BF12, rows % 2, false, (size_t[]){rows, 65, 3 * CHUNK});
     set_threads(1);
     printf("%s %016llx\n", tested->name, (unsigned long long)digest);
     return 0;
