@@ -31,11 +31,21 @@ INLINE vec activate(const activation *a, vec x) {
     }
 }
 
+INLINE size_t result_columns(const product *p) {
+    return p->epilogue == ACTIVATE && p->activation.multiplier == UP_COLUMNS ? HALF : PANEL;
+}
+
+/* Where a row's result for a panel starts in `out`. */
+INLINE size_t result_at(const product *p, size_t row, size_t panel) {
+    if (p->epilogue == ACTIVATE) return staged_at(p->rows, row, panel * result_columns(p));
+    return row * (p->weight->outputs + p->gap) + panel * PANEL;
+}
+
 /* Staged rows are padded to whole chunks, so there is room for a last panel's spare columns. */
 static void activate_row(const product *p, size_t row, size_t panel, const float *sums) {
     const activation *a = &p->activation;
-    size_t columns = a->multiplier == UP_COLUMNS ? HALF : PANEL;
-    float *out = p->out + staged_at(p->rows, row, panel * columns);
+    size_t columns = result_columns(p);
+    float *out = p->out + result_at(p, row, panel);
     for (size_t c = 0; c < columns; c += LANES) {
         vec value = activate(a, load(sums + c));
         if (a->multiplier == UP_COLUMNS) {
@@ -57,7 +67,7 @@ static void finish_row(const product *p, size_t row, size_t panel, float *sums) 
         return;
     }
     if (p->softcap) apply_softcap(sums, PANEL, p->softcap);
-    float *restrict out = p->out + row * (p->weight->outputs + p->gap) + panel * PANEL;
+    float *restrict out = p->out + result_at(p, row, panel);
     size_t columns = smaller(PANEL, p->weight->outputs - panel * PANEL);
     if (p->epilogue == ADD)
         for (size_t c = 0; c < columns; c++) out[c] += sums[c];
@@ -67,9 +77,7 @@ static void finish_row(const product *p, size_t row, size_t panel, float *sums) 
 
 /* Starts fetching the place of a row's result, which is far from that of the next row. */
 INLINE void prefetch_result(const product *p, size_t row, size_t panel) {
-    const size_t columns = p->epilogue == ACTIVATE && p->activation.multiplier == UP_COLUMNS ? HALF : PANEL;
-    const size_t at = p->epilogue == ACTIVATE ? staged_at(p->rows, row, panel * columns)
-                                              : row * (p->weight->outputs + p->gap) + panel * PANEL;
+    const size_t columns = result_columns(p), at = result_at(p, row, panel);
     for (size_t c = 0; c < columns; c += 16) __builtin_prefetch((const char *)((uintptr_t)p->out + (at + c) * sizeof(float)), 1, 2);
 }
 
