@@ -72,6 +72,7 @@ class _Simulation:
     def __init__(self, scenario: Scenario, traces: list[Trace], speculate: bool, seed: int) -> None:
         self._scenario, self._traces, self._speculate, self._seed = scenario, traces, speculate, seed
         self._settings = VerifierSettings(model="target", **scenario.settings)
+        self._measured = scenario.measured or scenario.machine
         self._cores = asyncio.Lock()
         self._pipes: dict[str, Pipe] = {}
         self._tasks: list[asyncio.Task[Any]] = []
@@ -82,7 +83,7 @@ class _Simulation:
         return nullcontext(SimpleNamespace(stream_stream=lambda *_, **__: lambda: self._pipes[address]))
 
     async def run(self) -> Result:
-        settings, cost = self._settings, replace(self._scenario.machine.target)
+        settings, cost = self._settings, replace(self._measured.target)
         metrics = VerifierMetrics(CollectorRegistry(), "target")
         target = Target("target", _VOCABULARY, ReplayedModel.vocabulary_size, Placement(), ())
         pool = proposers.Proposers(target, settings.max_draft_wait, metrics)
@@ -91,7 +92,7 @@ class _Simulation:
             self._start(pool.follow(draft, ""))
         providers = [*local_providers(settings), remote_provider(pool)]
         speculator = Speculator(providers, cost, ReplayedModel.vocabulary_size, settings, metrics)
-        model = self._model(self._answer, cost, self._cores)
+        model = self._model(self._answer, self._scenario.machine.target, self._cores)
         loop = EngineLoop(model, cost, speculator, settings, lambda *_: nullcontext(), metrics)
         self._start(loop.run())
         await asyncio.sleep(1)  # for the handshakes
@@ -136,10 +137,10 @@ class _Simulation:
         lifecycle, metrics = Lifecycle(), ProposerMetrics(CollectorRegistry())
         worker, cost = (
             Worker(lifecycle, self._settings.step_timeout),
-            self._scenario.machine.draft_cost(draft),
+            self._measured.draft_cost(draft),
         )
         cores = self._cores if self._scenario.shared_cores else asyncio.Lock()
-        model = self._model(partial(self._guess, draft), cost, cores)
+        model = self._model(partial(self._guess, draft), self._scenario.machine.draft_cost(draft), cores)
         drafter = Drafter(draft, model, _VOCABULARY, cost, EngineSettings(), DraftMetrics(metrics, draft))
         worker.drafters[draft] = drafter
         await lifecycle.set_ready(True)
@@ -148,8 +149,7 @@ class _Simulation:
         self._start(ProposerApi(worker, lifecycle, metrics).Draft(None, pipe.other))
 
     def _model(self, oracle: Oracle, cost: StepCost, cores: asyncio.Lock) -> Any:
-        """The service goes on learning `cost`, and the model keeps to the true one."""
-        return ReplayedModel(oracle, replace(cost), cores, 100 * self._seed + len(self._tasks))
+        return ReplayedModel(oracle, cost, cores, 100 * self._seed + len(self._tasks))
 
     def _answer(self, number: int, position: int, skipped: int) -> list[tuple[int, float]]:
         trace = self._traces[number]

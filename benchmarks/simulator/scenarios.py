@@ -27,9 +27,21 @@ WIDE_CPU_INT4 = Machine(StepCost(0.022, 0.0032, 4e-6, 6e-7, tile_rows=6), _WIDE_
 GPU = Machine(StepCost(0.012, 0.00012, 1e-7, 4e-9), StepCost(0.002, 0.00002, 2.5e-8, 1e-9))
 
 
+def slowed(cost: StepCost, floor: float, rows: float) -> StepCost:
+    """As a service measures it while other programs use its cores."""
+    return replace(
+        cost,
+        floor=floor * cost.floor,
+        per_cached=floor * cost.per_cached,
+        per_row=rows * cost.per_row,
+        per_attended=rows * cost.per_attended,
+    )
+
+
 @dataclass(frozen=True)
 class Scenario:
     machine: Machine = CPU
+    measured: Machine | None = None  # what the services found when they started, if that was wrong
     clients: int = 1
     shared_cores: bool = True
     round_trip: float = 0.002
@@ -53,6 +65,8 @@ SCENARIOS = {
     "wide-int4": Scenario(WIDE_CPU_INT4, round_trip=0.004),
     "wide-four": Scenario(WIDE_CPU, clients=4, round_trip=0.004),
     "wide-sixteen": Scenario(WIDE_CPU, clients=16, round_trip=0.004),
+    "target-timed-busy": Scenario(WIDE_CPU_INT4, Machine(slowed(WIDE_CPU_INT4.target, 1, 4), _WIDE_DRAFT)),
+    "draft-timed-busy": Scenario(WIDE_CPU_INT4, Machine(WIDE_CPU_INT4.target, slowed(_WIDE_DRAFT, 6, 6))),
     "long": Scenario(tasks=_LONG),
     "long-short": Scenario(tasks=_LONG, max_tokens=10, decode_only=False),
     "long-brief": Scenario(tasks=_LONG, answer_tokens=4, decode_only=False),

@@ -40,6 +40,7 @@ class StepCost:
     buckets: dict[int, float] = field(default_factory=dict)
     cached: int = 0  # tokens of context in the whole batch
     context: float = 0.0  # tokens that an average row attends to
+    _was_too_high: bool = field(default=False, compare=False, repr=False)  # for the last step, by far
 
     def at(self, contexts: Collection[int]) -> "StepCost":
         """For decoding sequences of these lengths."""
@@ -86,9 +87,16 @@ class StepCost:
         """Corrects each learned term by its share of the prediction, so that all stay true for any batch."""
         step, rows = self._at_spans(spans), _rows(spans)
         predicted = step.seconds(rows)
-        surprise = max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, math.log(max(seconds, 1e-9) / predicted)))
+        surprise = math.log(max(seconds, 1e-9) / predicted)
+        # Other programs only ever slow a step down. So a far faster step, if it is wide or the second
+        # in a row, shows that the costs were learned on a busy machine, and is believed in full.
+        too_high = surprise < -_LARGEST_SURPRISE
+        outdated, self._was_too_high = too_high and (self._was_too_high or rows >= _PROBE_ROWS), too_high
         # A long step has averaged the noise out, and counts for more.
-        correction = surprise * min(_FASTEST_LEARNING, _LEARNING_RATE * predicted / self.floor)
+        rate = min(_FASTEST_LEARNING, _LEARNING_RATE * predicted / self.floor)
+        correction = (
+            surprise if outdated else rate * max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, surprise))
+        )
         bucket = self._bucket(rows)
         if bucket:  # half goes to the terms, so that buckets that are seldom used follow a general change
             correction /= 2
@@ -101,6 +109,9 @@ class StepCost:
             share = math.log(step.seconds(rows) / predicted, 1.01)
             setattr(step, term, value)
             setattr(self, term, value * math.exp(correction * share))
+        if outdated and "per_cached" not in terms:  # attention was slowed as the products were
+            self.per_cached *= self.floor / step.floor
+            self.per_attended *= self.per_row / step.per_row
         if bucket:
             self.buckets[bucket] *= math.exp(correction * (1 - step._attention(rows) / predicted))
             self._rescale(self.buckets[bucket] ** _LEARNING_RATE)

@@ -32,3 +32,10 @@ def test_plain_decoding_takes_the_given_step_time_and_a_run_repeats_exactly():
 )
 def test_speculation_gains_where_it_can_and_costs_next_to_nothing_elsewhere(name, least):
     assert speed_up(SCENARIOS[name]) > least
+
+
+@pytest.mark.parametrize("name", ["target-timed-busy", "draft-timed-busy"])
+def test_costs_that_were_timed_on_a_busy_machine_do_not_slow_the_first_answers(name):
+    busy = replace(SCENARIOS[name], answer_tokens=32)
+    calm = replace(busy, measured=None)
+    assert simulate(busy, TRACES).tokens_per_second > 0.97 * simulate(calm, TRACES).tokens_per_second

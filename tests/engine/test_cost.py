@@ -77,6 +77,16 @@ def test_one_freak_step_changes_little(seconds):
     assert cost.seconds(1) == pytest.approx(0.1, rel=0.2)
 
 
+@pytest.mark.parametrize("steps", [[step(200)], [step(1), step(1)]])
+def test_costs_timed_on_a_busy_machine_give_way_to_a_wide_step_or_two_narrow_ones(steps):
+    truth, cost = StepCost(0.1, 0.01, 1e-6, 1e-7), StepCost(0.4, 0.04, 4e-6, 4e-7)
+    for spans in steps:
+        cost.observe(spans, truth.seconds_of(spans))
+    far = step(len(steps[0][0].tokens), 20_000)
+    assert cost.seconds_of(steps[0]) == pytest.approx(truth.seconds_of(steps[0]), rel=0.1)
+    assert cost.seconds_of(far) < 1.5 * truth.seconds_of(far)
+
+
 @pytest.mark.parametrize(("context", "widest"), [(8, 8), (64, 24)])
 def test_measuring_finds_a_models_costs_within_its_context(tmp_path, monkeypatch, context, widest):
     runner = load(save_tiny(tmp_path, "gpt2", max_position_embeddings=context))

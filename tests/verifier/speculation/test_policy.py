@@ -104,6 +104,15 @@ def test_no_probe_is_made_where_even_a_good_draft_would_not_pay():
     assert orders(candidate(acceptance=0.02, cost=TARGET), state=State(probe_allowance=2.0)) == []
 
 
+def test_a_draft_that_seems_too_slow_is_timed_again_at_the_start_and_once_a_minute():
+    slow, state, probes = snapshot(candidate(cost=TARGET)), State.at_start(2.0), []
+    for second in range(130):
+        asked, state = plan(slow, state)
+        probes += [second for each in asked if each.probe]
+        state = state.after_step(1.0, 2.0)
+    assert probes == [0, 60, 120]
+
+
 def test_a_probe_is_given_the_time_that_its_context_takes():
     cost, state = replace(DRAFT, per_cached=1e-6), State(probe_allowance=2.0)
     (order,) = orders(candidate(acceptance=0.02, cost=cost, context=30_000), state=state)

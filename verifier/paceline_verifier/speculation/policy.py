@@ -22,6 +22,8 @@ _CATCH_UP_SHARE, _WAIT_SHARE = 0.5, 0.75
 _LEAST_CONTEXT = 32  # tokens; a draft that may read fewer is not worth asking
 # A draft that does not pay is probed, in this part of the steps' time, if it would pay at this acceptance.
 _PROBE_SHARE, _PROBE_HOPE, _PROBE_DEPTH = 0.01, 0.9, 3
+# A draft's cost is learned only from its steps, so one that seems too slow is still probed this often.
+_RETIMING_SECONDS = 60.0
 _USELESS_BELOW, _USEFUL_ABOVE = 0.15, 0.4  # of acceptance
 _FREE = StepCost(1e-9, 1e-12)
 
@@ -33,12 +35,19 @@ class State:
     """What the policy remembers between rounds."""
 
     probe_allowance: float = 0.0  # seconds
+    since_probe: float = 0.0  # seconds of steps
     typical_answer: float = 48.0  # tokens
     probed: tuple[Kind, ...] = ()  # the most recent last
     useless: frozenset[Kind] = frozenset()
 
+    @classmethod
+    def at_start(cls, max_wait: float) -> "State":
+        """A probe is due at once: a draft is often timed while the target loads on the same cores."""
+        return cls(probe_allowance=max_wait, since_probe=_RETIMING_SECONDS)
+
     def after_step(self, seconds: float, max_wait: float) -> "State":
-        return replace(self, probe_allowance=min(self.probe_allowance + _PROBE_SHARE * seconds, max_wait))
+        allowance = min(self.probe_allowance + _PROBE_SHARE * seconds, max_wait)
+        return replace(self, probe_allowance=allowance, since_probe=self.since_probe + seconds)
 
     def after_answer(self, produced: int, *, cut: bool) -> "State":
         """An answer that was cut short shows only that answers are at least that long."""
@@ -72,7 +81,7 @@ def plan(snapshot: Snapshot, state: State) -> tuple[list[Order], State]:
     others = (kind for kind in state.probed if kind != probe.candidate.kind)
     # The whole allowance goes, or time saved up under load would later be spent on a burst of probes.
     return [*orders.values(), probe], replace(
-        state, probe_allowance=0.0, probed=(*others, probe.candidate.kind)
+        state, probe_allowance=0.0, since_probe=0.0, probed=(*others, probe.candidate.kind)
     )
 
 
@@ -187,11 +196,12 @@ def _order_ahead(snapshot: Snapshot, state: State, candidate: Candidate) -> Orde
 
 def _probe(snapshot: Snapshot, state: State, unused: list[list[Candidate]], rate: float) -> Order | None:
     """A short chain from the draft that has gone untried the longest, to see whether it has improved."""
+    hoped_cost = _FREE if state.since_probe >= _RETIMING_SECONDS else None
     hopeful = [
         group[0]
         for group in unused
         if state.probe_allowance > group[0].quote.cost.floor
-        and _forecast(snapshot, group, _PROBE_HOPE).rate > rate * budget.MARGIN
+        and _forecast(snapshot, group, _PROBE_HOPE, hoped_cost).rate > rate * budget.MARGIN
     ]
     if not hopeful:
         return None
@@ -207,15 +217,17 @@ def _probe(snapshot: Snapshot, state: State, unused: list[list[Candidate]], rate
     return Order(candidate, limits, (depth, 1), _deadline(snapshot, seconds), _LEAST_CONTEXT, probe=True)
 
 
-def _forecast(snapshot: Snapshot, group: list[Candidate], acceptance: float = 0.0) -> Forecast:
-    """Of asking one draft for these candidates, at their own acceptance unless one is given."""
+def _forecast(
+    snapshot: Snapshot, group: list[Candidate], acceptance: float = 0.0, draft_cost: StepCost | None = None
+) -> Forecast:
+    """Of asking one draft for these candidates, at their own acceptance and cost unless these are given."""
     asked = {each.index for each in group}
     return budget.forecast(
         [each.sequence.values for each in group],
         acceptance or fmean(each.acceptance for each in group),
         max(each.sequence.max_depth for each in group),
         snapshot.cost,
-        _draft_cost(snapshot, group),
+        draft_cost or _draft_cost(snapshot, group),
         group[0].quote.overhead,
         others=[values for index, values in enumerate(_values(snapshot)) if index not in asked],
     )

@@ -50,7 +50,7 @@ class Speculator:
         self._settings = settings
         self._metrics = metrics
         self._fixed = settings.speculation_budget == "fixed"
-        self._state = policy.State()
+        self._state = policy.State.at_start(settings.max_draft_wait)
         self._calibrations: defaultdict[policy.Kind, Calibration] = defaultdict(Calibration)
         self._sources: dict[Sequence, _Sources] = {}
         self._drafts: dict[Sequence, Draft] = {}  # this round's, as far as they have been merged
