@@ -11,7 +11,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --edita
 # .tools holds programs for the slow tests; see .ci/run.
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/grpcurl/bin:$(PATH)
 
-.PHONY: run install test test-triton test-slow test-all test-deploy benchmark lint format stubs monitoring
+.PHONY: run install test test-triton test-slow test-all test-deploy benchmark benchmark-avx2 lint format stubs monitoring
 
 # The tests start hundreds of interpreters, each of which would otherwise compile the sources again.
 test test-triton test-slow test-all test-deploy: export PYTHONDONTWRITEBYTECODE :=
@@ -46,6 +46,9 @@ test-deploy: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed-peers
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+benchmark-avx2: $(VENV)/.installed-peers .tools/llama-avx2
+	$(BIN)/python -m benchmarks.peers --avx2 $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -83,3 +86,7 @@ $(VENV)/.installed-peers: benchmarks/peers/requirements.txt $(VENV)/.installed
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/python -m pip install --constraint constraints.txt --requirement $<
 	$(BIN)/python -m pip install --upgrade --target .tools/pace amd-pace==1.3.0 || echo "The comparison will leave PACE out."
 	touch $@
+
+# Without GGML_NATIVE, llama.cpp's x86 build uses AVX2, FMA and F16C.
+.tools/llama-avx2: benchmarks/peers/requirements.txt | $(BIN)/pip
+	CMAKE_ARGS="-DGGML_NATIVE=OFF -DLLAVA_BUILD=OFF" $(BIN)/python -m pip install --no-cache-dir --no-deps --upgrade --target $@ --requirement $<

@@ -24,8 +24,10 @@ class Machine:
             subprocess.run(["cc", *flags, source, "-o", library], check=True)
             self._probe = ctypes.CDLL(str(library))
         self._probe.read_memory.argtypes = [ctypes.c_size_t] * 4
-        self._probe.multiply_add.argtypes = [ctypes.c_size_t, ctypes.c_float, ctypes.POINTER(ctypes.c_float)]
-        self._probe.multiply_add.restype = ctypes.c_double
+        self._products = self._probe.multiply_add, self._probe.multiply_add_bf16
+        for product in self._products:
+            product.argtypes = [ctypes.c_size_t, ctypes.c_float, ctypes.POINTER(ctypes.c_float)]
+            product.restype = ctypes.c_double
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads)
         self._data = Arena().take(_BYTES).random_()
@@ -36,8 +38,11 @@ class Machine:
         return self._read(*self._pattern)
 
     def arithmetic(self) -> float:
-        """Single-precision operations a second."""
-        return self._rate(lambda _: self._probe.multiply_add(10_000_000, 0.5, ctypes.c_float()))
+        """Operations a second, in fp32 or in bf16, whichever is faster."""
+        return max(map(self._arithmetic, self._products))
+
+    def _arithmetic(self, product: Callable[..., float]) -> float:
+        return self._rate(lambda _: product(10_000_000, 0.5, ctypes.c_float()))
 
     def _read(self, streams: int, ahead: int) -> float:
         share = _BYTES // self._threads // 4096 * 4096

@@ -2,6 +2,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+#endif
+
 #if defined(__AVX512F__)
 enum { VECTOR_BYTES = 64 };
 #elif defined(__AVX__)
@@ -37,4 +41,21 @@ double multiply_add(size_t rounds, float factor, float *sink) {
     for (int i = 0; i < CHAINS; i++)
         for (int lane = 0; lane < VECTOR_BYTES / 4; lane++) *sink += sums[i][lane];
     return 2.0 * (double)rounds * CHAINS * (VECTOR_BYTES / 4);
+}
+
+/* The same with pairs of bf16. It returns 0 on a processor without that instruction. */
+double multiply_add_bf16(size_t rounds, float factor, float *sink) {
+#if defined(__AVX512BF16__)
+    enum { CHAINS = 24 };
+    const __m512bh pairs = (__m512bh)_mm512_set1_ps(factor);
+    __m512 sums[CHAINS];
+    for (int i = 0; i < CHAINS; i++) sums[i] = _mm512_set1_ps((float)i);
+    for (size_t round = 0; round < rounds; round++)
+#pragma GCC unroll 24
+        for (int i = 0; i < CHAINS; i++) sums[i] = _mm512_dpbf16_ps(sums[i], pairs, pairs);
+    for (int i = 0; i < CHAINS; i++) *sink += _mm512_reduce_add_ps(sums[i]);
+    return 2.0 * (double)rounds * CHAINS * 32;
+#else
+    return 0;
+#endif
 }

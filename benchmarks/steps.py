@@ -7,6 +7,8 @@ from functools import partial
 
 import click
 import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
 
 from benchmarks.machine import Machine
 from benchmarks.tables import header, row, spread
@@ -48,7 +50,10 @@ def interleave(measures: dict[str, Callable[[], float]], repeats: int) -> Sample
     return samples
 
 
-def decoding(target: Runner, draft: Runner, weights: int, machine: Machine, repeats: int) -> None:
+def decoding(
+    target: Runner, draft: Runner, weights: int, parameters: int, machine: Machine, repeats: int
+) -> None:
+    """A step reads `weights` bytes, and multiplies each row by `parameters` numbers."""
     measures = {"arithmetic": machine.arithmetic, "bandwidth": machine.bandwidth}
     measures |= {f"{rows} rows": partial(step, target, rows, _SHORT) for rows in _ROWS}
     # The target's steps have pushed the draft out of the caches, as they do in a round.
@@ -68,13 +73,12 @@ def decoding(target: Runner, draft: Runner, weights: int, machine: Machine, repe
     header("Rows", "ms", "Against 1 row", "Of memory bandwidth", "Of peak arithmetic")
     for rows in _ROWS:
         each = taken[f"{rows} rows"]
-        # A 16-bit weight is two bytes, and two operations for each row.
         row(
             rows,
             f"{np.median(each) * 1e3:.0f}",
             spread(each / one, ".2f"),
             f"{np.median(weights / each / bandwidth):.0%}",
-            f"{np.median(weights * rows / each / arithmetic):.0%}",
+            f"{np.median(2 * parameters * rows / each / arithmetic):.0%}",
         )
     print(
         f"\nA draft step: {np.median(taken['draft']) * 1e3:.2f} ms, "
@@ -134,11 +138,12 @@ def main(target: str, draft: str, repeats: int, prefills: int, variant: str | No
     for part in (tensor for layer in runner.pool.layers for tensor in layer.values()):
         part[: pages_for(max(_CONTEXTS) + 1)].normal_()
     config = checkpoint.config
-    weights = runner.weight_bytes - (
-        0 if config.tie_word_embeddings else 2 * config.vocab_size * config.hidden_size
-    )
+    looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(config).num_parameters() - looked_up
+    weights = runner.weight_bytes - 2 * looked_up
     print(f"{variant or runner.backend.description}; a step reads {weights / 1e9:.2f} GB of weights")
-    decoding(runner, drafter, weights, Machine(runner.backend.threads), repeats)
+    decoding(runner, drafter, weights, parameters, Machine(runner.backend.threads), repeats)
     if prefills:
         prefill(runner, prefills)
     sampling()

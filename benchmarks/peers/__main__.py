@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from benchmarks import workloads
 from benchmarks.peers import field, memory, report
 from benchmarks.peers.entrant import CONTEXT, PLAIN, Answer, Entrant, Setting, peer
-from benchmarks.peers.heats import HEATS, Pair
+from benchmarks.peers.heats import AVX2_HEATS, HEATS, Pair
 from benchmarks.peers.ours import SPECULATION, paceline
 from benchmarks.peers.tuning import Tuned, tuned
 from paceline_cli.commands.up import DEFAULT_DRAFT, DEFAULT_TARGET
@@ -52,10 +52,11 @@ async def compare(
     peers: list[tuple[field.Contender, Tuned]],
     prompts: list[list[int]],
     limit: int,
+    avx2: bool,
 ) -> tuple[report.Answers, dict[str, int]]:
     """The answers, and each entrant's peak memory."""
     async with AsyncExitStack() as stack:
-        ours = await stack.enter_async_context(paceline(forms, DEFAULT_DRAFT))
+        ours = await stack.enter_async_context(paceline(forms, DEFAULT_DRAFT, avx2))
         lineup: Lineup = {
             f"Paceline {form}": (entrant, (SPECULATION,) if place else (PLAIN, SPECULATION))
             for place, (form, entrant) in enumerate(ours.items())
@@ -96,7 +97,10 @@ def can_run(pair: Pair) -> bool:
     show_default=True,
     help="Keeps the GGUF files, and the peers' tuned settings. Delete its JSON files to tune again.",
 )
-def main(workload: workloads.Workload, bits: tuple[str, ...], target: str, folder: Path) -> None:
+@click.option("--avx2", is_flag=True, help="Run only Q4_K_M, with both engines held to AVX2.")
+def main(workload: workloads.Workload, bits: tuple[str, ...], target: str, folder: Path, avx2: bool) -> None:
+    if avx2 and not field.LLAMA_AVX2_FOLDER.exists():
+        raise click.UsageError("--avx2 needs a build of llama.cpp for it: run `make benchmark-avx2`")
     tokenizer = AutoTokenizer.from_pretrained(target)
 
     def encode(prompts: dict[str, list[str]]) -> list[list[int]]:
@@ -108,15 +112,15 @@ def main(workload: workloads.Workload, bits: tuple[str, ...], target: str, folde
 
     tuning, prompts = encode(workload.for_tuning), encode(workload.prompts)
     folder /= Path(target).name
-    for heat in bits:
-        pairs = list(filter(can_run, HEATS[heat]))
+    for heat, entries in (AVX2_HEATS if avx2 else {each: HEATS[each] for each in bits}).items():
+        pairs = list(filter(can_run, entries))
         contenders = (
-            field.contender(name, target, DEFAULT_DRAFT, tokenizer.eos_token_id, usable_cores(), folder)
+            field.contender(name, target, DEFAULT_DRAFT, tokenizer.eos_token_id, usable_cores(), folder, avx2)
             for name in dict.fromkeys(pair.peer for pair in pairs)
         )
         peers = [(each, asyncio.run(tuned(each, tuning, folder))) for each in contenders]
         forms = {pair.form: model_and_flags(pair.form, target, folder) for pair in pairs}
-        answers, peaks = asyncio.run(compare(forms, peers, prompts, workload.max_tokens))
+        answers, peaks = asyncio.run(compare(forms, peers, prompts, workload.max_tokens, avx2))
         print(f"{heat} bits: medians of {len(prompts)} prompts, with quartiles in brackets.")
         ours = pairs[0].ours
         report.print_speeds(answers, peaks, ours)

@@ -11,6 +11,8 @@ from benchmarks.peers.entrant import Library, Setting
 
 # PACE pins a transformers that Paceline cannot use, so the Makefile installs it apart.
 PACE_FOLDER = Path(__file__).parents[2] / ".tools" / "pace"
+# llama.cpp compiled without AVX-512, which it cannot turn off at run time.
+LLAMA_AVX2_FOLDER = PACE_FOLDER.with_name("llama-avx2")
 
 # On a CPU a step's cost rises with every few rows, so the best lengths are far below the libraries' defaults.
 _LLAMA_SETTINGS = (
@@ -32,7 +34,9 @@ class Contender:
     settings: tuple[Setting, ...]
 
 
-def contender(name: str, target: str, draft: str, end: int, threads: int, folder: Path) -> Contender:
+def contender(
+    name: str, target: str, draft: str, end: int, threads: int, folder: Path, avx2: bool
+) -> Contender:
     if name == "transformers":
         dtypes = ("bfloat16", "float16")
         variants = {dtype: partial(_transformers, target, draft, threads, dtype) for dtype in dtypes}
@@ -44,14 +48,18 @@ def contender(name: str, target: str, draft: str, end: int, threads: int, folder
 
     files = gguf_file(target, name.removeprefix("llama.cpp "), folder), gguf_file(draft, "Q8_0", folder)
     variants = {
-        f"flash attention {'on' if flash else 'off'}": partial(_llama, *files, end, threads, flash)
+        f"{'AVX2, ' * avx2}flash attention {'on' if flash else 'off'}": partial(
+            _llama, *files, end, threads, flash, avx2
+        )
         for flash in (False, True)
     }
     return Contender(name, variants, _LLAMA_SETTINGS)
 
 
 # These run in a peer's process, which must import its own library alone.
-def _llama(target: Path, draft: Path, end: int, threads: int, flash: bool) -> Library:
+def _llama(target: Path, draft: Path, end: int, threads: int, flash: bool, avx2: bool) -> Library:
+    if avx2:
+        sys.path.insert(0, str(LLAMA_AVX2_FOLDER))
     from benchmarks.peers.llama import LlamaCpp
 
     return LlamaCpp(target, draft, end, threads, flash)

@@ -25,3 +25,6 @@ HEATS = {
         Pair("bf16", "llama.cpp Q4_0", at_best=False),
     ),
 }
+
+# With both engines held to AVX2.
+AVX2_HEATS = {"4": HEATS["4"][:2]}

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from benchmarks.peers.entrant import CONTEXT, PLAIN, Answer, Setting
-from benchmarks.processes import services
+from benchmarks.processes import program_with, services
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.client.timing import time_request
 
@@ -35,13 +35,16 @@ class Paceline:
 
 
 @asynccontextmanager
-async def paceline(forms: Mapping[str, Sequence[str]], draft: str) -> AsyncIterator[dict[str, Paceline]]:
+async def paceline(
+    forms: Mapping[str, Sequence[str]], draft: str, avx2: bool
+) -> AsyncIterator[dict[str, Paceline]]:
     """A verifier for each form's model and flags. Each counts the one proposer and gateway in its memory."""
     async with services() as fleet:
-        proposer = fleet.start("proposer", draft, *_FLAGS)
+        program = program_with("avx2" if avx2 else None)
+        proposer = fleet.start("proposer", draft, *_FLAGS, program=program)
         shared, verifiers, pids = [fleet.newest_pid], [], {}
         for form, (model, *flags) in forms.items():
-            verifiers.append(fleet.verifier(form, model, [proposer], *_FLAGS, *flags))
+            verifiers.append(fleet.verifier(form, model, [proposer], *_FLAGS, *flags, program=program))
             pids[form] = fleet.newest_pid
         stub = await fleet.gateway(verifiers)
         shared.append(fleet.newest_pid)
