@@ -6,6 +6,7 @@ from paceline._options import Options, SpeculationOptions
 from paceline._responses import (
     Choice,
     Model,
+    PartialCall,
     Response,
     SpeculationStats,
     TextSpan,
@@ -23,6 +24,7 @@ __all__ = [
     "Model",
     "Options",
     "PacelineError",
+    "PartialCall",
     "Response",
     "SpeculationOptions",
     "SpeculationStats",

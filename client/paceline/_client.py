@@ -10,7 +10,7 @@ import grpc
 
 from paceline._errors import invalid, translating_errors
 from paceline._options import Options, Prompt, TokenizeOptions
-from paceline._requests import generate_request, tokenize_request
+from paceline._requests import detokenize_request, generate_request, tokenize_request
 from paceline._responses import Model, Response, read_models, read_response
 from paceline._streams import AsyncStream, Stream
 from paceline.v1 import generation_pb2 as pb
@@ -107,6 +107,14 @@ class Client(_Connection):
         with translating_errors():
             return list(self._stub.Tokenize(request, **self._call(options)).token_ids)
 
+    def detokenize(
+        self, tokens: Sequence[int], *, model: str | None = None, timeout: float | None = None
+    ) -> str:
+        """The text of token ids, special tokens included."""
+        request = detokenize_request(tokens, model)
+        with translating_errors():
+            return self._stub.Detokenize(request, **self._call({"timeout": timeout})).text
+
     def list_models(self, *, timeout: float | None = None) -> list[Model]:
         """The models that have a ready verifier."""
         with translating_errors():
@@ -156,6 +164,18 @@ class AsyncClient(_Connection):
         request = tokenize_request(prompt, options)
         with translating_errors():
             return list((await self._stub.Tokenize(request, **self._call(options))).token_ids)
+
+    async def detokenize(
+        self,
+        tokens: Sequence[int],
+        *,
+        model: str | None = None,
+        timeout: float | None = None,  # noqa: ASYNC109
+    ) -> str:
+        """The text of token ids, special tokens included."""
+        request = detokenize_request(tokens, model)
+        with translating_errors():
+            return (await self._stub.Detokenize(request, **self._call({"timeout": timeout}))).text
 
     async def list_models(self, *, timeout: float | None = None) -> list[Model]:  # noqa: ASYNC109
         """The models that have a ready verifier."""

@@ -21,10 +21,16 @@ class ChatOptions(TypedDict, total=False):
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+    reasoning_effort: str | None
+    thinking_token_budget: int | None
+    stream_tool_calls: bool | None
 
 
 class TokenizeOptions(ChatOptions, total=False):
     model: str | None
+    add_special_tokens: bool | None
     timeout: float | None
 
 
@@ -49,12 +55,14 @@ class Options(TokenizeOptions, total=False):
     logprobs: int | None
     prompt_logprobs: int | None
     echo: bool | None
+    skip_special_tokens: bool | None
 
-    # At most one of these four.
+    # At most one of these five.
     json_object: bool | None
     json_schema: Mapping[str, Any] | None
     regex: str | None
     choice: Sequence[str] | None
+    grammar: str | None
 
     speculation: bool | SpeculationOptions | None
     prediction: str | None

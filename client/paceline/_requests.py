@@ -13,6 +13,14 @@ from paceline.v1 import generation_pb2 as pb
 
 Generating = TypeVar("Generating", pb.GenerateRequest, pb.GenerateStreamRequest)
 
+_SAME_IN_CHAT = (
+    "parallel_tool_calls",
+    "continue_final_message",
+    "add_generation_prompt",
+    "reasoning_effort",
+    "thinking_token_budget",
+    "stream_tool_calls",
+)
 _TOOL_CHOICES = {
     "auto": pb.TOOL_CHOICE_AUTO,
     "none": pb.TOOL_CHOICE_NONE,
@@ -23,7 +31,7 @@ _TOOL_CHOICES = {
 def generate_request(kind: type[Generating], prompt: Prompt, options: Options) -> Generating:
     given = _given(options, Options.__annotations__)
     request = kind()
-    _merge(request, "", model=given.get("model"), cache_salt=given.get("cache_salt"), **_input(prompt, given))
+    _merge(request, "", **_pick(given, "model", "cache_salt", "add_special_tokens"), **_input(prompt, given))
     sampling = {name: given.get(name) for name in pb.SamplingOptions.DESCRIPTOR.fields_by_name}
     _merge(request.sampling, "sampling.", **sampling | {"stop": _texts(given.get("stop"))})
     speculation = given.get("speculation", {})
@@ -39,8 +47,18 @@ def generate_request(kind: type[Generating], prompt: Prompt, options: Options) -
 def tokenize_request(prompt: Prompt, options: TokenizeOptions) -> pb.TokenizeRequest:
     given = _given(options, TokenizeOptions.__annotations__)
     request = pb.TokenizeRequest()
-    _merge(request, "", model=given.get("model"), **_input(prompt, given))
+    _merge(request, "", **_pick(given, "model", "add_special_tokens"), **_input(prompt, given))
     return request
+
+
+def detokenize_request(tokens: Sequence[int], model: str | None) -> pb.DetokenizeRequest:
+    request = pb.DetokenizeRequest()
+    _merge(request, "", model=model, token_ids=tokens)
+    return request
+
+
+def _pick(given: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: given.get(name) for name in names}
 
 
 def _given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -101,7 +119,10 @@ def _chat(messages: Collection[Mapping[str, Any]], given: Mapping[str, Any]) -> 
             function = tool.get("function", tool)
             parameters = _json(function.get("parameters") or "")
             chat.tools.add(
-                name=function["name"], description=function.get("description"), parameters=parameters
+                name=function["name"],
+                description=function.get("description"),
+                parameters=parameters,
+                strict=function.get("strict"),
             )
     with _encoding("chat.tool_choice"):
         if isinstance(choice := given.get("tool_choice"), Mapping):
@@ -112,7 +133,7 @@ def _chat(messages: Collection[Mapping[str, Any]], given: Mapping[str, Any]) -> 
             raise ValueError(f'{choice!r} is not auto, none, required or {{"function": {{"name": ...}}}}')
     with _encoding("chat.chat_template_kwargs"):
         chat.chat_template_kwargs = _json(given.get("chat_template_kwargs") or "")
-    _merge(chat, "chat.", parallel_tool_calls=given.get("parallel_tool_calls"))
+    _merge(chat, "chat.", **_pick(given, *_SAME_IN_CHAT))
     return chat
 
 
@@ -145,7 +166,7 @@ def _content(content: Any) -> str:
 
 
 def _form(given: Mapping[str, Any]) -> dict[str, Any]:
-    names = ("json_object", "json_schema", "regex", "choice")
+    names = ("json_object", "json_schema", "regex", "choice", "grammar")
     form = {name: given[name] for name in names if given.get(name, False) is not False}
     if len(form) > 1:
         raise invalid("structured_output", f"takes one form, got {' and '.join(form)}")

@@ -29,6 +29,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,16 @@ class ToolCall:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PartialCall:
+    """The arguments, from the code point `offset` on, of a call that the model is still writing."""
+
+    id: str
+    name: str
+    offset: int
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class TextSpan:
     """The text that one token added. `source` names the draft source that guessed it, or is empty."""
 
@@ -81,6 +92,8 @@ class Choice:
     tool_calls: list[ToolCall]
     reasoning: str
     spans: list[TextSpan]
+    partial_call: PartialCall | None = None
+    stop_string: str = ""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -126,6 +139,7 @@ def read_response(message: pb.GenerateResponse | pb.GenerateStreamResponse) -> R
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,
             cached_tokens=usage.cached_tokens,
+            reasoning_tokens=usage.reasoning_tokens,
         ),
         speculation=SpeculationStats(
             rounds=speculation.rounds,
@@ -155,7 +169,13 @@ def _choice(choice: pb.Choice) -> Choice:
         ],
         reasoning=choice.reasoning,
         spans=[TextSpan(text=each.text, source=each.source) for each in choice.spans],
+        partial_call=_partial_call(choice.partial_call) if choice.HasField("partial_call") else None,
+        stop_string=choice.stop_string,
     )
+
+
+def _partial_call(call: pb.PartialCall) -> PartialCall:
+    return PartialCall(id=call.id, name=call.name, offset=call.offset, arguments=call.arguments)
 
 
 def _logprob(entry: pb.TokenLogprob) -> TokenLogprob:

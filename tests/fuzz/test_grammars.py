@@ -22,7 +22,9 @@ from paceline_engine.grammar.masks import running_grammars
 from paceline_engine.grammar.protocol import GrammarError
 from paceline_services.errors import RequestError
 from paceline_services.protocol.validation import validate_generate
-from paceline_verifier.inputs.compiling import compile_grammar
+from paceline_verifier.dialects.dialect import AnswerFormat
+from paceline_verifier.inputs.grammars.compiling import compile_grammar
+from paceline_verifier.inputs.style import ModelStyle
 from tests.fuzz import grammars as generate
 from tests.fuzz.mutation import CASES
 from tests.services.eventually import eventually
@@ -42,7 +44,10 @@ async def follow(grammars, form, dice):
     call = verifier_pb2.GenerateRequest(request={"prompt": "", "structured_output": form})
     validate_generate(call.request)
     with ExitStack() as cleanup:
-        (grammar,), tokens = (await compile_grammar(grammars, call, cleanup, asyncio.to_thread)).grammars, []
+        compiled = await compile_grammar(
+            grammars, call, ModelStyle(), AnswerFormat(), cleanup, asyncio.to_thread
+        )
+        (grammar,), tokens = compiled.grammars, []
         while len(tokens) < TOKENS:
             mask, accepting = grammar.allowed()
             allowed = np.flatnonzero(mask[:ORDINARY_TOKENS]).tolist()

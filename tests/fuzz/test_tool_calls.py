@@ -2,7 +2,7 @@
 
 import json
 
-from paceline_verifier.outputs.markup import MARKERS
+from paceline_verifier.dialects.registry import MARKERS
 from tests.fuzz.mutation import CASES, fuzz, mutated_text
 from tests.verifier.outputs.test_markup import ADD, TOOLS, parsed
 

@@ -130,10 +130,10 @@ async def test_no_draft_takes_rows_from_a_neighbours_prefill(tiny, shared_cores)
     assert any(tree for step in steps for _, tree in step)
 
 
-async def test_a_draft_as_dear_as_the_target_is_never_asked(tiny):
+async def test_a_draft_as_dear_as_the_target_is_asked_only_once_to_time_it(tiny):
     async with scripted(knowing(), step_seconds=1.0) as proposer, adaptive(tiny(), proposer) as stack:
         assert len((await stack.generate(PROMPT, max_tokens=50)).tokens) == 50
-        assert questions(proposer) == 0
+        assert questions(proposer) == 1
 
 
 async def test_with_cores_of_its_own_a_draft_reads_the_prompt_during_the_prefill(tiny):

@@ -8,7 +8,7 @@ import pytest
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_verifier.core import committing
-from paceline_verifier.inputs import compiling
+from paceline_verifier.inputs.grammars import compiling
 from tests.services.eventually import eventually
 from tests.stack.gate import holding, open_requests
 from tests.stack.harness import (
@@ -88,11 +88,11 @@ async def test_a_teams_large_grammars_take_one_thread_and_leave_the_others_free(
     (tmp_path / "keys").write_text("k1\nk2")
     gate, writing, grammar_of = threading.Event(), [], compiling.grammar_of
 
-    def slowly(message):
+    def slowly(message, *others):
         if message.HasField("structured_output"):
             writing.append(True)
             gate.wait()
-        return grammar_of(message)
+        return grammar_of(message, *others)
 
     monkeypatch.setattr(compiling, "grammar_of", slowly)
     large = request(PROMPT, structured_output={"choice": {"texts": ["yes"] * 4000}})

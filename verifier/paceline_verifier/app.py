@@ -53,7 +53,7 @@ class Verifier:
         self._credentials = server.peer_credentials
         name = settings.served_model_name or settings.model
         self._metrics = VerifierMetrics(server.registry, name)
-        self.api = VerifierApi(name, server.lifecycle)
+        self.api = VerifierApi(name, settings.served_model_aliases, server.lifecycle)
         server.add_servicer(
             self.api,
             verifier_pb2_grpc.add_VerifierServiceServicer_to_server,
@@ -150,7 +150,8 @@ async def _try_request(loaded: Loaded) -> None:
         sampling=pb.SamplingOptions(max_tokens=2),
         speculation=pb.SpeculationOptions(enabled=False),
     )
-    (request,) = loaded.admission.admit(verifier_pb2.GenerateRequest(request=message), ())
+    call = verifier_pb2.GenerateRequest(request=message)
+    (request,) = loaded.admission.admit(call, loaded.admission.prompt(call), ())
     (sequence,) = loaded.sequences([replace(request, counted=False)])
     with loaded.loop.generating([sequence], {}):
         while not sequence.finish_reason:

@@ -1,10 +1,12 @@
 """One choice of a request (n choices give n Requests) after admission: tokenized, checked and resolved."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from paceline_engine.grammar.masks import Grammar
 from paceline_engine.sampling.processors import Penalties
 from paceline_engine.sampling.sampler import Sampling
+from paceline_verifier.dialects.dialect import AnswerFormat
 
 HISTORY = "history"  # the name of the source that --draft-history adds
 
@@ -31,8 +33,11 @@ class Request:
     logprobs: int | None = None  # how many alternatives
     prompt_logprobs: int | None = None
     chat: bool = False
-    reasoning_is_open: bool = False  # the prompt ends inside the model's reasoning
-    tools: frozenset[str] = frozenset()
+    shown_tokens: frozenset[int] | None = frozenset()  # special tokens to keep in the text; None for all
+    drops_first_space: bool = False  # the tokenizer starts every text with one
+    answer: AnswerFormat = field(default_factory=AnswerFormat)
+    thinking_budget: int | None = None  # tokens
+    reasoning_ends: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # each closer's tokens
     parallel_calls: bool = True
 
     max_depth: int = 0  # 0 turns speculation off
@@ -40,10 +45,6 @@ class Request:
     prediction: tuple[int, ...] = ()
     draft_grammar: str = ""  # the grammar's source, if proposers can afford to compile it
     rejection: bool = False  # the acceptance rule; coupled otherwise
-
-    @property
-    def may_reason(self) -> bool:
-        return self.chat and self.grammar is None
 
     def may_use(self, source: str) -> bool:
         return not self.sources or source in self.sources

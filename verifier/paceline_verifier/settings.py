@@ -1,7 +1,7 @@
 """The verifier's settings. Imports nothing heavy, so the command line can use it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from paceline_engine.settings import EngineSettings, HeadSettings
 
@@ -14,12 +14,17 @@ class VerifierSettings:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     served_model_name: str | None = None
+    served_model_aliases: tuple[str, ...] = ()
     # A Jinja template, or the path of a file that holds one.
     chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    # The name of a tool dialect, for a model whose template shows none.
+    tool_call_parser: str | None = None
     # Control tokens typed inside a chat's messages count as tokens, not as text.
     trust_message_tokens: bool = False
     # "auto" for the model's own generation_config.json, "none" (or "vllm") for neutral defaults, or a path.
     generation_config: str = "auto"
+    override_generation_config: dict[str, Any] = field(default_factory=dict)
     proposers: tuple[str, ...] = ()
     # Of each name's addresses. Past this, the verifier keeps to a subset of its own.
     max_proposers: int = 16

@@ -58,6 +58,11 @@ class GenerationServiceStub:
                 request_serializer=paceline_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=paceline_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/paceline.v1.GenerationService/Detokenize',
+                request_serializer=paceline_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=paceline_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/paceline.v1.GenerationService/GetStatus',
                 request_serializer=paceline_dot_v1_dot_generation__pb2.GetStatusRequest.SerializeToString,
@@ -100,6 +105,13 @@ class GenerationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Returns the text of token ids, special tokens included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Asks every verifier for its state and that of its proposers.
         """
@@ -129,6 +141,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=paceline_dot_v1_dot_generation__pb2.TokenizeRequest.FromString,
                     response_serializer=paceline_dot_v1_dot_generation__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=paceline_dot_v1_dot_generation__pb2.DetokenizeRequest.FromString,
+                    response_serializer=paceline_dot_v1_dot_generation__pb2.DetokenizeResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -248,6 +265,33 @@ class GenerationService:
             '/paceline.v1.GenerationService/Tokenize',
             paceline_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
             paceline_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paceline.v1.GenerationService/Detokenize',
+            paceline_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+            paceline_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -13,7 +13,14 @@ from weakref import WeakValueDictionary
 
 from tokenizers import Tokenizer
 
-from paceline_engine.grammar.protocol import COMPILE_SECONDS, MEMORY_BYTES, CompilerBusy, GrammarError, State
+from paceline_engine.grammar.protocol import (
+    COMPILE_SECONDS,
+    MEMORY_BYTES,
+    CompilerBusy,
+    GrammarError,
+    State,
+    TooCostly,
+)
 from paceline_engine.grammar.worker_handle import Worker, WorkerLost
 
 _GRAMMARS_KEPT, _BYTES_KEPT = 32, 256 << 20
@@ -168,7 +175,7 @@ class Compiler:
             with suppress(WorkerLost):
                 async with self._long.hold(tenant, _LONGEST_WAIT):
                     return await self._try(source, COMPILE_SECONDS)
-        raise GrammarError(
+        raise TooCostly(
             f"it is too large or too deep to compile within {COMPILE_SECONDS:g} s "
             f"and {MEMORY_BYTES >> 20} MiB; simplify it"
         )

@@ -1,12 +1,14 @@
 """The calls into llguidance. Only workers import this."""
 
+import json
 import re
 from collections.abc import Sequence
 from itertools import takewhile
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from paceline_engine.grammar.protocol import State
+from paceline_engine.grammar.protocol import GrammarError, State
 
 # An object takes 4 Earley items per optional property, and llguidance's default is 2,000 items per row.
 # Verbose errors would quote the model's output.
@@ -19,11 +21,25 @@ _LIMIT_REACHED = re.compile(
     re.IGNORECASE,
 )
 _TOO_COMPLEX = "it has too many alternatives, repetitions or levels; simplify it"
+_GBNF_RULE = re.compile(r'^(\w+: )%gbnf (".*")$', re.MULTILINE)
 
 
 def compile_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
-    """`source` is in llguidance's Lark syntax. A fault in it shows in the matcher's first state."""
+    """`source` is in llguidance's Lark syntax, where a rule may also be `%gbnf` and a JSON string.
+
+    A fault in GBNF raises GrammarError. Any other shows in the matcher's first state.
+    """
+    source = _GBNF_RULE.sub(lambda rule: f"{rule[1]}%lark {{\n{_from_gbnf(rule[2])}\n}}", source)
     return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(source), log_level=0, limits=_LIMITS)
+
+
+def _from_gbnf(quoted: str) -> str:
+    try:
+        return gbnf_to_lark(json.loads(quoted)).replace("%llguidance {}", "")
+    except RecursionError:
+        raise GrammarError(_TOO_COMPLEX) from None
+    except Exception as error:  # the converter has no error class
+        raise GrammarError(f"it is not valid GBNF: {str(error)[:300]}") from None
 
 
 def state_after(matcher: LLMatcher, tokenizer: LLTokenizer, path: Sequence[int] = ()) -> State:
@@ -34,20 +50,21 @@ def state_after(matcher: LLMatcher, tokenizer: LLTokenizer, path: Sequence[int] 
     mask, accepting = matcher.compute_bitmask(), matcher.is_accepting()
     if matcher.is_error():
         return State(exhausted=exhausted, error=_cause(matcher.get_error()))
+    mask = mask if accepting else _spelled_out(mask, matcher, tokenizer)
     if taken:
         matcher.rollback(taken)
     forced = list(takewhile(lambda token: not tokenizer.is_special_token(token), forced))
-    return State(mask if accepting else _spelled_out(mask, tokenizer), accepting, exhausted, forced)
+    return State(mask, accepting, exhausted, forced)
 
 
-def _spelled_out(mask: bytes, tokenizer: LLTokenizer) -> bytes:
+def _spelled_out(mask: bytes, matcher: LLMatcher, tokenizer: LLTokenizer) -> bytes:
     """Replaces a special token in the mask with the first ordinary token of its spelling.
 
     If forced text spells a special token, llguidance allows only that token, and then refuses to consume it.
     """
     bits = int.from_bytes(mask, "little")
     first = (bits & -bits).bit_length() - 1
-    if first < 0 or not tokenizer.is_special_token(first):
+    if first < 0 or not tokenizer.is_special_token(first) or matcher.validate_tokens([first]):
         return mask
     bits ^= 1 << first
     for token in tokenizer.greedy_tokenize(tokenizer.decode_str([first]))[:1]:

@@ -20,6 +20,10 @@ class CompilerBusy(GrammarError):
     """The grammar may be sound, and a retry may succeed."""
 
 
+class TooCostly(GrammarError):
+    """Compiling the grammar passed the limit on time or memory."""
+
+
 class State(NamedTuple):
     """What a grammar allows after some tokens. The mask has no EOS tokens: the sampler adds those."""
 

@@ -25,7 +25,15 @@ import psutil
 from llguidance import LLMatcher, LLTokenizer
 
 from paceline_engine.grammar.matching import compile_matcher, state_after
-from paceline_engine.grammar.protocol import HEADER, MASK_SECONDS, MEMORY_BYTES, State, decode, encode
+from paceline_engine.grammar.protocol import (
+    HEADER,
+    MASK_SECONDS,
+    MEMORY_BYTES,
+    GrammarError,
+    State,
+    decode,
+    encode,
+)
 
 _NICENESS = 5  # the model's threads come first
 _GRAMMARS_KEPT = 8
@@ -48,9 +56,12 @@ def _serve_grammars(tokenizer: LLTokenizer, start: LLMatcher | None, service: so
     """A worker's main loop. `start` is a matcher in its initial state, and each sequence gets a copy."""
 
     @lru_cache(_GRAMMARS_KEPT)
-    def compiled(source: str) -> tuple[LLMatcher, State, float]:
+    def compiled(source: str) -> tuple[LLMatcher | None, State, float]:
         started = time.process_time()
-        matcher = compile_matcher(tokenizer, source)
+        try:
+            matcher = compile_matcher(tokenizer, source)
+        except GrammarError as error:
+            return None, State(error=str(error)), 0.0
         return matcher, state_after(matcher, tokenizer), time.process_time() - started
 
     matchers: dict[int, LLMatcher] = {}

@@ -22,6 +22,7 @@ _RANGES = {
     "prompt_logprobs": (0, 20),
 }
 _MAX_TOKENS = 1 << 22
+_MAX_DETOKENIZED = 1 << 18
 _MAX_MESSAGES = 16384
 _MAX_STOPS, _MAX_STOP_CHARACTERS = 256, 4096
 _MAX_TOKEN_LIST = 16384  # of logit_bias and stop_token_ids
@@ -67,6 +68,11 @@ def validate_tokenize(request: pb.TokenizeRequest) -> None:
             _validate_chat(request.chat)
 
 
+def validate_detokenize(request: pb.DetokenizeRequest) -> None:
+    _at_most("token_ids", request.token_ids, _MAX_DETOKENIZED, "ids")
+    _validate_ids("token_ids", request.token_ids)
+
+
 def _validate_ids(field: str, tokens: Sequence[int]) -> None:
     for start in range(0, len(tokens), _IDS_PER_SLICE):
         if min(part := tokens[start : start + _IDS_PER_SLICE]) < 0:
@@ -86,6 +92,11 @@ def _validate_chat(chat: pb.Chat) -> None:
             )
     if variables := chat.chat_template_kwargs:
         _validate_object("chat.chat_template_kwargs", variables)
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise invalid_argument("chat.continue_final_message", "needs chat.add_generation_prompt to be false")
+    if (budget := chat.thinking_token_budget) < 0:
+        raise invalid_argument("chat.thinking_token_budget", f"must be at least 0, got {budget}")
+    _at_most("chat.reasoning_effort", chat.reasoning_effort, _MAX_NAME_CHARACTERS, "characters")
     _validate_tools(chat)
 
 
@@ -157,10 +168,10 @@ def _validate_structure(output: pb.StructuredOutput) -> None:
     match output.WhichOneof("form"):
         case "json_schema":
             _validate_schema(output.json_schema)
-        case "regex":
-            if not (regex := output.regex):
-                raise invalid_argument("structured_output.regex", "must hold at least 1 character")
-            _at_most("structured_output.regex", regex, _MAX_GRAMMAR_CHARACTERS, "characters")
+        case "regex" | "grammar" as form:
+            if not (text := getattr(output, form)):
+                raise invalid_argument(f"structured_output.{form}", "must hold at least 1 character")
+            _at_most(f"structured_output.{form}", text, _MAX_GRAMMAR_CHARACTERS, "characters")
         case "choice":
             field = "structured_output.choice"
             _at_most(field, output.choice.texts, _MAX_GRAMMAR_CHARACTERS, "texts")

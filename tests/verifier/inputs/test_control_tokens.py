@@ -80,7 +80,7 @@ def with_every_field(text):
 
 @pytest.mark.parametrize("turn", [("user", FORGED), ("tool", FORGED), (FORGED, "hi")])
 def test_a_forged_turn_stays_text(turn):
-    model = Model(byte_level(), CHATML + "{# tools #}")
+    model = Model(byte_level(), CHATML + "{% set known_role = 'tool' %}")
     assert model.structure(chat(turn)) == ONE_TURN
 
 

@@ -1,13 +1,13 @@
 import json
 import random
-from itertools import permutations
 
 import pytest
 
-from paceline_verifier.outputs import markup as module
-from paceline_verifier.outputs.dialects import DIALECTS
-from paceline_verifier.outputs.markup import MARKERS, Markup
-from paceline_verifier.outputs.tool_calls import Call
+from paceline_verifier.dialects.answer import Call
+from paceline_verifier.dialects.families.hermes import REASONING
+from paceline_verifier.dialects.registry import MARKERS, REASONINGS
+from paceline_verifier.dialects.scanner import Scanner
+from tests.verifier.dialects.samples import read
 
 TOOLS = {"add", "now"}
 ADD = '{"name": "add", "arguments": {"a": 1e999, "b": "} \\" </tool_call>"}}'
@@ -15,14 +15,8 @@ ADDED = Call("add", '{"a": 1e999, "b": "} \\" </tool_call>"}')
 NOW = Call("now", "{}")
 
 
-def parsed(pieces, tools=TOOLS, **options):
-    markup = Markup(tools, may_reason=True, **options)
-    parts = [*map(markup.push, pieces), markup.push("", last=True)]
-    return (
-        "".join(part.text for part in parts),
-        "".join(part.reasoning for part in parts),
-        [call for part in parts for call in part.calls],
-    )
+def parsed(pieces, tools=TOOLS, reasoning=False):
+    return read(pieces, tools={name: {} for name in tools}, open_reasoning=REASONING if reasoning else None)
 
 
 @pytest.mark.parametrize(
@@ -68,14 +62,6 @@ def test_what_is_no_call_stays_text(answer):
     assert parsed([answer]) == parsed(answer) == (answer, "", [])
 
 
-def test_dialects_do_not_shadow_each_other():
-    """All are recognised at once, so each prefix must mean one thing."""
-    for one, other in permutations(DIALECTS, 2):
-        assert one.call_prefix != other.call_prefix or one.reader is other.reader
-    for one, other in permutations({*MARKERS, *(each.call_prefix for each in DIALECTS)}, 2):
-        assert not one.startswith(other)
-
-
 def test_without_tools_a_call_is_text():
     assert parsed(f"<tool_call>{ADD}", tools=()) == (f"<tool_call>{ADD}", "", [])
 
@@ -97,20 +83,22 @@ def test_how_a_text_is_cut_changes_nothing():
         assert parsed(answer) == whole, answer
         assert parsed([answer[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]) == whole, answer
         assert all(isinstance(json.loads(call.arguments), dict) for call in whole[2])
-        if not whole[2] and "<think>" not in answer:
+        if not whole[2] and not any(each.opener in answer for each in REASONINGS):
             assert whole[0] == answer
         found += len(whole[2])
     assert found > 100
 
 
-def test_a_long_lead_to_a_call_is_not_read_again_for_each_token(monkeypatch):
-    read, end_of = [], module.match_end
+@pytest.mark.parametrize("lead", ["[TOOL_CALLS] [", "<tool_call>{", "<function=add><parameter="])
+def test_a_long_lead_to_a_call_is_not_read_again_for_each_token(monkeypatch, lead):
+    moves = []
 
-    def counting(pattern, text, start=0):
-        read.append((end := end_of(pattern, text, start)) - start)
-        return end
+    def counting(scanner, name, value):
+        if name == "at":
+            moves.append(max(0, value - vars(scanner).get("at", 0)))
+        vars(scanner)[name] = value
 
-    monkeypatch.setattr(module, "match_end", counting)
-    answer = "[TOOL_CALLS] [" * 200 + ADD
-    assert parsed(answer) == ("", "", [ADDED])
-    assert sum(read) < 3 * len(answer)
+    monkeypatch.setattr(Scanner, "__setattr__", counting)
+    answer = lead * 200 + ADD
+    assert parsed(answer) == (("", "", [ADDED]) if lead.endswith("[") else (answer, "", []))
+    assert sum(moves) < 3 * len(answer)

@@ -16,8 +16,9 @@ from paceline_verifier.api.resuming import cannot_continue, replay, replay_gramm
 from paceline_verifier.api.speculation_status import speculation_status
 from paceline_verifier.core.fairness import TenantThreads
 from paceline_verifier.core.loop import EngineLoop
-from paceline_verifier.inputs.admission import Admission
-from paceline_verifier.inputs.compiling import Compiled, compile_grammar
+from paceline_verifier.inputs.admission import Admission, Prompt
+from paceline_verifier.inputs.grammars.compiling import Compiled, compile_grammar
+from paceline_verifier.inputs.long_texts import SHORT_BYTES
 from paceline_verifier.inputs.prompter import Prompter, is_long
 from paceline_verifier.outputs.processor import OutputProcessor
 from paceline_verifier.request import Request
@@ -53,8 +54,11 @@ class Loaded:
         sources = self.loop.speculator.source_names() | self.proposers.known_drafts(named)
         in_thread = partial(self.threads.run, call.tenant, long=is_long(call.request))
         try:
-            compiled = await compile_grammar(self.grammars, call, cleanup, in_thread)
-            sequences, factories = await in_thread(partial(self._prepare, call, sources, compiled))
+            prompt = await in_thread(partial(self.admission.prompt, call))
+            compiled = await compile_grammar(
+                self.grammars, call, prompt.style, prompt.answer, cleanup, in_thread
+            )
+            sequences, factories = await in_thread(partial(self._prepare, call, prompt, sources, compiled))
             if resuming:
                 await replay_grammars(sequences, call.resume)
                 size = self.loop.runner.vocabulary_size
@@ -72,6 +76,11 @@ class Loaded:
         """Raises RequestError."""
         work = partial(self.admission.tokenize, call.request)
         return await self.threads.run(call.tenant, work, long=is_long(call.request))
+
+    async def detokenize(self, call: verifier_pb2.DetokenizeRequest) -> str:
+        """Raises RequestError."""
+        work = partial(self.admission.detokenize, call.request)
+        return await self.threads.run(call.tenant, work, long=call.ByteSize() > SHORT_BYTES)
 
     def token_bytes(self, token: int) -> bytes:
         known = self.grammars.compiler.token_bytes
@@ -105,15 +114,15 @@ class Loaded:
     def sequences(self, choices: list[Request]) -> list[Sequence]:
         """The loop knows nothing of them until `generating`, so any thread may make and replay them."""
         sequences: list[Sequence] = []
+        decode = self.prompter.decoder(in_chat=choices[0].chat, shown=choices[0].shown_tokens)
         for request in choices:
-            decode = self.prompter.decode_chat if request.chat else self.prompter.decode
             table = self.loop.allocator.table(request.cache_salt, len(request.prompt))
             output = OutputProcessor(request, decode)
             sequences.append(Sequence(request, table, output, sequences[0] if sequences else None))
         return sequences
 
     def _prepare(
-        self, call: verifier_pb2.GenerateRequest, sources: set[str], compiled: Compiled | None
+        self, call: verifier_pb2.GenerateRequest, prompt: Prompt, sources: set[str], compiled: Compiled | None
     ) -> tuple[list[Sequence], SourceFactories]:
-        choices = self.admission.admit(call, sources, compiled)
+        choices = self.admission.admit(call, prompt, sources, compiled)
         return self.sequences(choices), self.loop.speculator.prepare(choices[0])

@@ -107,11 +107,15 @@ class Responses:
             token_ids=delta.tokens,
             logprobs=map(self._logprob, delta.logprobs),
             reasoning=delta.reasoning,
-            tool_calls=(pb.ToolCall(id=id, **vars(call)) for id, call in delta.calls.items()),
+            tool_calls=(
+                pb.ToolCall(id=id, name=x.name, arguments=x.arguments) for id, x in delta.calls.items()
+            ),
+            partial_call=pb.PartialCall(**vars(delta.partial)) if delta.partial else None,
             spans=(pb.TextSpan(text=text, source=source) for text, source in delta.spans if self._spans),
         )
         if sequence.finish_reason and not sequence.output.unread:
             choice.finish_reason = _FINISH_REASONS[sequence.finish_reason]
+            choice.stop_string = sequence.output.stop_string
             del self._open[index]
         return choice
 
@@ -125,6 +129,7 @@ class Responses:
             response.usage.prompt_tokens = len(sequences[0].request.prompt)
             response.usage.completion_tokens = sum(each.produced for each in sequences)
             response.usage.cached_tokens = sequences[0].cached_tokens or 0
+            response.usage.reasoning_tokens = sum(each.output.reasoning_tokens for each in sequences)
             _add_up(response.speculation, sequences)
         if index not in self._begun:
             self._begun.add(index)

@@ -4,6 +4,7 @@ import asyncio
 
 from paceline.internal.v1 import verifier_pb2
 from paceline_services.errors import RequestError, unavailable
+from paceline_services.protocol.versions import REQUEST_VERSION
 from paceline_verifier.request import Request
 from paceline_verifier.sequence import Sequence
 
@@ -26,6 +27,7 @@ def admitted(request: Request, fingerprint: str) -> verifier_pb2.Admitted:
         max_tokens=request.max_tokens,
         end_tokens=request.end_tokens,
         rejection=request.rejection,
+        request_version=REQUEST_VERSION,
     )
 
 

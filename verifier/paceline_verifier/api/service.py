@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeAlias
@@ -12,7 +13,8 @@ import psutil
 from paceline.internal.v1 import verifier_pb2
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import RequestError, abort, unavailable
-from paceline_services.protocol.validation import validate_generate, validate_tokenize
+from paceline_services.protocol.validation import validate_detokenize, validate_generate, validate_tokenize
+from paceline_services.protocol.versions import REQUEST_VERSION
 from paceline_services.serving.lifecycle import Lifecycle
 from paceline_services.telemetry.request_records import recording
 from paceline_verifier.api.heartbeats import heartbeat_seconds, with_heartbeats
@@ -25,8 +27,8 @@ Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 
 
 class VerifierApi:
-    def __init__(self, model: str, lifecycle: Lifecycle) -> None:
-        self._model = model
+    def __init__(self, model: str, aliases: Sequence[str], lifecycle: Lifecycle) -> None:
+        self._model, self._aliases = model, aliases
         self._lifecycle = lifecycle
         self._process = psutil.Process()
         self._instance = secrets.token_hex(8)
@@ -75,6 +77,17 @@ class VerifierApi:
         response = pb.TokenizeResponse(token_ids=tokens, max_model_len=loaded.loop.runner.max_model_len)
         return verifier_pb2.TokenizeResponse(response=response)
 
+    async def Detokenize(
+        self, call: verifier_pb2.DetokenizeRequest, context: Context
+    ) -> verifier_pb2.DetokenizeResponse:
+        try:
+            loaded = self._serving(call.request.model)
+            validate_detokenize(call.request)
+            text = await loaded.detokenize(call)
+        except RequestError as error:
+            await abort(context, error)
+        return verifier_pb2.DetokenizeResponse(response=pb.DetokenizeResponse(text=text))
+
     async def GetStatus(
         self, call: verifier_pb2.GetStatusRequest, context: Context
     ) -> verifier_pb2.GetStatusResponse:
@@ -82,13 +95,16 @@ class VerifierApi:
             ready=self._lifecycle.ready,
             detail=self._why_not_ready(),
             model=self._model,
+            aliases=self._aliases,
             resident_memory_bytes=self._process.memory_info().rss,
         )
         places = 0
         if self.loaded:
             status.MergeFrom(self.loaded.status())
             places = min(self.loaded.places.total, 2**31 - 1)
-        return verifier_pb2.GetStatusResponse(status=status, instance=self._instance, places=places)
+        return verifier_pb2.GetStatusResponse(
+            status=status, instance=self._instance, places=places, request_version=REQUEST_VERSION
+        )
 
     def _end_admissions(self) -> None:
         if not self._drained.done():

@@ -101,6 +101,8 @@ class Committer:
         """Commits the round's tokens, and returns the nodes among them."""
         request, path = sequence.request, [ROOT]
         for token, node in acceptance.accept(request, samples, draft):
+            if (forced := sequence.output.forced) and forced[0] != token:
+                token, node = forced[0], None
             logprob = (
                 None if request.logprobs is None else samples.logprob(1 + path[-1], token, request.logprobs)
             )
@@ -116,7 +118,7 @@ class Committer:
                     break
             sequence.commit(token, "" if node is None else draft.sources[node], logprob)
             path += [] if node is None else [node]
-            if sequence.finish_reason:
+            if sequence.finish_reason or node is None:
                 break
         return path[1:]
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,16 +14,27 @@ from paceline_engine.sampling.sampler import Sampling
 from paceline_services.errors import CONTEXT_LENGTH_EXCEEDED, invalid_argument
 from paceline_services.protocol import limits
 from paceline_services.telemetry.request_records import current_traceparent
-from paceline_verifier.inputs.chat import allows_parallel_calls, offered_tools
-from paceline_verifier.inputs.compiling import Compiled
+from paceline_verifier.dialects.dialect import AnswerFormat
+from paceline_verifier.inputs.chat import allows_parallel_calls, thinking_budget
+from paceline_verifier.inputs.expecting import answer_format
+from paceline_verifier.inputs.grammars.compiling import Compiled
+from paceline_verifier.inputs.grammars.structure import constraining_field, drops_first_space
 from paceline_verifier.inputs.prompter import Input, Prompter
-from paceline_verifier.outputs.markup import THINK
+from paceline_verifier.inputs.style import ModelStyle
 from paceline_verifier.request import HISTORY, Request
 from paceline_verifier.settings import VerifierSettings
 
 _UNREAD_ENTRIES = 250_000  # tokens and logprobs of one request
 _PREDICTION_PIECE = 1 << 15  # characters
 _TOKENIZE_CHARACTERS = 1 << 20  # Tokenize accepts at least this, so that clients can measure a long text
+_PROMPT_END = 16  # tokens: enough for any marker
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    answer: AnswerFormat
+    style: ModelStyle
 
 
 class Admission:
@@ -39,17 +50,39 @@ class Admission:
     def tokenize(self, message: Input) -> list[int]:
         return self._prompter.prompt(message, max(self._max_characters, _TOKENIZE_CHARACTERS))
 
+    def detokenize(self, message: pb.DetokenizeRequest) -> str:
+        self._check_ids(message.token_ids, "token_ids")
+        return self._prompter.decode(list(message.token_ids), special_tokens=True)
+
+    def prompt(self, call: verifier_pb2.GenerateRequest) -> Prompt:
+        """Comes before the grammar, which depends on how the prompt ends. Raises RequestError."""
+        message = call.request
+        tokens = list(call.resume.admitted.prompt) if call.HasField("resume") else self.tokenize(message)
+        self._check_prompt(tokens, message.WhichOneof("input") or "input")
+        end = self._prompter.decode(tokens[-_PROMPT_END:], special_tokens=True)
+        style = self._prompter.style
+        if call.HasField("resume") and not call.resume.admitted.request_version:
+            # The first release began the answer. It knew no model's style, and no reasoning under a grammar.
+            style, end = (
+                ModelStyle(marker_tokens=style.marker_tokens),
+                "" if constraining_field(message) else end,
+            )
+        return Prompt(tokens, answer_format(message, end, style), style)
+
     def admit(
-        self, call: verifier_pb2.GenerateRequest, sources: Collection[str], compiled: Compiled | None = None
+        self,
+        call: verifier_pb2.GenerateRequest,
+        given: Prompt,
+        sources: Collection[str],
+        compiled: Compiled | None = None,
     ) -> list[Request]:
         """One Request for each choice. Raises RequestError. It may name the draft `sources`."""
         message, options, resuming = call.request, call.request.sampling, call.HasField("resume")
-        prompt = list(call.resume.admitted.prompt) if resuming else self.tokenize(message)
-        self._check_prompt(prompt, message.WhichOneof("input") or "input")
+        prompt = given.tokens
         limits.check_logprobs(options, len(prompt), whole=False)
         limits.check_stops(options, 1)
         request = self._with_sampling(call, prompt)
-        request = self._with_output(request, message, constrained=compiled is not None)
+        request = self._with_output(request, message, given)
         known = {*sources, *message.speculation.drafts} if call.moved else sources
         request = self._with_speculation(request, message, known)
         if resuming:
@@ -76,7 +109,7 @@ class Admission:
         sampling = Sampling(
             chosen["temperature"], max(0, chosen["top_k"]), chosen["top_p"], min_p=chosen["min_p"]
         )
-        room = self._max_model_len - len(prompt)
+        room = min(self._max_model_len - len(prompt), defaults.max_new_tokens)
         return Request(
             id=call.request_id,
             traceparent=current_traceparent(),
@@ -102,16 +135,14 @@ class Admission:
             ),
         )
 
-    def _with_output(
-        self, request: Request, message: pb.GenerateStreamRequest, *, constrained: bool
-    ) -> Request:
-        """`constrained`: a grammar applies from the first token, so the model cannot reason first."""
+    def _with_output(self, request: Request, message: pb.GenerateStreamRequest, given: Prompt) -> Request:
         options, chat, prompt = message.sampling, message.chat, list(request.prompt)
         echo = message.prompt
         if options.echo and message.HasField("tokens"):
             echo = self._prompter.decode(prompt, special_tokens=True)
         if options.echo:
             limits.check_echo(options, [len(echo.encode())])
+        skips = options.skip_special_tokens or not options.HasField("skip_special_tokens")
         return replace(
             request,
             max_unread=_UNREAD_ENTRIES // ((options.n or 1) * (1 + options.logprobs)),
@@ -119,10 +150,11 @@ class Admission:
             logprobs=options.logprobs if options.HasField("logprobs") else None,
             prompt_logprobs=options.prompt_logprobs if options.HasField("prompt_logprobs") else None,
             chat=message.HasField("chat"),
-            reasoning_is_open=message.HasField("chat")
-            and not constrained
-            and self._prompter.decode_chat(prompt[-16:]).rstrip().endswith(THINK),
-            tools=frozenset(tool.name for tool in offered_tools(chat)),
+            shown_tokens=self._prompter.special_tokens_in(request.stop) if skips else None,
+            answer=given.answer,
+            drops_first_space=drops_first_space(message, given.style),
+            thinking_budget=thinking_budget(chat),
+            reasoning_ends=self._prompter.reasoning_ends,
             parallel_calls=allows_parallel_calls(chat),
         )
 

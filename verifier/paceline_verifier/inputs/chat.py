@@ -3,27 +3,20 @@
 import inspect
 import itertools
 import json
-import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_services.errors import RequestError, invalid_argument
-from paceline_verifier.outputs.dialects.hermes import CALL, END_CALL, END_RESULT, RESULT
-
-Message = dict[str, Any]
-
-_HOW_TO_CALL = (
-    f'To call one, reply with {CALL}{{"name": "its name", "arguments": {{"argument": "value"}}}}{END_CALL}. '
-    "Its result will come in the next message. If none of them helps, answer in plain text."
-)
-# Matches the variable `tools`, not a message's key. Some templates render past calls but never list tools.
-_USES_TOOLS = re.compile(r"""(?<![\w.'"])tools\b""")
-_PROBE = "is this text shown"
+from paceline_services.errors import invalid_argument
+from paceline_verifier.dialects.dialect import Dialect
+from paceline_verifier.inputs.probing import Message, TemplateTraits, probe
+from paceline_verifier.inputs.template import Literals
+from paceline_verifier.inputs.tool_history import fitted
 
 # docs/api.md lists these limits.
 _MAX_CALLS = 32768
@@ -40,6 +33,8 @@ class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
+    starts_answer: bool = True  # the prompt ends with the header of the assistant's next message
+    continues: bool = False  # the last message is left open
 
 
 def offered_tools(chat: pb.Chat) -> Sequence[pb.Tool]:
@@ -55,55 +50,87 @@ def parameters_of(tool: pb.Tool) -> dict[str, Any]:
     return schema or {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def read(chat: pb.Chat) -> Conversation:
+def read(chat: pb.Chat, default_variables: Mapping[str, Any]) -> Conversation:
     """Raises RequestError."""
     _check_calls(chat)
+    variables, budget = _own_variables(chat), thinking_budget(chat)
+    # Templates have two names for the switch. A request that says how much to think also says whether to.
+    says = "reasoning_effort" in variables or budget is not None
+    thinks = variables.get("enable_thinking", variables.get("thinking", budget != 0))
+    switches = dict.fromkeys(("enable_thinking", "thinking"), thinks) if says else {}
+    starts_answer = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
     return Conversation(
         [_message(message) for message in chat.messages],
         [_tool(tool) for tool in offered_tools(chat)],
-        json.loads(chat.chat_template_kwargs or "{}"),
+        {**default_variables, **switches, **variables},
+        starts_answer and not chat.continue_final_message,
+        chat.continue_final_message,
     )
 
 
-def needs_parts(tokenizer: Any, template: str | None) -> bool:
-    """Whether a message's text must be a list of parts. Some multimodal templates drop a plain string."""
-    probe = Conversation([{"role": "user", "content": _PROBE}], [], {})
+def _own_variables(chat: pb.Chat) -> dict[str, Any]:
+    effort = {"reasoning_effort": chat.reasoning_effort} if chat.reasoning_effort else {}
+    return {**effort, **json.loads(chat.chat_template_kwargs or "{}")}
 
-    def shows_text(as_parts: bool) -> bool:
+
+def thinking_budget(chat: pb.Chat) -> int | None:
+    """The most tokens of reasoning, if there is a limit."""
+    if _own_variables(chat).get("reasoning_effort") == "none":
+        return 0
+    return chat.thinking_token_budget if chat.HasField("thinking_token_budget") else None
+
+
+class Renderer:
+    """Renders conversations with a model's chat template."""
+
+    def __init__(self, tokenizer: Any, template: str | None) -> None:
+        """`template` replaces the tokenizer's own."""
+        self._tokenizer, self._template = tokenizer, template
+        # These names include `chat_template`, which a client must never set.
+        self.reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        self._traits = cache(self._probe)  # a model may have a second template, for chats with tools
+
+    def shown_dialect(self) -> Dialect | None:
         try:
-            return _PROBE in render(tokenizer, template, probe, as_parts=as_parts)
-        except RequestError:
-            return False
+            return self._traits(self._tokenizer.get_chat_template(self._template, [{}])).dialect
+        except ValueError:  # there is no template
+            return None
 
-    return not shows_text(False) and shows_text(True)
+    def render(self, conversation: Conversation, dialect: Dialect) -> str:
+        """Raises RequestError."""
+        if taken := conversation.variables.keys() & self.reserved:
+            raise invalid_argument("chat.chat_template_kwargs", f"must not set {min(taken)}")
+        try:
+            template = self._tokenizer.get_chat_template(self._template, conversation.tools or None)
+            traits = self._traits(template)
+            messages = fitted(conversation.messages, conversation.tools, traits, dialect)
+            variables = dict(conversation.variables)
+            if variables.get("reasoning_effort") == "none" and not traits.knows_no_effort:
+                del variables["reasoning_effort"]  # it would be printed, or refused
+            with _time_limit() if len(messages) > _UNTIMED_MESSAGES else nullcontext():
+                return self._apply(
+                    template,
+                    messages,
+                    (traits.lists_tools and conversation.tools) or None,
+                    add_generation_prompt=conversation.starts_answer,
+                    continue_final_message=conversation.continues,
+                    **variables,
+                )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise invalid_argument("chat.messages", f"were refused by the chat template: {error}") from error
 
+    def _apply(self, template: str, messages: list[Message], tools: object, /, **options: Any) -> str:
+        apply = self._tokenizer.apply_chat_template
+        return str(apply(messages, tools=tools, chat_template=template, tokenize=False, **options))
 
-def render(
-    tokenizer: Any, template: str | None, conversation: Conversation, *, as_parts: bool = False
-) -> str:
-    """`template` replaces the tokenizer's own. Raises RequestError."""
-    messages, tools, variables = conversation.messages, conversation.tools or None, conversation.variables
-    # These names include `chat_template`, which a client must never set.
-    if taken := variables.keys() & {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}:
-        raise invalid_argument("chat.chat_template_kwargs", f"must not set {min(taken)}")
-    try:
-        template = tokenizer.get_chat_template(template, tools)
-        if "tool" not in str(template) or (tools and not _USES_TOOLS.search(str(template))):
-            messages, tools = _with_tools_as_text(messages, tools), None
-        if as_parts:
-            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        with _time_limit() if len(messages) > _UNTIMED_MESSAGES else nullcontext():
-            text = tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                chat_template=template,
-                add_generation_prompt=True,
-                tokenize=False,
-                **variables,
-            )
-        return str(text)
-    except Exception as error:  # a template is a program, and can raise anything
-        raise invalid_argument("chat.messages", f"were refused by the chat template: {error}") from error
+    def _probe(self, template: str) -> TemplateTraits:
+        def render(messages: list[Message], tools: object) -> str:
+            try:
+                return self._apply(template, messages, tools, add_generation_prompt=True)
+            except Exception:
+                return ""
+
+        return probe(render, Literals.of([template]).all)
 
 
 @contextmanager
@@ -147,6 +174,8 @@ def _message(message: pb.ChatMessage) -> Message:
         "tool_call_id": message.tool_call_id,
         "reasoning": message.reasoning,
         "reasoning_content": message.reasoning,
+        # gpt-oss's name for it. That template refuses both reasoning and content beside a call.
+        "thinking": "" if message.content and message.tool_calls else message.reasoning,
         "tool_calls": [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _parsed(call)}}
             for call in message.tool_calls
@@ -172,26 +201,3 @@ def _is_too_deep(value: Any) -> bool:
         level = [member for each in level for member in (each.values() if isinstance(each, dict) else each)]
         depth += 1
     return depth > _MAX_ARGUMENT_DEPTH
-
-
-def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
-    """For a template without tool support: writes tools, calls and results into the messages' text."""
-    plain = []
-    results: dict[int, list[str]] = {}  # to append, by index in `plain`
-    for message in messages:
-        calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
-        content = message["content"] + "".join(f"{CALL}{call}{END_CALL}" for call in calls)
-        if message["role"] != "tool":
-            plain.append(message | {"content": content})
-        elif plain and plain[-1]["role"] == "user":  # some templates insist that the roles alternate
-            results.setdefault(len(plain) - 1, []).append(f"\n{RESULT}{content}{END_RESULT}")
-        else:
-            plain.append({"role": "user", "content": f"{RESULT}{content}{END_RESULT}"})
-    for index, texts in results.items():
-        plain[index]["content"] += "".join(texts)
-    if tools:
-        # In the first message, whatever its role: not every template takes a system message.
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        offer = f"You can call these functions, each given as JSON:\n{listed}\n\n{_HOW_TO_CALL}"
-        plain[0]["content"] = f"{offer}\n\n{plain[0]['content']}"
-    return plain

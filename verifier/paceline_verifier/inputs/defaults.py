@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from paceline_verifier.inputs.files import read_json
 log = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
+_OVERRIDE, _LIMIT = "--override-generation-config", "max_new_tokens"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Ignored without a warning: transformers' bookkeeping, and `do_sample`, which vLLM ignores too.
 _HARMLESS = ("transformers_version", "use_cache", "cache_implementation", "do_sample")
@@ -29,9 +30,12 @@ class Defaults:
     bos: int | None
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    max_new_tokens: int = sys.maxsize  # a ceiling for every request
 
 
-def read_defaults(checkpoint: Checkpoint, source: str) -> Defaults:
+def read_defaults(
+    checkpoint: Checkpoint, source: str, overrides: Mapping[str, Any] | None = None
+) -> Defaults:
     """`source` is --generation-config. The model's own EOS tokens stop a request whatever it says."""
     if checkpoint.gguf:
         with checkpoint.reading("metadata"):
@@ -45,16 +49,20 @@ def read_defaults(checkpoint: Checkpoint, source: str) -> Defaults:
         path = Path(source).expanduser()
         path = path / _FILE if path.is_dir() else path
         chosen = read_json(path)
+    overrides = overrides or {}
+    chosen = {**chosen, **overrides}
 
     def number(name: str, default: float, valid: Callable[[float], bool], rule: str) -> float:
         value = default if chosen.get(name) is None else chosen[name]
         if type(value) not in (int, float) or not valid(value):
-            raise ModelError(f"{path}: {name} must be {rule}, not {value!r}")
+            origin = _OVERRIDE if name in overrides else path
+            raise ModelError(f"{origin}: {name} must be {rule}, not {value!r}")
         return value
 
-    if unused := sorted(
-        name for name, value in chosen.items() if value is not None and not _understood(name)
-    ):
+    if unknown := sorted(name for name in overrides if not _understood(name) and name != _LIMIT):
+        raise ModelError(f"{_OVERRIDE} cannot set {unknown[0]}; it takes {', '.join(_SAMPLING)} and {_LIMIT}")
+    ignored = (name for name, value in chosen.items() if value is not None and name not in overrides)
+    if unused := sorted(name for name in ignored if not _understood(name)):
         log.warning("%s sets options that have no effect here: %s", path, ", ".join(unused))
 
     config, tokenizer = checkpoint.config.get_text_config(), checkpoint.tokenizer
@@ -82,6 +90,9 @@ def read_defaults(checkpoint: Checkpoint, source: str) -> Defaults:
         repetition_penalty=number(
             "repetition_penalty", 1.0, lambda factor: 0.01 <= factor <= 100, "a number from 0.01 to 100"
         ),
+        max_new_tokens=int(number(_LIMIT, 0, lambda n: n >= 1 and n % 1 == 0, "a whole number of at least 1"))
+        if overrides.get(_LIMIT) is not None
+        else sys.maxsize,
     )
 
 

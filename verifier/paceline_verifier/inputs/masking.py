@@ -8,13 +8,14 @@ token. The control tokens that are still there are the template's.
 import json
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from paceline_services.errors import invalid_argument
-from paceline_verifier.inputs.chat import Conversation, Message
+from paceline_verifier.inputs.chat import Conversation
 from paceline_verifier.inputs.control_tokens import ControlTokens
+from paceline_verifier.inputs.probing import Message
 
 # A template may build these roles' tokens from their names, as in "<|" + role + "|>".
 _ROLES = {"system", "developer", "user", "assistant", "model", "tool", "function", "ipython", "observation"}
@@ -66,10 +67,11 @@ class _Mask:
 
     def conversation(self, conversation: Conversation, kept: Collection[str]) -> Conversation:
         """`kept` are tags to leave as they are in the messages' texts."""
-        return Conversation(
-            [self._message(message, kept) for message in conversation.messages],
-            [self._function(tool) for tool in conversation.tools],
-            {name: self._json(value) for name, value in conversation.variables.items()},
+        return replace(
+            conversation,
+            messages=[self._message(message, kept) for message in conversation.messages],
+            tools=[self._function(tool) for tool in conversation.tools],
+            variables={name: self._json(value) for name, value in conversation.variables.items()},
         )
 
     def unmask(self, masked: str) -> Rendered:

@@ -1,19 +1,23 @@
 """Text to tokens and back."""
 
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
+from paceline_engine.errors import ModelError
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_services.errors import invalid_argument
+from paceline_verifier.dialects.families.hermes import FALLBACK
+from paceline_verifier.dialects.registry import REASONINGS
 from paceline_verifier.inputs import chat
 from paceline_verifier.inputs.chat_encoder import ChatEncoder
 from paceline_verifier.inputs.control_tokens import ControlTokens
 from paceline_verifier.inputs.defaults import read_defaults
 from paceline_verifier.inputs.long_texts import SHORT_BYTES, TextLimit, run_by_size
 from paceline_verifier.inputs.masking import Rendered, mask_typed_tokens
+from paceline_verifier.inputs.style import style_of
 from paceline_verifier.inputs.template import Literals, read_chat_template, read_processor_template
-from paceline_verifier.outputs.markup import MARKERS
 from paceline_verifier.settings import VerifierSettings
 
 Input = pb.GenerateStreamRequest | pb.TokenizeRequest
@@ -34,20 +38,28 @@ class Prompter:
         self._template = read_chat_template(settings.chat_template) if settings.chat_template else None
         if not self._template and not self._tokenizer.chat_template:
             self._template = read_processor_template(checkpoint.tokenizer_folder)
-        self._as_parts = chat.needs_parts(self._tokenizer, self._template)
+        self._renderer = chat.Renderer(self._tokenizer, self._template)
+        self._variables = settings.default_chat_template_kwargs
+        if taken := self._variables.keys() & self._renderer.reserved:
+            raise ModelError(f"--default-chat-template-kwargs must not set {min(taken)}")
         templates = self._template or self._tokenizer.chat_template or {}  # one, or several by name
         self.has_chat_template = bool(templates)
         literals = Literals.of([templates] if isinstance(templates, str) else templates.values())
         self._controls = ControlTokens(self._tokenizer, literals)
         self._chat_encoder = ChatEncoder(self._tokenizer, self._controls)
         self._trusts_messages = settings.trust_message_tokens
-        self.defaults = read_defaults(checkpoint, settings.generation_config)
+        self.defaults = read_defaults(
+            checkpoint, settings.generation_config, settings.override_generation_config
+        )
         self.longest_token = max(map(len, checkpoint.vocabulary.tokens))  # in characters, at most
-        self._hidden_in_chat = {
-            index
-            for index, token in self._tokenizer.added_tokens_decoder.items()
-            if token.special and token.content not in MARKERS
-        }
+        self.style = style_of(
+            self._tokenizer, self._renderer.shown_dialect(), literals, settings.tool_call_parser
+        )
+        closers = {each.closer for each in (*REASONINGS, self.style.reasoning) if each}
+        self.reasoning_ends = {closer: tuple(self._marker_ids(closer)) for closer in closers}
+        added = self._tokenizer.added_tokens_decoder
+        self._special = {token.content: index for index, token in added.items() if token.special}
+        self._hidden_in_chat = set(self._special.values()) - set(self.style.marker_tokens.values())
 
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
         encode = partial(self._tokenizer.encode, text, add_special_tokens=special_tokens, verbose=False)
@@ -60,9 +72,21 @@ class Prompter:
             )
         )
 
-    def decode_chat(self, tokens: list[int]) -> str:
-        """Keeps the special tokens that mark reasoning and tool calls."""
-        return self.decode([each for each in tokens if each not in self._hidden_in_chat], special_tokens=True)
+    def decoder(self, *, in_chat: bool, shown: Collection[int] | None) -> Callable[[list[int]], str]:
+        """Leaves out special tokens, but for those `shown` and a chat's markers. None shows them all."""
+        if shown is not None and not (in_chat or shown):
+            return self.decode
+        hidden = self._hidden_in_chat if in_chat else self._special.values()
+        skipped = () if shown is None else set(hidden).difference(shown) if shown else hidden
+        return lambda tokens: self.decode([x for x in tokens if x not in skipped], special_tokens=True)
+
+    def special_tokens_in(self, texts: Sequence[str]) -> frozenset[int]:
+        spelled = self._controls.find("\0".join(texts))
+        return frozenset(self._special[each] for each in spelled if each in self._special)
+
+    def _marker_ids(self, marker: str) -> list[int]:
+        token = self.style.marker_tokens.get(marker)
+        return self.encode(marker) if token is None else [token]
 
     def prompt(self, message: Input, max_characters: int) -> list[int]:
         """Text over `max_characters` is refused without being tokenized, which could take seconds."""
@@ -72,14 +96,23 @@ class Prompter:
             tokens = list(message.tokens.ids)
         elif field == "chat":
             tokens = self._encode_chat(message.chat, limit)
+            tokens = self._with_special_tokens(tokens) if message.add_special_tokens else tokens
         else:
             limit.check(text := message.prompt)
-            tokens = self.encode(text, special_tokens=True)
+            tokens = self.encode(
+                text, special_tokens=message.add_special_tokens or not message.HasField("add_special_tokens")
+            )
         if tokens:
             return tokens
         if self.defaults.bos is None:
             raise invalid_argument(field, "must not be empty: this model has no BOS token")
         return [self.defaults.bos]
+
+    def _with_special_tokens(self, tokens: list[int]) -> list[int]:
+        """Adds what the tokenizer puts around a text, such as BOS."""
+        (inner, *rest), whole = self.encode("a"), self.encode("a", special_tokens=True)
+        start = whole.index(inner)
+        return whole[:start] + tokens + whole[start + 1 + len(rest) :]
 
     def _count(self, text: str) -> int:
         return len(self.encode(text))
@@ -99,11 +132,11 @@ class Prompter:
 
     def _render(self, message: pb.Chat, limit: TextLimit) -> Rendered:
         def render(conversation: chat.Conversation) -> str:
-            text = chat.render(self._tokenizer, self._template, conversation, as_parts=self._as_parts)
+            text = self._renderer.render(conversation, self.style.dialect or FALLBACK)
             limit.check_characters(text)
             return text
 
-        conversation = chat.read(message)
+        conversation = chat.read(message, self._variables)
         limit.check(text := render(conversation))
         if self._trusts_messages:
             return Rendered(text, masked=text)

@@ -1,128 +1,85 @@
-"""Splits a chat's streamed text into content, reasoning and tool calls, regardless of chunking."""
+"""Finds reasoning and tool calls among an answer's text, in any of the common dialects."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
-from paceline_verifier.outputs.dialects import DIALECTS
-from paceline_verifier.outputs.text import start_of_partial
-from paceline_verifier.outputs.tool_calls import Call, CallReader, match_end
+from paceline_verifier.dialects.answer import AnswerReader
+from paceline_verifier.dialects.calls import CallReader, JsonCall, NamedCall
+from paceline_verifier.dialects.dialect import AnswerFormat, Dialect
+from paceline_verifier.dialects.families.hermes import END_CALL
+from paceline_verifier.dialects.registry import COMMON, REASONINGS
+from paceline_verifier.dialects.scanner import SPACES, Reading
 
-THINK, END_THINK = "<think>", "</think>"
-# Every dialect is recognised for every model. A call that starts the answer needs no opener.
-_OPENERS = sorted({each.opener for each in DIALECTS})
-_CLOSERS = sorted({each.closer for each in DIALECTS if each.closer})
-_READERS = {each.call_prefix: each.reader for each in DIALECTS}
-MARKERS = (THINK, END_THINK, *_CLOSERS, *_OPENERS)
-
-_OPENER = re.compile("|".join(map(re.escape, _OPENERS)))
-_CLOSER = "|".join(map(re.escape, _CLOSERS))
-_TRAILER = re.compile(rf"(?:{_CLOSER}|[\s,;\]])*")
-_LEAD = re.compile(rf"(?:{_OPENER.pattern}|{_CLOSER}|[\s,;\[\]])*")
+BARE_CALL = '{"name": "'  # how a call without an opener starts under a grammar
+_PUNCTUATION = re.compile(r"[\s,;\]]*")
+_REASONINGS = {each.opener: each for each in REASONINGS}
 
 
-@dataclass
-class Parts:
-    text: str = ""
-    reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
+def reader_for(expected: AnswerFormat) -> AnswerReader:
+    return ((expected.dialect and expected.dialect.reader) or Markup)(expected)
 
 
-class Markup:
-    """A state machine. Each state consumes what it can of `_held`, and returns False when it needs more text.
+class Markup(AnswerReader):
+    """A call that names no offered tool comes out as text. So does one that is malformed or cut short,
+    unless its arguments have begun to stream."""
 
-    A call that is malformed, is cut short or names no offered tool comes out as plain text.
-    """
+    def _read(self) -> Reading[None]:
+        expected, scanner = self._expected, self._scanner
+        if expected.may_reason and not self.reasoning:
+            yield from scanner.span(SPACES)
+            self.reasoning = _REASONINGS.get((yield from scanner.take(*_REASONINGS)))
+            scanner.at = scanner.at if self.reasoning else 0
+        if self.reasoning:
+            yield from self._reason(self.reasoning)
+            yield from scanner.span(SPACES)
 
-    def __init__(self, tools: Collection[str], *, may_reason: bool, reasoning: bool = False) -> None:
-        """`reasoning` is true if the prompt already ends in <think>."""
-        self._tools = tools
-        self._answer = self._lead if tools else self._text  # the first state after any reasoning
-        self._state = self._reasoning if reasoning else self._start if may_reason else self._answer
-        self._held = ""
-        self._lead_read = 0  # how much of `_held` is known to be markers and punctuation
-        self._after_call = False
-        self._reader: CallReader  # of the call that starts at `_lead_read`
+        own = [expected.dialect] if expected.dialect else []
+        dialects = (own if expected.enforced else own + COMMON) if expected.tools else []
+        # A call that starts the answer needs no opener.
+        if dialects and (not expected.enforced or (yield from self._bare_call_follows())):
+            yield from self._calls(dialects)
+        heads = (each.call.head for each in dialects if each.opener_is_optional and not expected.enforced)
+        triggers = _longest_first([*(each.opener for each in dialects if not each.only_first), *heads])
+        while (yield from self._text_until(triggers)):
+            yield from self._calls(dialects)
 
-    def push(self, text: str, *, last: bool = False) -> Parts:
-        parts = Parts()
-        self._held += text
-        while self._state(parts):
-            pass
-        if last and self._state == self._reasoning:
-            parts.reasoning += self._take(len(self._held))
-        elif last:
-            self._release(parts, len(self._held))
-        return parts
+    def _bare_call_follows(self) -> Reading[bool]:
+        start = self._scanner.at
+        yield from self._scanner.span(SPACES)
+        found = yield from self._scanner.peek(BARE_CALL)
+        self._scanner.at = start
+        return bool(found)
 
-    def _start(self, parts: Parts) -> bool:
-        start = self._held.lstrip()
-        if start.startswith(THINK):
-            self._held, self._state = start.removeprefix(THINK), self._reasoning
-        elif THINK.startswith(start):
-            return False
-        else:
-            self._state = self._answer
-        return True
+    def _calls(self, dialects: list[Dialect]) -> Reading[None]:
+        """Reads a run of calls. What follows the last one is text, but for the punctuation that closes it."""
+        scanner, openers = self._scanner, _longest_first(each.opener for each in dialects)
+        opener, start, after_call = "", scanner.at, False
+        closers: tuple[str, ...] = (END_CALL,)
+        while True:
+            skipped = yield from scanner.span(_PUNCTUATION)
+            marker = yield from scanner.take(*openers, *closers, "[")
+            if after_call and start == scanner.at - len(skipped + marker):
+                start = scanner.at if marker in closers else start + len(skipped)
+            if marker in openers:
+                opener = marker
+                closers = _longest_first([END_CALL, *(x.closer for x in dialects if x.opener == opener)])
+            elif marker in closers:
+                opener, closers = "", (END_CALL,)
+            if marker:
+                continue
+            if (end := (yield from self._call(_formats(dialects, opener)))) is None:
+                return self._say(scanner.text[start : scanner.at])
+            if end < scanner.at:  # the call broke off, and this much was read after it
+                closing = "|".join([r"[\s,;\]]", *map(re.escape, closers)])
+                return self._say(re.sub(f"^(?:{closing})+", "", scanner.text[end : scanner.at]))
+            start, after_call = end, True
 
-    def _reasoning(self, parts: Parts) -> bool:
-        end = self._held.find(END_THINK)
-        parts.reasoning += self._take(end if end >= 0 else start_of_partial(self._held, END_THINK))
-        if end >= 0:
-            self._held, self._state = self._held.removeprefix(END_THINK), self._gap
-        return end >= 0
 
-    def _gap(self, parts: Parts) -> bool:
-        self._held = self._held.lstrip()
-        if self._held:
-            self._state = self._answer
-        return bool(self._held)
+def _formats(dialects: list[Dialect], opener: str) -> list[CallReader]:
+    """Those that a call may have after this opener, or after none."""
+    named = (each for each in dialects if isinstance(each.call, NamedCall))
+    return [JsonCall(), *dict.fromkeys(x.call for x in named if x.opener == opener or x.opener_is_optional)]
 
-    def _text(self, parts: Parts) -> bool:
-        openers = _OPENERS if self._tools else ()
-        if openers and (found := _OPENER.search(self._held)):
-            parts.text += self._take(found.start())
-            self._state = self._lead
-            return True
-        partial = (start_of_partial(self._held, opener) for opener in openers)
-        parts.text += self._take(min(partial, default=len(self._held)))
-        return False
 
-    def _lead(self, parts: Parts) -> bool:
-        """Skips markers and a list's punctuation, up to where a call may start."""
-        end = match_end(_LEAD, self._held, self._lead_read)
-        for prefix, reader in _READERS.items():
-            if self._held.startswith(prefix, end):
-                self._lead_read, self._reader, self._state = end, reader(), self._call
-                return True
-        # Wait if the rest could grow into a marker or a call. A final "[" may open a list or a marker.
-        rests = (self._held[end:], self._held[max(0, end - 1) :])
-        if any(marker.startswith(rest) for marker in (*_OPENERS, *_CLOSERS, *_READERS) for rest in rests):
-            self._lead_read = end - 1 if self._held.endswith("[", 0, end) else end
-            return False
-        self._release(parts, end)
-        return True
-
-    def _call(self, parts: Parts) -> bool:
-        end = self._reader.end_in(self._held, self._lead_read)
-        if end is None:
-            return False
-        call = self._reader.parse(self._held[self._lead_read : end])
-        if call and call.name in self._tools:
-            parts.calls.append(call)
-            self._take(end)
-            self._after_call, self._state = True, self._lead
-        else:
-            self._release(parts, end)
-        return True
-
-    def _release(self, parts: Parts, count: int) -> None:
-        """Emits held text that was not a call, without the punctuation that closed the previous call."""
-        text = self._take(count)
-        parts.text += text[match_end(_TRAILER, text) :] if self._after_call else text
-        self._after_call, self._state = False, self._text
-
-    def _take(self, count: int) -> str:
-        taken, self._held = self._held[:count], self._held[count:]
-        self._lead_read = 0
-        return taken
+def _longest_first(markers: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(markers) - {""}, key=lambda marker: (-len(marker), marker)))

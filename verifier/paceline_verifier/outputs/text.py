@@ -34,6 +34,10 @@ class Detokenizer:
         self._context, self._pending, self._retry_at = self._pending, [], 0
         return text
 
+    @property
+    def inside_character(self) -> bool:
+        return self._decode(self._pending[-_LONGEST_CHARACTER:]).endswith(_BROKEN)
+
     def rest(self) -> str:
         """The text of the pending tokens, even if it ends in an incomplete character."""
         before, whole = self._decode(self._context), self._decode(self._context + self._pending)
@@ -67,14 +71,19 @@ class StopScanner:
         # For each stop string, where in `held` it could start. Without these, every token would search all
         # of a long held text for every stop string, and stop the event loop for seconds.
         self._starts = [0] * len(stops)
-        self.stopped = False
+        self.found = ""  # the stop string that has ended the text
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.found)
 
     def push(self, text: str) -> str:
         text, stops = self.held + text, list(zip(self._stops, self._starts, strict=True))
         # Take the stop string that ends first, so that the result does not depend on chunking.
         if found := [(at + len(stop), at) for stop, start in stops if (at := text.find(stop, start)) >= 0]:
-            self.held, self.stopped = "", True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.held, self.found = "", text[start:end]
+            return text[:start]
         starts = [start_of_partial(text, stop, start) for stop, start in stops]
         safe = min(starts, default=len(text))
         self.held, self._starts = text[safe:], [start - safe for start in starts]

@@ -201,6 +201,7 @@ def _probe(snapshot: Snapshot, state: State, unused: list[list[Candidate]], rate
         group[0]
         for group in unused
         if state.probe_allowance > group[0].quote.cost.floor
+        and _probe_seconds(group[0]) <= snapshot.settings.max_draft_wait  # the most that can be saved up
         and _forecast(snapshot, group, _PROBE_HOPE, hoped_cost).rate > rate * budget.MARGIN
     ]
     if not hopeful:
@@ -208,13 +209,17 @@ def _probe(snapshot: Snapshot, state: State, unused: list[list[Candidate]], rate
     candidate = min(
         hopeful, key=lambda each: state.probed.index(each.kind) if each.kind in state.probed else -1
     )
-    depth, quote = min(_PROBE_DEPTH, candidate.sequence.max_depth), candidate.quote
-    cost = quote.cost.at([quote.context if quote.backlog <= _LEAST_CONTEXT else _LEAST_CONTEXT])
-    seconds = quote.overhead + cost.seconds(min(quote.backlog, _LEAST_CONTEXT)) + depth * cost.seconds(1)
+    depth, seconds = min(_PROBE_DEPTH, candidate.sequence.max_depth), _probe_seconds(candidate)
     if seconds > state.probe_allowance:
         return None
     limits = Limits(max_depth=depth, max_nodes=depth, max_children=1)
     return Order(candidate, limits, (depth, 1), _deadline(snapshot, seconds), _LEAST_CONTEXT, probe=True)
+
+
+def _probe_seconds(candidate: Candidate) -> float:
+    depth, quote = min(_PROBE_DEPTH, candidate.sequence.max_depth), candidate.quote
+    cost = quote.cost.at([quote.context if quote.backlog <= _LEAST_CONTEXT else _LEAST_CONTEXT])
+    return quote.overhead + cost.seconds(min(quote.backlog, _LEAST_CONTEXT)) + depth * cost.seconds(1)
 
 
 def _forecast(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from paceline.v1 import generation_pb2 as paceline_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#paceline/internal/v1/verifier.proto\x12\x14paceline.internal.v1\x1a\x1cpaceline/v1/generation.proto\"\xa7\x02\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x33\n\x07request\x18\x02 \x01(\x0b\x32\".paceline.v1.GenerateStreamRequest\x12\x16\n\x0eseed_is_random\x18\x03 \x01(\x08\x12\x19\n\x11heartbeat_seconds\x18\x04 \x01(\x01\x12\r\n\x05moved\x18\x05 \x01(\x08\x12,\n\x06resume\x18\x06 \x01(\x0b\x32\x1c.paceline.internal.v1.Resume\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\x0e\n\x06tenant\x18\x08 \x01(\t\x12\x1d\n\x15prompt_logprobs_apart\x18\t \x01(\x08\x12\x17\n\x0fprompts_at_once\x18\n \x01(\x05\"\xc8\x01\n\x08\x41\x64mitted\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\x05\x12\r\n\x05top_p\x18\x05 \x01(\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x07 \x01(\x01\x12\x12\n\nmax_tokens\x18\x08 \x01(\x05\x12\x12\n\nend_tokens\x18\t \x03(\x05\x12\x11\n\trejection\x18\n \x01(\x08\"\x83\x01\n\x06Resume\x12\x30\n\x08\x61\x64mitted\x18\x01 \x01(\x0b\x32\x1e.paceline.internal.v1.Admitted\x12\x30\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x1f.paceline.internal.v1.Delivered\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\x8c\x01\n\tDelivered\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x12\n\ncharacters\x18\x02 \x01(\x03\x12\x12\n\ntool_calls\x18\x03 \x01(\x05\x12\x10\n\x08\x66inished\x18\x04 \x01(\x08\x12\x32\n\x0bspeculation\x18\x05 \x01(\x0b\x32\x1d.paceline.v1.SpeculationStats\"\x91\x02\n\x10GenerateResponse\x12\x35\n\x08response\x18\x01 \x01(\x0b\x32#.paceline.v1.GenerateStreamResponse\x12\x30\n\x08\x61\x64mitted\x18\x02 \x01(\x0b\x32\x1e.paceline.internal.v1.Admitted\x12\x0e\n\x06queued\x18\x03 \x01(\x08\x12\x39\n\x12\x63hoice_speculation\x18\x04 \x01(\x0b\x32\x1d.paceline.v1.SpeculationStats\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12\x32\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x19.paceline.v1.TokenLogprob\"P\n\x0fTokenizeRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.paceline.v1.TokenizeRequest\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"C\n\x10TokenizeResponse\x12/\n\x08response\x18\x01 \x01(\x0b\x32\x1d.paceline.v1.TokenizeResponse\"\x12\n\x10GetStatusRequest\"b\n\x11GetStatusResponse\x12+\n\x06status\x18\x01 \x01(\x0b\x32\x1b.paceline.v1.VerifierStatus\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\x0e\n\x06places\x18\x03 \x01(\x05\x32\xa7\x02\n\x0fVerifierService\x12[\n\x08Generate\x12%.paceline.internal.v1.GenerateRequest\x1a&.paceline.internal.v1.GenerateResponse0\x01\x12Y\n\x08Tokenize\x12%.paceline.internal.v1.TokenizeRequest\x1a&.paceline.internal.v1.TokenizeResponse\x12\\\n\tGetStatus\x12&.paceline.internal.v1.GetStatusRequest\x1a\'.paceline.internal.v1.GetStatusResponseBH\n\x14paceline.internal.v1B\rVerifierProtoP\x01Z\x1fpaceline/internal/v1;internalv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#paceline/internal/v1/verifier.proto\x12\x14paceline.internal.v1\x1a\x1cpaceline/v1/generation.proto\"\xa7\x02\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x33\n\x07request\x18\x02 \x01(\x0b\x32\".paceline.v1.GenerateStreamRequest\x12\x16\n\x0eseed_is_random\x18\x03 \x01(\x08\x12\x19\n\x11heartbeat_seconds\x18\x04 \x01(\x01\x12\r\n\x05moved\x18\x05 \x01(\x08\x12,\n\x06resume\x18\x06 \x01(\x0b\x32\x1c.paceline.internal.v1.Resume\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\x0e\n\x06tenant\x18\x08 \x01(\t\x12\x1d\n\x15prompt_logprobs_apart\x18\t \x01(\x08\x12\x17\n\x0fprompts_at_once\x18\n \x01(\x05\"\xe1\x01\n\x08\x41\x64mitted\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\x05\x12\r\n\x05top_p\x18\x05 \x01(\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x07 \x01(\x01\x12\x12\n\nmax_tokens\x18\x08 \x01(\x05\x12\x12\n\nend_tokens\x18\t \x03(\x05\x12\x11\n\trejection\x18\n \x01(\x08\x12\x17\n\x0frequest_version\x18\x0b \x01(\x05\"\x83\x01\n\x06Resume\x12\x30\n\x08\x61\x64mitted\x18\x01 \x01(\x0b\x32\x1e.paceline.internal.v1.Admitted\x12\x30\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x1f.paceline.internal.v1.Delivered\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\x8c\x01\n\tDelivered\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x12\n\ncharacters\x18\x02 \x01(\x03\x12\x12\n\ntool_calls\x18\x03 \x01(\x05\x12\x10\n\x08\x66inished\x18\x04 \x01(\x08\x12\x32\n\x0bspeculation\x18\x05 \x01(\x0b\x32\x1d.paceline.v1.SpeculationStats\"\x91\x02\n\x10GenerateResponse\x12\x35\n\x08response\x18\x01 \x01(\x0b\x32#.paceline.v1.GenerateStreamResponse\x12\x30\n\x08\x61\x64mitted\x18\x02 \x01(\x0b\x32\x1e.paceline.internal.v1.Admitted\x12\x0e\n\x06queued\x18\x03 \x01(\x08\x12\x39\n\x12\x63hoice_speculation\x18\x04 \x01(\x0b\x32\x1d.paceline.v1.SpeculationStats\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12\x32\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x19.paceline.v1.TokenLogprob\"P\n\x0fTokenizeRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.paceline.v1.TokenizeRequest\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"C\n\x10TokenizeResponse\x12/\n\x08response\x18\x01 \x01(\x0b\x32\x1d.paceline.v1.TokenizeResponse\"T\n\x11\x44\x65tokenizeRequest\x12/\n\x07request\x18\x01 \x01(\x0b\x32\x1e.paceline.v1.DetokenizeRequest\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"G\n\x12\x44\x65tokenizeResponse\x12\x31\n\x08response\x18\x01 \x01(\x0b\x32\x1f.paceline.v1.DetokenizeResponse\"\x12\n\x10GetStatusRequest\"{\n\x11GetStatusResponse\x12+\n\x06status\x18\x01 \x01(\x0b\x32\x1b.paceline.v1.VerifierStatus\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\x0e\n\x06places\x18\x03 \x01(\x05\x12\x17\n\x0frequest_version\x18\x04 \x01(\x05\x32\x88\x03\n\x0fVerifierService\x12[\n\x08Generate\x12%.paceline.internal.v1.GenerateRequest\x1a&.paceline.internal.v1.GenerateResponse0\x01\x12Y\n\x08Tokenize\x12%.paceline.internal.v1.TokenizeRequest\x1a&.paceline.internal.v1.TokenizeResponse\x12_\n\nDetokenize\x12\'.paceline.internal.v1.DetokenizeRequest\x1a(.paceline.internal.v1.DetokenizeResponse\x12\\\n\tGetStatus\x12&.paceline.internal.v1.GetStatusRequest\x1a\'.paceline.internal.v1.GetStatusResponseBH\n\x14paceline.internal.v1B\rVerifierProtoP\x01Z\x1fpaceline/internal/v1;internalv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,21 +36,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATEREQUEST']._serialized_start=92
   _globals['_GENERATEREQUEST']._serialized_end=387
   _globals['_ADMITTED']._serialized_start=390
-  _globals['_ADMITTED']._serialized_end=590
-  _globals['_RESUME']._serialized_start=593
-  _globals['_RESUME']._serialized_end=724
-  _globals['_DELIVERED']._serialized_start=727
-  _globals['_DELIVERED']._serialized_end=867
-  _globals['_GENERATERESPONSE']._serialized_start=870
-  _globals['_GENERATERESPONSE']._serialized_end=1143
-  _globals['_TOKENIZEREQUEST']._serialized_start=1145
-  _globals['_TOKENIZEREQUEST']._serialized_end=1225
-  _globals['_TOKENIZERESPONSE']._serialized_start=1227
-  _globals['_TOKENIZERESPONSE']._serialized_end=1294
-  _globals['_GETSTATUSREQUEST']._serialized_start=1296
-  _globals['_GETSTATUSREQUEST']._serialized_end=1314
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1316
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1414
-  _globals['_VERIFIERSERVICE']._serialized_start=1417
-  _globals['_VERIFIERSERVICE']._serialized_end=1712
+  _globals['_ADMITTED']._serialized_end=615
+  _globals['_RESUME']._serialized_start=618
+  _globals['_RESUME']._serialized_end=749
+  _globals['_DELIVERED']._serialized_start=752
+  _globals['_DELIVERED']._serialized_end=892
+  _globals['_GENERATERESPONSE']._serialized_start=895
+  _globals['_GENERATERESPONSE']._serialized_end=1168
+  _globals['_TOKENIZEREQUEST']._serialized_start=1170
+  _globals['_TOKENIZEREQUEST']._serialized_end=1250
+  _globals['_TOKENIZERESPONSE']._serialized_start=1252
+  _globals['_TOKENIZERESPONSE']._serialized_end=1319
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1321
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1405
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1407
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1478
+  _globals['_GETSTATUSREQUEST']._serialized_start=1480
+  _globals['_GETSTATUSREQUEST']._serialized_end=1498
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1500
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1623
+  _globals['_VERIFIERSERVICE']._serialized_start=1626
+  _globals['_VERIFIERSERVICE']._serialized_end=2018
 # @@protoc_insertion_point(module_scope)

@@ -103,6 +103,7 @@ class Admitted(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     END_TOKENS_FIELD_NUMBER: _builtins.int
     REJECTION_FIELD_NUMBER: _builtins.int
+    REQUEST_VERSION_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """The verifier's fingerprint."""
     temperature: _builtins.float
@@ -119,6 +120,8 @@ class Admitted(_message.Message):
     """No more than the context has room for."""
     rejection: _builtins.bool
     """True if its tokens are accepted by rejection sampling. Otherwise the seed fixes them."""
+    request_version: _builtins.int
+    """The verifier's, as in GetStatusResponse. It decides the form of enforced calls."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt's token ids."""
@@ -140,10 +143,11 @@ class Admitted(_message.Message):
         max_tokens: _builtins.int = ...,
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
         rejection: _builtins.bool = ...,
+        request_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_tokens", b"end_tokens", "fingerprint", b"fingerprint", "max_tokens", b"max_tokens", "min_p", b"min_p", "prompt", b"prompt", "rejection", b"rejection", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_tokens", b"end_tokens", "fingerprint", b"fingerprint", "max_tokens", b"max_tokens", "min_p", b"min_p", "prompt", b"prompt", "rejection", b"rejection", "repetition_penalty", b"repetition_penalty", "request_version", b"request_version", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -330,6 +334,58 @@ class TokenizeResponse(_message.Message):
 Global___TokenizeResponse: _TypeAlias = TokenizeResponse  # noqa: Y015
 
 @_typing.final
+class DetokenizeRequest(_message.Message):
+    """A client's request for the text of tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """As in GenerateRequest."""
+    @_builtins.property
+    def request(self) -> _generation_pb2.DetokenizeRequest:
+        """The client's request. The gateway fills in `model`."""
+
+    def __init__(
+        self,
+        *,
+        request: _generation_pb2.DetokenizeRequest | None = ...,
+        tenant: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetokenizeRequest: _TypeAlias = DetokenizeRequest  # noqa: Y015
+
+@_typing.final
+class DetokenizeResponse(_message.Message):
+    """The text of tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def response(self) -> _generation_pb2.DetokenizeResponse:
+        """What the client receives."""
+
+    def __init__(
+        self,
+        *,
+        response: _generation_pb2.DetokenizeResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetokenizeResponse: _TypeAlias = DetokenizeResponse  # noqa: Y015
+
+@_typing.final
 class GetStatusRequest(_message.Message):
     """A request for the verifier's state."""
 
@@ -355,10 +411,15 @@ class GetStatusResponse(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     PLACES_FIELD_NUMBER: _builtins.int
+    REQUEST_VERSION_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
     """Drawn at random when the verifier starts. It tells a restart from a lost connection."""
     places: _builtins.int
     """How many choices may be open before it refuses a new request. 0 if it does not say."""
+    request_version: _builtins.int
+    """Which fields of a request it knows. An older verifier would ignore the newer ones, so it does not get
+    requests that depend on them. 0 is the first release.
+    """
     @_builtins.property
     def status(self) -> _generation_pb2.VerifierStatus:
         """The state, with `model` set even before the verifier is ready. The gateway fills in `address`."""
@@ -369,10 +430,11 @@ class GetStatusResponse(_message.Message):
         status: _generation_pb2.VerifierStatus | None = ...,
         instance: _builtins.str = ...,
         places: _builtins.int = ...,
+        request_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "places", b"places", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "places", b"places", "request_version", b"request_version", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

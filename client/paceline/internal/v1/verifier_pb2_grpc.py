@@ -49,6 +49,11 @@ class VerifierServiceStub:
                 request_serializer=paceline_dot_internal_dot_v1_dot_verifier__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=paceline_dot_internal_dot_v1_dot_verifier__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/paceline.internal.v1.VerifierService/Detokenize',
+                request_serializer=paceline_dot_internal_dot_v1_dot_verifier__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=paceline_dot_internal_dot_v1_dot_verifier__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/paceline.internal.v1.VerifierService/GetStatus',
                 request_serializer=paceline_dot_internal_dot_v1_dot_verifier__pb2.GetStatusRequest.SerializeToString,
@@ -78,6 +83,13 @@ class VerifierServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Returns the text of token ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Reports the verifier's state. It answers while the model loads and while it drains, too.
         """
@@ -97,6 +109,11 @@ def add_VerifierServiceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=paceline_dot_internal_dot_v1_dot_verifier__pb2.TokenizeRequest.FromString,
                     response_serializer=paceline_dot_internal_dot_v1_dot_verifier__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=paceline_dot_internal_dot_v1_dot_verifier__pb2.DetokenizeRequest.FromString,
+                    response_serializer=paceline_dot_internal_dot_v1_dot_verifier__pb2.DetokenizeResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -163,6 +180,33 @@ class VerifierService:
             '/paceline.internal.v1.VerifierService/Tokenize',
             paceline_dot_internal_dot_v1_dot_verifier__pb2.TokenizeRequest.SerializeToString,
             paceline_dot_internal_dot_v1_dot_verifier__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paceline.internal.v1.VerifierService/Detokenize',
+            paceline_dot_internal_dot_v1_dot_verifier__pb2.DetokenizeRequest.SerializeToString,
+            paceline_dot_internal_dot_v1_dot_verifier__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

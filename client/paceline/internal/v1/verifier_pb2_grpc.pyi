@@ -42,6 +42,8 @@ class VerifierServiceStub:
     """Generates an answer as a stream. Cancelling the call frees the request."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.TokenizeRequest, _verifier_pb2.TokenizeResponse]
     """Returns the token ids that a prompt or a chat becomes."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.DetokenizeRequest, _verifier_pb2.DetokenizeResponse]
+    """Returns the text of token ids."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.GetStatusRequest, _verifier_pb2.GetStatusResponse]
     """Reports the verifier's state. It answers while the model loads and while it drains, too."""
 
@@ -59,6 +61,8 @@ class VerifierServiceAsyncStub(VerifierServiceStub):
     """Generates an answer as a stream. Cancelling the call frees the request."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_verifier_pb2.TokenizeRequest, _verifier_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the token ids that a prompt or a chat becomes."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_verifier_pb2.DetokenizeRequest, _verifier_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """Returns the text of token ids."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_verifier_pb2.GetStatusRequest, _verifier_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Reports the verifier's state. It answers while the model loads and while it drains, too."""
 
@@ -85,6 +89,14 @@ class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_verifier_pb2.TokenizeResponse, _abc.Awaitable[_verifier_pb2.TokenizeResponse]]:
         """Returns the token ids that a prompt or a chat becomes."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _verifier_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_verifier_pb2.DetokenizeResponse, _abc.Awaitable[_verifier_pb2.DetokenizeResponse]]:
+        """Returns the text of token ids."""
 
     @_abc_1.abstractmethod
     def GetStatus(

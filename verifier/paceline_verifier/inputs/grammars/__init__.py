@@ -1,0 +1,1 @@
+"""From a request's constraints to a compiled grammar."""
