@@ -6,11 +6,28 @@ export class ApiError extends Error {
 }
 
 // The path is relative, so that the pages also work under a proxy's prefix.
-export function send(path, { key, body, signal }) {
+export async function send(path, { key, body, signal }) {
+  if (/[^ -~]/.test(key ?? "")) {
+    throw new ApiError("The API key is not valid: it holds a character that no key has, perhaps an invisible one.", 401);
+  }
   const headers = key ? { authorization: `Bearer ${key}` } : {};
-  if (body === undefined) return fetch(path, { headers, signal });
-  headers["content-type"] = "application/json";
-  return fetch(path, { method: "POST", headers, body, signal });
+  if (body !== undefined) headers["content-type"] = "application/json";
+  return fetch(path, { method: body === undefined ? "GET" : "POST", headers, body, signal }).catch(unreachable);
+}
+
+// Browsers report every network failure as a TypeError, each in words of its own.
+function unreachable(error) {
+  throw error instanceof TypeError ? new ApiError("The server cannot be reached. Is it still running?") : error;
+}
+
+// Yields a response's text as it arrives.
+export async function* texts(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (;;) {
+    const { value, done } = await reader.read().catch(unreachable);
+    if (done) return;
+    yield value;
+  }
 }
 
 export async function call(path, options) {
@@ -22,12 +39,9 @@ export async function call(path, options) {
 
 // Yields the chunks of a streamed answer.
 export async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
-  for (;;) {
-    const { value, done } = await reader.read();
-    if (done) throw new ApiError("The answer was cut short.");
-    const lines = (pending + value).split("\n");
+  for await (const text of texts(response)) {
+    const lines = (pending + text).split("\n");
     pending = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
@@ -36,4 +50,5 @@ export async function* chunks(response) {
       yield chunk;
     }
   }
+  throw new ApiError("The answer was cut short.");
 }

@@ -68,6 +68,8 @@ async function generate(pane, { path, body }, signal) {
   const sent = performance.now();
   let first = null;
   byId(pane).ariaBusy = "true";
+  // On a narrow screen the panes are below the form, one under the other.
+  if (matchMedia("(max-width: 48rem)").matches) byId(pane).scrollIntoView({ block: "nearest" });
   try {
     const response = await call(path, { key: key(), body: JSON.stringify({ ...body, ...own }), signal });
     for await (const chunk of chunks(response)) {
@@ -102,7 +104,9 @@ function judge(off, on) {
 }
 
 function clear() {
-  byId("error").hidden = true;
+  byId("error").hidden = byId("legend").hidden = true;
+  sources.length = 0;
+  for (const entry of byId("legend").querySelectorAll(".drafted")) entry.remove();
   for (const id of ["speed-up", "sameness", "drafted"]) {
     Object.assign(byId(id), { textContent: NOTHING, className: "" });
   }
@@ -116,6 +120,7 @@ function clear() {
 function report(error) {
   if (error.name === "AbortError") return;
   Object.assign(byId("error"), { textContent: error.message, hidden: false });
+  byId("error").scrollIntoView({ block: "nearest" });
   if (error.status === 401) {
     byId("key-field").hidden = false;
     byId("key").focus();
@@ -152,10 +157,15 @@ async function compare() {
 
 byId("form").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!running) compare();
+  if (running) return;
+  if (byId("prompt").value.trim()) return compare();
+  report(new Error("Write a prompt first."));
+  byId("prompt").focus();
 });
 byId("form").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("form").requestSubmit();
 });
-byId("stop").addEventListener("click", () => running?.abort());
+// Stop appears where Compare was, so it can get the second click of a double click.
+byId("stop").addEventListener("click", (event) => event.detail < 2 && running?.abort());
+byId("run").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 loadModels().catch(report);

@@ -1,4 +1,4 @@
-import { call, send } from "./api.js";
+import { call, send, texts } from "./api.js";
 import { byId, element } from "./dom.js";
 
 const nameOf = (reference) => reference.$ref.split("/").pop();
@@ -15,8 +15,10 @@ function typeOf(schema) {
 }
 
 function schemaCard([name, schema]) {
-  const rows = Object.entries(schema.properties).map(([field, property]) => {
-    const notes = [schema.required?.includes(field) ? "Required." : "", property.description ?? ""];
+  const isRequired = (field) => schema.required?.includes(field) ?? false;
+  const fields = Object.entries(schema.properties).sort(([a], [b]) => isRequired(b) - isRequired(a));
+  const rows = fields.map(([field, property]) => {
+    const notes = [isRequired(field) ? "Required." : "", property.description ?? ""];
     const cells = [[field], typeOf(property)].map((code) => element("td", {}, element("code", {}, ...code)));
     return element("tr", {}, ...cells, element("td", {}, notes.join(" ")));
   });
@@ -29,15 +31,26 @@ function trial(path, example) {
   const text = JSON.stringify(example, null, 2);
   const input = example && element("textarea", { value: text, rows: text.split("\n").length, ariaLabel: "Body" });
   const output = element("pre", { className: "output" });
+  let latest = null;
   async function onclick() {
+    latest?.abort();
+    const { signal } = (latest = new AbortController());
+    Object.assign(output, { textContent: "", ariaBusy: "true" });
     try {
-      const response = await send(`.${path}`, { key: byId("key").value.trim(), body: input?.value });
+      const response = await send(`.${path}`, { key: byId("key").value.trim(), body: input?.value, signal });
       if (response.status === 401) byId("key-field").hidden = false;
-      const json = response.headers.get("content-type")?.startsWith("application/json");
-      const body = json ? JSON.stringify(await response.json(), null, 2) : await response.text();
-      output.textContent = `${response.status}\n${body}`;
+      let body = "";
+      for await (const text of texts(response)) {
+        signal.throwIfAborted();
+        output.textContent = `${response.status}\n${(body += text)}`;
+      }
+      if (response.headers.get("content-type")?.startsWith("application/json")) {
+        output.textContent = `${response.status}\n${JSON.stringify(JSON.parse(body), null, 2)}`;
+      }
     } catch (error) {
-      output.textContent = error.message;
+      if (!signal.aborted) output.append(output.textContent && "\n", error.message);
+    } finally {
+      if (!signal.aborted) output.ariaBusy = "false";
     }
   }
   const button = element("button", { onclick }, "Send");
@@ -66,6 +79,8 @@ try {
     }
   }
   byId("schemas").append(...Object.entries(components.schemas).map(schemaCard));
+  // The browser looked for the fragment before these sections existed.
+  byId(location.hash.slice(1))?.scrollIntoView();
 } catch (error) {
   Object.assign(byId("error"), { textContent: error.message, hidden: false });
 }
