@@ -47,7 +47,9 @@ class Gateway:
         server.add_servicer(
             GenerationApi(service, admission, metrics), partial(add_undecoded, service=descriptor), descriptor
         )
-        server.add_listener(partial(self._listen, HttpApi(service, admission, metrics)))
+        server.add_listener(
+            partial(self._listen, HttpApi(service, admission, metrics, settings.allowed_origins))
+        )
 
     @asynccontextmanager
     async def _listen(self, api: HttpApi, host: str) -> AsyncIterator[None]:

@@ -70,6 +70,16 @@ class GenerationApi:
             await _send_headers(context, call)
             return response
 
+    async def Detokenize(self, _: object, context: Context) -> pb.DetokenizeResponse:
+        async with (
+            self._serve("Detokenize", context) as call,
+            self._admission.admit(call.method, call.key),
+            self._read(call, context, pb.DetokenizeRequest) as request,
+        ):
+            response = await self._service.detokenize(call, request)
+            await _send_headers(context, call)
+            return response
+
     async def ListModels(self, _: object, context: Context) -> pb.ListModelsResponse:
         async with (
             self._serve("ListModels", context) as call,

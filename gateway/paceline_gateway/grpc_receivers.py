@@ -90,6 +90,7 @@ class _JoinedChoice:
         rest = pb.Choice()
         rest.CopyFrom(delta)
         rest.index, rest.text, rest.reasoning = 0, "", ""
+        rest.ClearField("partial_call")
         data = rest.SerializeToString()
         self._deltas += data
         self._text += text

@@ -25,7 +25,8 @@ from paceline_gateway.receiver import Receiver
 from paceline_gateway.verifier_request import prepare
 from paceline_services.errors import RequestError, unavailable
 from paceline_services.protocol.limits import check_stops
-from paceline_services.protocol.validation import validate_generate, validate_tokenize
+from paceline_services.protocol.validation import validate_detokenize, validate_generate, validate_tokenize
+from paceline_services.protocol.versions import newer_field
 from paceline_services.serving.lifecycle import Lifecycle
 from paceline_services.telemetry.request_records import recording
 
@@ -65,24 +66,36 @@ class GatewayService:
             await self._pacer.run(request.ByteSize(), partial(validate_tokenize, request))
             prepared = verifier_pb2.TokenizeRequest(request=request, tenant=call.key.tenant)
             prepared.request.model = model
-            state = RetryState(request_id=call.request_id, model=model)
+            state = RetryState(request_id=call.request_id, model=model, newer_field=newer_field(request))
             return await self._failover.run(state, lambda link: link.tokenize(prepared, call.seconds_left()))
+
+    async def detokenize(self, call: Call, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        with self._counted(call, request.model) as model:
+            await self._pacer.run(request.ByteSize(), partial(validate_detokenize, request))
+            prepared = verifier_pb2.DetokenizeRequest(request=request, tenant=call.key.tenant)
+            prepared.request.model = model
+            state = RetryState(request_id=call.request_id, model=model, newer_field="token_ids")
+            return await self._failover.run(
+                state, lambda link: link.detokenize(prepared, call.seconds_left())
+            )
 
     def models(self, key: Key) -> list[pb.Model]:
         ready = [status for status in self._fleet.statuses() if status.ready and key.allows(status.model)]
+        models = {name: status.model for status in ready for name in status.aliases}
+        models |= {status.model: status.model for status in ready}
         return [
             pb.Model(
-                id=model,
+                id=name,
                 max_model_len=min(status.max_model_len for status in ready if status.model == model),
                 has_chat_template=all(status.has_chat_template for status in ready if status.model == model),
             )
-            for model in sorted({status.model for status in ready})
+            for name, model in sorted(models.items())
         ]
 
     def model(self, requested: str, key: Key) -> pb.Model:
         name = self._fleet.resolve_model(requested, key)
         for model in self.models(key):
-            if model.id == name:
+            if model.id == (requested or name):
                 return model
         raise unavailable(f"no verifier of {name} is ready; `paceline status` says why")
 
@@ -109,6 +122,7 @@ class GatewayService:
                 prefix=prefix_key(prepared.request),
                 request=request,
                 progress=progress,
+                newer_field=newer_field(request),
             )
             await self._failover.run(state, partial(self._attempt, call, progress, arrival))
 

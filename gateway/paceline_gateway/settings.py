@@ -15,6 +15,8 @@ class GatewaySettings:
     # PEM files for TLS on the gRPC and HTTP ports.
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
+    # The web origins whose pages may call the HTTP API; "*" for all.
+    allowed_origins: tuple[str, ...] = ()
     max_open_requests: int = 2048
     # Seconds that a client may leave its answer unread.
     send_timeout: float = 60.0

@@ -19,7 +19,7 @@ from paceline_services.errors import RequestError
 from paceline_services.protocol.validation import validate_generate, validate_tokenize
 from paceline_verifier.api.resuming import admitted
 from paceline_verifier.inputs.admission import Admission
-from paceline_verifier.inputs.compiling import compile_grammar
+from paceline_verifier.inputs.grammars.compiling import compile_grammar
 from paceline_verifier.inputs.prompter import Prompter
 from paceline_verifier.settings import VerifierSettings
 from tests.fuzz.mutation import CASES, fuzz, mutate_message, mutated_json, mutated_text
@@ -96,9 +96,11 @@ def admit(tiny, run):
         call = prepare(request, "id", "tiny", "team")
         prefix_key(call.request)
         with ExitStack() as cleanup:
-            choices = admission.admit(
-                call, (), run(compile_grammar(grammars, call, cleanup, asyncio.to_thread))
+            prompt = admission.prompt(call)
+            compiling = compile_grammar(
+                grammars, call, prompter.style, prompt.answer, cleanup, asyncio.to_thread
             )
+            choices = admission.admit(call, prompt, (), run(compiling))
         terms = admitted(choices[0], "")
         assert 0 <= min(terms.prompt) <= max(terms.prompt) < VOCABULARY
         assert 0 <= terms.max_tokens <= 2048 - len(terms.prompt)
@@ -146,7 +148,7 @@ def test_http_bodies(admit, run):
                     for each in translation.from_completion(body):
                         admit(each.in_full())
         except ApiError as error:
-            return error.response().status_code
+            return error.status
         return 200
 
     outcomes = fuzz(attempt)

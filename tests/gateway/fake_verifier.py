@@ -13,6 +13,7 @@ from paceline_gateway.app import Gateway
 from paceline_gateway.settings import GatewaySettings
 from paceline_services.errors import abort
 from paceline_services.network.transport import open_channel
+from paceline_services.protocol.versions import REQUEST_VERSION
 from paceline_services.serving.server import serving
 from paceline_services.settings import ServerSettings
 from tests.services.eventually import eventually
@@ -42,6 +43,7 @@ class FakeVerifier:
         self.queued = False
         self.places = 0
         self.frozen = False
+        self.request_version = REQUEST_VERSION
 
     def attach(self, server):
         server.add_servicer(
@@ -93,10 +95,19 @@ class FakeVerifier:
         ids = request.request.prompt.encode()
         return verifier_pb2.TokenizeResponse(response=pb.TokenizeResponse(token_ids=list(ids)))
 
+    async def Detokenize(self, request, context):
+        text = "".join(map(chr, request.request.token_ids))
+        return verifier_pb2.DetokenizeResponse(response=pb.DetokenizeResponse(text=text))
+
     async def GetStatus(self, request, context):
         if self.frozen:
             await self.resume.wait()
-        return verifier_pb2.GetStatusResponse(status=self.status, instance=self.instance, places=self.places)
+        return verifier_pb2.GetStatusResponse(
+            status=self.status,
+            instance=self.instance,
+            places=self.places,
+            request_version=self.request_version,
+        )
 
 
 def paused():

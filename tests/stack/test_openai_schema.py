@@ -19,7 +19,8 @@ import schemathesis
 def map_body(context, body):
     if isinstance(body, dict) and len(repr(body)) % 4:
         kept = sorted(body.keys() - {"model"})[len(repr(body)) % 7 :: 7]
-        return {name: body[name] for name in body if name in (*kept, "prompt", "messages")}
+        kept += ["prompt", "messages", "input", "max_tokens", "tokens"]
+        return {name: body[name] for name in body if name in kept}
     return body
 """
 

@@ -19,6 +19,7 @@ from paceline_gateway.fleet.registry import Fleet
 from paceline_gateway.fleet.routing import Replica, choose_replica
 from paceline_gateway.metrics import GatewayMetrics
 from paceline_services.errors import RequestError, internal, read_error, unavailable, verifier_full
+from paceline_services.protocol.versions import REQUEST_VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class RetryState:
     request_id: str
     model: str
     prefix: bytes = b""
+    newer_field: str = ""  # one that a verifier of the first release would ignore
     # As the client sent it. Both are None for a call that generates nothing.
     request: pb.GenerateStreamRequest | None = None
     progress: Progress | None = None
@@ -51,6 +53,8 @@ class RetryState:
 
     def may_try(self, replica: Replica) -> bool:
         key = replica.address, replica.instance
+        if self.newer_field and replica.request_version < REQUEST_VERSION:
+            return False
         return key not in self.tried or self.excused.get(key, replica.recoveries) < replica.recoveries
 
     @cached_property
@@ -169,6 +173,11 @@ def _choose(state: RetryState, ready: list[Replica]) -> Replica | None:
 
 def _refusal(state: RetryState, ready: list[Replica], *, last_verifier_withheld: bool) -> RequestError:
     model, progress = state.model, state.progress
+    if state.newer_field and ready and all(each.request_version < REQUEST_VERSION for each in ready):
+        problem = f"needs a newer verifier than those that serve {model}: upgrade them"
+        return RequestError(
+            grpc.StatusCode.FAILED_PRECONDITION, state.newer_field, f"{state.newer_field} {problem}"
+        )
     if last_verifier_withheld:
         problem = (
             f"a verifier was lost while it worked on this request, so the last one of {model} is spared it"

@@ -33,7 +33,7 @@ class VerifierLink:
         self.address = address
         self.status = pb.VerifierStatus(address=address, detail="connecting")
         self.instance = ""
-        self.capacity = 0
+        self.capacity = self._request_version = 0
         self.recoveries = 0
         # A status poll after a broken call. While it runs, the verifier gets no new request.
         self.rechecking: asyncio.Task[None] | None = None
@@ -65,6 +65,8 @@ class VerifierLink:
             fingerprint=self.status.fingerprint,
             instance=self.instance,
             recoveries=self.recoveries,
+            aliases=tuple(self.status.aliases),
+            request_version=self._request_version,
         )
 
     def full_for(self, tenant: str) -> bool:
@@ -99,14 +101,23 @@ class VerifierLink:
         with self._in_use(), self._open(self._stub.Tokenize(request, timeout=seconds_left)) as call:
             return (await call).response
 
+    async def detokenize(
+        self, request: verifier_pb2.DetokenizeRequest, seconds_left: float | None
+    ) -> pb.DetokenizeResponse:
+        with self._in_use(), self._open(self._stub.Detokenize(request, timeout=seconds_left)) as call:
+            return (await call).response
+
     async def refresh(self) -> None:
         """Ask the verifier for its status. One that does not answer is not ready."""
         heartbeats = self._heartbeats
         try:
             reply = await self._stub.GetStatus(verifier_pb2.GetStatusRequest(), timeout=self._timeout)
             status, self.instance, self.capacity = reply.status, reply.instance, reply.places
+            self._request_version = reply.request_version
         except grpc.aio.AioRpcError as error:
-            status = pb.VerifierStatus(model=self.status.model, detail=f"unreachable: {error.details()}")
+            status = pb.VerifierStatus(
+                model=self.status.model, aliases=self.status.aliases, detail=f"unreachable: {error.details()}"
+            )
             if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                 status.detail = "the server at this address is not a Paceline verifier"
             elif error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:

@@ -30,11 +30,18 @@ class Replica:
     instance: str = ""
     # How often it has turned ready.
     recoveries: int = 0
+    aliases: tuple[str, ...] = ()  # of its model
+    request_version: int = 0
 
 
-def resolve_model(requested: str, replicas: Iterable[Replica], allowed: Collection[str] | None = None) -> str:
+def resolve_model(
+    requested: str, replicas: Collection[Replica], allowed: Collection[str] | None = None
+) -> str:
     """A model whose verifiers are all down still counts: its requests are UNAVAILABLE, not NOT_FOUND."""
     models = sorted({replica.model for replica in replicas if replica.model})
+    if requested not in models:
+        named = (each.model for each in replicas if requested in each.aliases)
+        requested = min((model for model in named if allowed is None or model in allowed), default=requested)
     if allowed is not None:
         models = [model for model in models if model in allowed]
         if requested and requested not in allowed:  # even if unserved, so no model's name leaks

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paceline_gateway.http_api.encoded import Document
-from paceline_gateway.http_api.errors import as_api_error
+from paceline_gateway.http_api.errors import ApiError, as_api_error
 from paceline_gateway.http_api.shapes import JsonResponse, to_json
 
 # x-accel-buffering stops nginx from buffering the chunks.
@@ -47,7 +48,7 @@ class WholeResponse(_CancelledOnDisconnect):
             answer = await self._produce()
             response = answer if isinstance(answer, Document) else JsonResponse(answer)
         except Exception as error:
-            response = as_api_error(error).response()
+            response = as_api_error(error).response(scope)
         if isinstance(response, Document):
             size = str(sum(map(len, response.pieces))).encode()
             headers = [(b"content-length", size), (b"content-type", b"application/json")]
@@ -60,9 +61,16 @@ class WholeResponse(_CancelledOnDisconnect):
 class EventStream(_CancelledOnDisconnect):
     """Server-sent events. Headers go out with the first event, so an earlier failure gets its own status."""
 
-    def __init__(self, produce: Callable[[Callable[[object], Awaitable[None]]], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        produce: Callable[[Callable[[Any], Awaitable[None]]], Awaitable[None]],
+        named_failure: Callable[[ApiError], object] | None = None,
+    ) -> None:
+        """With `named_failure`, which makes a failure's event, each event is named by its "type", and no
+        [DONE] follows the last."""
         super().__init__()
         self._produce = produce
+        self._named_failure = named_failure
 
     async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = False
@@ -78,12 +86,13 @@ class EventStream(_CancelledOnDisconnect):
                 if document:
                     await _send_document(send, document, more_body=True, end=b"\n\n")
 
-        async def emit(event: object) -> None:
+        async def emit(event: Any) -> None:
             if isinstance(event, Document):
                 # Another prompt's failure cancels the caller, and must not cut this event short.
                 await asyncio.shield(writes.create_task(write(b"data: ", event)))
             else:
-                await write(f"data: {to_json(event)}\n\n".encode())
+                name = f"event: {event['type']}\n" if self._named_failure else ""
+                await write(f"{name}data: {to_json(event)}\n\n".encode())
 
         async with asyncio.TaskGroup() as writes:
             try:
@@ -92,11 +101,13 @@ class EventStream(_CancelledOnDisconnect):
             except Exception as error:
                 failure = as_api_error(error)
         if failure and not begun:
-            await failure.response()(scope, receive, send)
+            await failure.response(scope)(scope, receive, send)
             return
         if failure:
-            await emit(failure.body())
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            await emit((self._named_failure or ApiError.body)(failure))
+        await send(
+            {"type": "http.response.body", "body": b"" if self._named_failure else b"data: [DONE]\n\n"}
+        )
 
 
 async def _send_document(send: Send, document: Document, *, more_body: bool, end: bytes = b"") -> None:

@@ -1,4 +1,4 @@
-"""Failures in OpenAI's shape, with its status codes and its names for the parameters."""
+"""Failures in OpenAI's and Anthropic's shapes, with their status codes and names for the parameters."""
 
 import logging
 import math
@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import grpc
+from starlette.types import Scope
 
-from paceline_gateway.http_api.shapes import ErrorResponse, JsonResponse
+from paceline_gateway.http_api.shapes import AnthropicErrorResponse, ErrorResponse, JsonResponse
 from paceline_gateway.service import FAULT
 from paceline_services.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from paceline_services.network.transport import MAX_MESSAGE_BYTES
@@ -27,6 +28,13 @@ _STATUSES = {
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+ANTHROPIC_ROUTES = "/v1/messages"
 _MAX_MESSAGE_CHARACTERS = 1000
 
 # Paths in paceline.v1 whose parameter is not just the path without its first part.
@@ -34,6 +42,7 @@ _PARAMETERS = {
     "chat": "messages",
     "chat.tool_name": "tool_choice",
     "sampling.prompt_logprobs": "logprobs",
+    "token_ids": "tokens",
     "tokens": "prompt",
     "tokens.ids": "prompt",
 }
@@ -66,8 +75,16 @@ class ApiError(Exception):
         message = self.message[:_MAX_MESSAGE_CHARACTERS]
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JsonResponse:
-        return JsonResponse(self.body(), self.status, self.headers)
+    def anthropic_body(self) -> AnthropicErrorResponse:
+        kind = _ANTHROPIC_TYPES.get(
+            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
+        )
+        return {"type": "error", "error": {"type": kind, "message": self.message[:_MAX_MESSAGE_CHARACTERS]}}
+
+    def response(self, scope: Scope) -> JsonResponse:
+        """In the shape of the API that was called."""
+        body = self.anthropic_body() if scope["path"].startswith(ANTHROPIC_ROUTES) else self.body()
+        return JsonResponse(body, self.status, self.headers)
 
 
 def bad_request(param: str, problem: str, code: str | None = None) -> ApiError:
@@ -132,4 +149,6 @@ def _parameter(path: str, names: Mapping[str, str]) -> str:
         return names.get("structured_output", path)
     stem, bracket, rest = path.partition("[")
     name = names.get(stem) or stem.removeprefix("sampling.").removeprefix("chat.")
-    return _FUNCTION_FIELD.sub(r"\1.function.\2", name + bracket + rest)
+    # The entries "function" and "parameters" say how an API spells the fields of a tool.
+    infix = names.get("function", ".function")
+    return _FUNCTION_FIELD.sub(lambda x: f"{x[1]}{infix}.{names.get(x[2], x[2])}", name + bracket + rest)

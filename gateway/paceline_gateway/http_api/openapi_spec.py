@@ -8,12 +8,26 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
 from paceline_gateway.http_api import shapes
-from paceline_gateway.http_api.openai.bodies import Body, ChatBody, CompletionBody, TokenizeBody
+from paceline_gateway.http_api.anthropic.bodies import CountTokensBody, MessagesBody
+from paceline_gateway.http_api.body.model import Body
+from paceline_gateway.http_api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from paceline_gateway.http_api.responses.bodies import ResponsesBody
 
 _SCHEMAS = "#/components/schemas/{model}"
-_BODIES: list[type[Body]] = [CompletionBody, ChatBody, TokenizeBody]
+_BODIES: list[type[Body]] = [
+    CompletionBody,
+    ChatBody,
+    ResponsesBody,
+    MessagesBody,
+    CountTokensBody,
+    TokenizeBody,
+    DetokenizeBody,
+]
 
 FAILURE = {"model": shapes.ErrorResponse, "description": "A failure. `param` names the parameter at fault."}
+ANTHROPIC_FAILURE: dict[int | str, dict[str, Any]] = {
+    "default": {"model": shapes.AnthropicErrorResponse, "description": "A failure."}
+}
 ANSWER_OR_STREAM: dict[int | str, dict[str, Any]] = {
     200: {"description": "The answer, or with `stream` its chunks.", "content": {"text/event-stream": {}}}
 }
@@ -33,7 +47,7 @@ class DescribedApp(FastAPI):
             description = get_openapi(
                 title="Paceline",
                 version=version("paceline"),
-                description="The OpenAI API, with speculative decoding that changes no answer.",
+                description="OpenAI's and Anthropic's APIs, with speculation that changes no answer.",
                 routes=self.routes,
             )
             _, schemas = models_json_schema([(body, "validation") for body in _BODIES], ref_template=_SCHEMAS)

@@ -13,13 +13,24 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.access.byte_budget import Charge
 from paceline_gateway.call import Call
 from paceline_gateway.http_api import shapes
+from paceline_gateway.http_api.anthropic import bodies as anthropic
+from paceline_gateway.http_api.anthropic.writer import MessageWriter
+from paceline_gateway.http_api.blocks import BlockAnswering
 from paceline_gateway.http_api.body.parsing import BodyReader
 from paceline_gateway.http_api.cancellable_responses import EventStream, WholeResponse
 from paceline_gateway.http_api.errors import ApiError, in_openai_terms
 from paceline_gateway.http_api.openai.answers import Answering
-from paceline_gateway.http_api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
-from paceline_gateway.http_api.openai.translation import for_answering, from_tokenize
-from paceline_gateway.http_api.openapi_spec import ANSWER_OR_STREAM, FAILURE, DescribedApp, request_body
+from paceline_gateway.http_api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from paceline_gateway.http_api.openai.translation import for_answering, from_detokenize, from_tokenize
+from paceline_gateway.http_api.openapi_spec import (
+    ANSWER_OR_STREAM,
+    ANTHROPIC_FAILURE,
+    FAILURE,
+    DescribedApp,
+    request_body,
+)
+from paceline_gateway.http_api.responses import bodies as responses
+from paceline_gateway.http_api.responses.writer import ResponseWriter
 from paceline_gateway.service import FAULT, GatewayService
 
 _STATIC = Path(__file__).with_name("static")
@@ -83,6 +94,56 @@ async def _generate(request: Request, kind: type[ChatBody | CompletionBody]) -> 
     return EventStream(answering.stream) if body.stream else WholeResponse(answering.whole)
 
 
+@app.post("/v1/responses", responses=ANSWER_OR_STREAM, openapi_extra=request_body(responses.ResponsesBody))
+async def create_response(request: Request) -> Response:
+    """OpenAI's Responses API. Nothing is stored, so each request carries its whole conversation."""
+    context = Context.of(request)
+    asked = await context.reader.translate(
+        request, responses.ResponsesBody, responses.from_responses, context.charge_body
+    )
+    writer = ResponseWriter(context.call.request_id, asked.echoed)
+    answering = BlockAnswering(context.service, context.call, asked.request, responses.PARAMETERS, writer)
+    return EventStream(answering.stream, writer.failed) if asked.stream else WholeResponse(answering.whole)
+
+
+@app.post(
+    "/v1/messages",
+    responses=ANSWER_OR_STREAM | ANTHROPIC_FAILURE,
+    openapi_extra=request_body(anthropic.MessagesBody),
+)
+async def create_message(request: Request) -> Response:
+    """Anthropic's Messages API."""
+    context = Context.of(request)
+    asked, stream = await context.reader.translate(
+        request, anthropic.MessagesBody, anthropic.from_messages, context.charge_body
+    )
+    writer = MessageWriter(context.call.request_id)
+    answering = BlockAnswering(context.service, context.call, asked, anthropic.PARAMETERS, writer)
+    return (
+        EventStream(answering.stream, ApiError.anthropic_body) if stream else WholeResponse(answering.whole)
+    )
+
+
+@app.post(
+    "/v1/messages/count_tokens",
+    response_model=shapes.TokenCount,
+    responses=ANTHROPIC_FAILURE,
+    openapi_extra=request_body(anthropic.CountTokensBody),
+)
+async def count_message_tokens(request: Request) -> Response:
+    """Counts the tokens of the prompt that a request to /v1/messages becomes."""
+    context = Context.of(request)
+    question = await context.reader.translate(
+        request, anthropic.CountTokensBody, anthropic.from_count_tokens, context.charge_body
+    )
+
+    async def answer() -> shapes.TokenCount:
+        with in_openai_terms(anthropic.PARAMETERS):
+            return {"input_tokens": len((await context.service.tokenize(context.call, question)).token_ids)}
+
+    return WholeResponse(answer)
+
+
 @app.get("/v1/models")
 async def list_models(request: Request) -> shapes.ModelList:
     """Lists the models that have a ready verifier."""
@@ -125,6 +186,19 @@ async def tokenize(request: Request) -> Response:
     return WholeResponse(answer)
 
 
+@app.post("/detokenize", response_model=shapes.Detokenized, openapi_extra=request_body(DetokenizeBody))
+async def detokenize(request: Request) -> Response:
+    """Returns the text of token ids, special tokens included."""
+    context = Context.of(request)
+    question = await context.reader.translate(request, DetokenizeBody, from_detokenize, context.charge_body)
+
+    async def answer() -> shapes.Detokenized:
+        with in_openai_terms():
+            return {"prompt": (await context.service.detokenize(context.call, question)).text}
+
+    return WholeResponse(answer)
+
+
 @app.get("/health")
 async def health(request: Request) -> shapes.Health:
     """Answers 200 while a verifier is ready and the gateway is not shutting down, and otherwise 503."""
@@ -148,21 +222,21 @@ app.mount("/static", StaticFiles(directory=_STATIC))
 
 @app.exception_handler(ApiError)
 async def _refuse(request: Request, error: ApiError) -> Response:
-    return error.response()
+    return error.response(request.scope)
 
 
 @app.exception_handler(HTTPException)
 async def _no_route(request: Request, error: HTTPException) -> Response:
     message = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}. /docs lists the routes"
-    return ApiError(error.status_code, message, headers=error.headers).response()
+    return ApiError(error.status_code, message, headers=error.headers).response(request.scope)
 
 
 @app.exception_handler(ClientDisconnect)
 async def _cut_short(request: Request, error: ClientDisconnect) -> Response:
-    return ApiError(400, "the connection closed before the end of the body").response()
+    return ApiError(400, "the connection closed before the end of the body").response(request.scope)
 
 
 @app.exception_handler(Exception)
 async def _fail(request: Request, error: Exception) -> Response:
     """The error goes on to uvicorn, which logs it."""
-    return ApiError(500, FAULT).response()
+    return ApiError(500, FAULT).response(request.scope)

@@ -28,8 +28,22 @@ class ErrorResponse(TypedDict):
     error: Error
 
 
+class AnthropicError(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicErrorResponse(TypedDict):
+    type: Literal["error"]
+    error: AnthropicError
+
+
 class PromptTokensDetails(TypedDict):
     cached_tokens: int
+
+
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
 
 
 class Usage(TypedDict):
@@ -37,6 +51,7 @@ class Usage(TypedDict):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: NotRequired[PromptTokensDetails]
+    completion_tokens_details: NotRequired[CompletionTokensDetails]
 
 
 class SpeculationStats(TypedDict):
@@ -79,13 +94,15 @@ class ChatLogprobs(TypedDict):
 
 
 class CalledFunction(TypedDict):
-    name: str
+    name: NotRequired[str]
     arguments: str
 
 
 class ToolCall(TypedDict):
-    id: str
-    type: Literal["function"]
+    """In a stream, only a call's first piece has its id, type and name."""
+
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
     function: CalledFunction
     index: NotRequired[int]
 
@@ -142,6 +159,14 @@ class Tokenized(TypedDict):
     count: int
     max_model_len: int
     tokens: list[int]
+
+
+class Detokenized(TypedDict):
+    prompt: str
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
 
 
 class Health(TypedDict):

@@ -66,7 +66,10 @@ async def test_every_route_needs_a_key_but_health_and_the_pages():
                 ask = partial(stack.http.request, method, path.format(model="tiny"), json={"prompt": "x"})
                 for wrong in ([], bearer("wrong"), [("authorization", "Bearer é".encode())]):
                     response = await ask(headers=wrong)
-                    assert error_of(response, 401)["code"] == "invalid_api_key"
+                    if path.startswith("/v1/messages"):
+                        assert (response.status_code, response.json()["type"]) == (401, "error")
+                    else:
+                        assert error_of(response, 401)["code"] == "invalid_api_key"
                     assert response.headers["www-authenticate"] == "Bearer"
                 assert (await ask(headers=bearer("secret"))).status_code in (200, 400)
         for path in ("/health", "/", "/docs", "/openapi.json", "/static/api.js"):

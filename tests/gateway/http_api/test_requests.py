@@ -88,6 +88,7 @@ async def test_a_conversation_arrives_with_its_tools_and_their_results(stack):
         tool_choice=pb.TOOL_CHOICE_NAMED,
         tool_name="f",
         parallel_tool_calls=False,
+        stream_tool_calls=True,
         chat_template_kwargs='{"reasoning_effort": "low", "enable_thinking": false}',
     )
 
@@ -140,7 +141,7 @@ def saying(content):
         (COMPLETIONS, {"best_of": 3}, "best_of is not supported"),
         (COMPLETIONS, {"use_beam_search": True}, "use_beam_search is not supported: leave it out, or set it"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities is not supported"),
-        (CHAT, {"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar is not supported"),
+        (CHAT, {"structured_outputs": {"grammar": ""}}, "structured_outputs.grammar must hold at least 1"),
         (CHAT, saying([{"type": "image_url", "image_url": {}}]), "messages[0].content[0] is not supported"),
         (CHAT, saying([{"type": "text"}]), "messages[0].content[0].text is required"),
         (CHAT, saying(5), "messages[0].content must be a string, or a list"),
@@ -165,7 +166,7 @@ def saying(content):
             "response_format.json_schema.schema is required",
         ),
         ("/tokenize", saying("x"), "prompt or messages is required, and not both"),
-        ("/tokenize", {"add_special_tokens": False}, "add_special_tokens is not supported"),
+        ("/tokenize", {"return_token_strs": True}, "return_token_strs is not supported"),
     ],
 )
 async def test_a_bad_field_is_refused_by_its_name(stack, route, fields, message):

@@ -14,9 +14,9 @@ from starlette.requests import Request
 from paceline_gateway.access.byte_budget import Charge
 from paceline_gateway.access.pacing import Pacer, SizeFairLock
 from paceline_gateway.http_api.body.json_counter import JsonCounter
+from paceline_gateway.http_api.body.model import Body
 from paceline_gateway.http_api.body.receiving import receive_body
 from paceline_gateway.http_api.errors import ApiError, bad_request, missing, unsupported
-from paceline_gateway.http_api.openai.bodies import Body
 from paceline_gateway.http_api.shapes import to_json
 
 logger = logging.getLogger(__name__)

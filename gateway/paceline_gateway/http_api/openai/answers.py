@@ -162,6 +162,8 @@ class Answering:
         if request.HasField("tokens"):
             return len(request.tokens.ids)
         question = pb.TokenizeRequest(model=request.model, prompt=request.prompt)
+        if request.HasField("add_special_tokens"):
+            question.add_special_tokens = request.add_special_tokens
         if self._chat:
             question.chat.CopyFrom(request.chat)
         return len(
@@ -178,6 +180,7 @@ class Answering:
     def _totals(self) -> tuple[shapes.Usage, shapes.SpeculationStats]:
         usage, stats = _usage(self._usage), self._speculation
         usage["prompt_tokens_details"] = {"cached_tokens": self._usage.cached_tokens}
+        usage["completion_tokens_details"] = {"reasoning_tokens": self._usage.reasoning_tokens}
         return usage, {
             "rounds": stats.rounds,
             "drafted_tokens": stats.drafted_tokens,

@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.http_api import shapes
+from paceline_gateway.http_api.call_pieces import CallPiece, CallPieces
 from paceline_gateway.http_api.encoded import Document, EncodedList, EncodedString
 from paceline_services.protocol.slices import SLICE_LOGPROBS
 
@@ -73,7 +74,7 @@ class ChoiceWriter:
         self._with_logprobs = request.sampling.HasField("logprobs")
         self._with_spans = request.speculation.return_spans
         self._with_token_ids = with_token_ids
-        self._calls = 0
+        self._calls = CallPieces()
         self._offsets = deepcopy(prompt.offsets) if prompt else _Offsets()
 
     def opening(self) -> shapes.Choice:
@@ -89,9 +90,8 @@ class ChoiceWriter:
             delta: shapes.AssistantMessage = {"content": choice.text} if choice.text else {}
             if choice.reasoning:
                 delta["reasoning"] = delta["reasoning_content"] = choice.reasoning
-            for call in choice.tool_calls:
-                delta.setdefault("tool_calls", []).append({**_tool_call(call), "index": self._calls})
-                self._calls += 1
+            if pieces := list(map(_call_piece, self._calls.of(choice))):
+                delta["tool_calls"] = pieces
             result["delta"] = delta
         return result
 
@@ -232,5 +232,11 @@ def _logprob(token: pb.TokenLogprob) -> shapes.TokenLogprob:
     return {"token": token.token, "logprob": token.logprob, "bytes": list(token.token_bytes)}
 
 
-def _tool_call(call: pb.ToolCall) -> shapes.ToolCall:
+def _call_piece(piece: CallPiece) -> shapes.ToolCall:
+    if piece.first:
+        return {**_tool_call(piece), "index": piece.index}
+    return {"index": piece.index, "function": {"arguments": piece.arguments}}
+
+
+def _tool_call(call: pb.ToolCall | CallPiece) -> shapes.ToolCall:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,12 +1,13 @@
 """From a request body to paceline.v1 messages."""
 
-import json
 import re
 from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.http_api.body.common import as_json, template_variables
+from paceline_gateway.http_api.body.model import Body
 from paceline_gateway.http_api.errors import bad_request, missing, too_large, unsupported
 from paceline_gateway.http_api.openai import bodies
 from paceline_services.network.transport import MAX_MESSAGE_BYTES
@@ -16,21 +17,14 @@ MAX_CHOICES = 2048
 # For a list of prompts: its length times the items of the options, which every prompt gets a copy of.
 MAX_REPEATED_ITEMS = 1 << 20
 _COMPLETION_MAX_TOKENS = 16
-_SAME_IN_SAMPLING = {
-    "frequency_penalty",
-    "ignore_eos",
-    "min_p",
-    "min_tokens",
-    "n",
-    "presence_penalty",
-    "repetition_penalty",
-    "seed",
-    "stop_token_ids",
-    "temperature",
-    "top_k",
-    "top_p",
+_SAME_IN_SAMPLING = {"ignore_eos", "min_tokens", "n", "skip_special_tokens", "stop_token_ids"}
+_SAME_IN_CHAT = {
+    "add_generation_prompt",
+    "continue_final_message",
+    "parallel_tool_calls",
+    "thinking_token_budget",
 }
-_TOOL_CHOICES = {
+TOOL_CHOICES = {
     "auto": pb.TOOL_CHOICE_AUTO,
     "none": pb.TOOL_CHOICE_NONE,
     "required": pb.TOOL_CHOICE_REQUIRED,
@@ -67,7 +61,7 @@ def for_answering(
     return bodies.GenerationBody.model_validate(options), prompts
 
 
-def _numbers_and_flags(body: bodies.Body) -> dict[str, float]:
+def _numbers_and_flags(body: Body) -> dict[str, float]:
     return {name: value for name, value in vars(body).items() if isinstance(value, int | float)}
 
 
@@ -138,21 +132,27 @@ def from_chat(body: bodies.ChatBody) -> Generation:
 def from_tokenize(body: bodies.TokenizeBody) -> pb.TokenizeRequest:
     if (body.prompt is None) == (body.messages is None):
         raise bad_request("prompt", "or messages is required, and not both")
-    if body.add_special_tokens not in (None, body.messages is None):
-        raise unsupported("add_special_tokens", "a prompt always gets them, and messages never do")
-    if body.messages is None:
-        return pb.TokenizeRequest(model=body.model or "", prompt=body.prompt or "")
-    return pb.TokenizeRequest(model=body.model or "", chat=_chat(body, body.messages))
+    request = pb.TokenizeRequest(
+        model=body.model or "", prompt=body.prompt or "", add_special_tokens=body.add_special_tokens
+    )
+    if body.messages is not None:
+        request.chat.CopyFrom(_chat(body, body.messages))
+    return request
+
+
+def from_detokenize(body: bodies.DetokenizeBody) -> pb.DetokenizeRequest:
+    return pb.DetokenizeRequest(model=body.model or "", token_ids=body.tokens)
 
 
 def _shared(body: bodies.GenerationBody) -> Generation:
     if body.best_of not in (None, 1, body.n):
         raise unsupported("best_of", "leave it out, or set it to n")
-    request = pb.GenerateStreamRequest(
-        model=body.model or "",
-        sampling=pb.SamplingOptions(**body.model_dump(include=_SAME_IN_SAMPLING, exclude_none=True)),
-        cache_salt=body.cache_salt or "",
+    request = body.request()
+    request.sampling.MergeFrom(
+        pb.SamplingOptions(**body.model_dump(include=_SAME_IN_SAMPLING, exclude_none=True))
     )
+    if body.add_special_tokens is not None:
+        request.add_special_tokens = body.add_special_tokens
     parameters = {}
     if body.max_completion_tokens is not None:
         request.sampling.max_tokens = body.max_completion_tokens
@@ -165,9 +165,6 @@ def _shared(body: bodies.GenerationBody) -> Generation:
         if not re.fullmatch("[0-9]{1,9}", token):
             raise bad_request("logit_bias", f"must have token ids as keys, got {token[:40]!r}")
         request.sampling.logit_bias[int(token)] = bias
-    if body.speculation:
-        given = body.speculation.model_dump(include=set(bodies.Speculation.model_fields), exclude_none=True)
-        request.speculation.CopyFrom(pb.SpeculationOptions(**given))
     if body.prediction:
         request.prediction.content = _text(body.prediction.content, "prediction.content", "")
     if forms := _forms(body):
@@ -182,7 +179,16 @@ def _shared(body: bodies.GenerationBody) -> Generation:
 def _forms(body: bodies.GenerationBody) -> list[tuple[str, pb.StructuredOutput]]:
     """Each structured output that the body asks for, with the name of the parameter that asks."""
     structured = body.structured_outputs or bodies.StructuredOutputs.model_construct()
-    schemas = {"guided_json": body.guided_json, "structured_outputs.json": structured.json_schema}
+    schemas = {
+        "guided_json": body.guided_json,
+        "structured_outputs.json": structured.json_schema,
+        "json_schema": body.json_schema,
+    }
+    grammars = {
+        "guided_grammar": body.guided_grammar,
+        "structured_outputs.grammar": structured.grammar,
+        "grammar": body.grammar or None,
+    }  # llama.cpp's clients send "" for none
     regexes = {"guided_regex": body.guided_regex, "structured_outputs.regex": structured.regex}
     choices = {"guided_choice": body.guided_choice, "structured_outputs.choice": structured.choice}
     objects = {"structured_outputs.json_object": structured.json_object}
@@ -197,10 +203,11 @@ def _forms(body: bodies.GenerationBody) -> list[tuple[str, pb.StructuredOutput]]
     return [
         *((param, form(json_object=True)) for param, value in objects.items() if value),
         *(
-            (param, form(json_schema=_json(value, param)))
+            (param, form(json_schema=as_json(value, param)))
             for param, value in schemas.items()
             if value is not None
         ),
+        *((param, form(grammar=value)) for param, value in grammars.items() if value is not None),
         *((param, form(regex=value)) for param, value in regexes.items() if value is not None),
         *(
             (param, form(choice=pb.Alternatives(texts=value)))
@@ -211,20 +218,25 @@ def _forms(body: bodies.GenerationBody) -> list[tuple[str, pb.StructuredOutput]]
 
 
 def _chat(body: bodies.Conversation, messages: list[bodies.Message]) -> pb.Chat:
-    chat = pb.Chat(messages=[_message(each, f"messages[{index}]") for index, each in enumerate(messages)])
+    chat = pb.Chat(
+        messages=[_message(each, f"messages[{index}]") for index, each in enumerate(messages)],
+        chat_template_kwargs=template_variables(body.chat_template_kwargs, body.reasoning_effort),
+        stream_tool_calls=bool(body.tools),
+        **body.model_dump(include=_SAME_IN_CHAT, exclude_none=True),
+    )
     for index, tool in enumerate(body.tools or ()):
         function = tool.function
-        schema = _json(function.parameters or "", f"tools[{index}].function.parameters")
-        chat.tools.add(name=function.name, description=function.description or "", parameters=schema)
+        schema = as_json(function.parameters or "", f"tools[{index}].function.parameters")
+        chat.tools.add(
+            name=function.name,
+            description=function.description or "",
+            parameters=schema,
+            strict=function.strict,
+        )
     if isinstance(body.tool_choice, bodies.NamedTool):
         chat.tool_choice, chat.tool_name = pb.TOOL_CHOICE_NAMED, body.tool_choice.function.name
     elif body.tool_choice:
-        chat.tool_choice = _TOOL_CHOICES[body.tool_choice]
-    if body.parallel_tool_calls is not None:
-        chat.parallel_tool_calls = body.parallel_tool_calls
-    variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    variables |= body.chat_template_kwargs or {}
-    chat.chat_template_kwargs = _json(variables or "", "chat_template_kwargs")
+        chat.tool_choice = TOOL_CHOICES[body.tool_choice]
     return chat
 
 
@@ -238,7 +250,7 @@ def _message(message: bodies.Message, path: str) -> pb.ChatMessage:
         reasoning=message.reasoning or message.reasoning_content or "",
     )
     for index, call in enumerate(message.tool_calls or ()):
-        arguments = _json(call.function.arguments or {}, f"{path}.tool_calls[{index}].function.arguments")
+        arguments = as_json(call.function.arguments or {}, f"{path}.tool_calls[{index}].function.arguments")
         result.tool_calls.add(id=call.id or "", name=call.function.name, arguments=arguments)
     return result
 
@@ -254,11 +266,3 @@ def _text(content: str | list[bodies.Part], path: str, separator: str) -> str:
             raise missing(f"{path}[{index}].{part.type}")
         texts.append(text)
     return separator.join(texts)
-
-
-def _json(value: str | dict[str, Any], param: str) -> str:
-    """A string is JSON already. The order of keys stays: it is the order in which the model writes them."""
-    try:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except ValueError:
-        raise bad_request(param, "holds a number that is too large") from None

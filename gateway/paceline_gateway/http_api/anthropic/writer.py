@@ -1,0 +1,96 @@
+"""An answer as a message, or as the events that build one."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from pydantic_core import from_json
+
+from paceline.v1 import generation_pb2 as pb
+from paceline_gateway.http_api.blocks import Block, Json, Transcript
+from paceline_gateway.http_api.shapes import to_json
+
+_STOP_REASONS: dict[int, str] = {
+    pb.FINISH_REASON_LENGTH: "max_tokens",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_use",
+}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageWriter:
+    """A `BlockWriter`."""
+
+    def __init__(self, request_id: str) -> None:
+        self._id = request_id
+
+    def began(self, transcript: Transcript) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self._message(transcript)}
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+
+    def grew(self, block: Block, piece: str) -> Iterator[Json]:
+        kind, key = _DELTAS[block.kind]
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}
+
+    def closed(self, block: Block, *, cut: bool) -> Iterator[Json]:
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def ended(self, transcript: Transcript) -> Iterator[Json]:
+        yield {"type": "message_delta", "delta": _ending(transcript.ending), **_totals(transcript)}
+        yield {"type": "message_stop"}
+
+    def whole(self, transcript: Transcript) -> Json:
+        content = {"content": list(map(_content, transcript.blocks))}
+        return self._message(transcript) | content | _ending(transcript.ending) | _totals(transcript)
+
+    def _message(self, transcript: Transcript) -> Json:
+        return {
+            "id": f"msg_{self._id}",
+            "type": "message",
+            "role": "assistant",
+            "model": transcript.last.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": transcript.prompt_tokens, "output_tokens": 0},
+        }
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}
+
+
+def _input(arguments: str) -> object:
+    """Of a call that broke off, the members that are whole, as Anthropic's library reads them in a stream."""
+    with suppress(ValueError):
+        value = from_json(arguments, allow_partial=True, allow_inf_nan=False)
+        to_json(value)  # 1e999 has become infinite
+        return value
+    return {}
+
+
+def _ending(choice: pb.Choice) -> Json:
+    reason = _STOP_REASONS.get(choice.finish_reason, "stop_sequence" if choice.stop_string else "end_turn")
+    return {"stop_reason": reason, "stop_sequence": choice.stop_string if reason == "stop_sequence" else None}
+
+
+def _totals(transcript: Transcript) -> Json:
+    usage = transcript.last.usage
+    return {
+        "usage": {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        },
+        "speculation": transcript.speculation,
+    }
