@@ -4,6 +4,7 @@ import copy
 
 import click
 
+from paceline_cli.batch.command import run_batch
 from paceline_cli.bench.command import bench
 from paceline_cli.commands.chat import chat
 from paceline_cli.commands.generate import generate
@@ -13,7 +14,7 @@ from paceline_cli.commands.up import up
 
 
 @click.group(
-    commands=[up, gateway, verifier, proposer, check, generate, chat, status, health, bench],
+    commands=[up, gateway, verifier, proposer, check, generate, chat, status, health, bench, run_batch],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 110,
@@ -28,6 +29,7 @@ def main() -> None:
     """
 
 
-_serve = copy.copy(up)
-_serve.short_help = "The same as `up`, under vLLM's name for it."
-main.add_command(_serve, "serve")
+for _name, _origin in (("serve", "vLLM"), ("run", "Aphrodite")):
+    _alias = copy.copy(up)
+    _alias.short_help = f"The same as `up`, under {_origin}'s name for it."
+    main.add_command(_alias, _name)

@@ -125,7 +125,7 @@ def bench(
 
 def _verifiers(client: Client, model: Model) -> list[pb.VerifierStatus]:
     fleet = client.status(timeout=QUERY_TIMEOUT)
-    return [each for each in fleet.verifiers if each.ready and each.model == model.id]
+    return [each for each in fleet.verifiers if each.ready and model.id in (each.model, *each.aliases)]
 
 
 @contextmanager

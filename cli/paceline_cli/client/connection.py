@@ -38,7 +38,7 @@ def endpoint_options(command: Callable[..., None]) -> Callable[..., None]:
         show_default=True,
         help="The gRPC address to call.",
     )
-    @options.option("--api-key", type=_first_key, metavar="KEY", help="The key, if the gateway needs one.")
+    @options.option("--api-key", type=first_key, metavar="KEY", help="The key, if the gateway needs one.")
     @options.option("--api-key-file", metavar="FILE", help="A gateway's key file; its first key is used.")
     @options.option("--tls", is_flag=True, help="Use TLS, and trust the public authorities.")
     @options.option("--ssl-ca-certs", metavar="FILE", help="Use TLS, and trust these certificates.")
@@ -60,7 +60,7 @@ def endpoint_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_endpoint
 
 
-def _first_key(text: str) -> str:
+def first_key(text: str) -> str:
     """PACELINE_API_KEY may hold a gateway's comma-separated list of keys; a client uses the first."""
     return secret(text.partition(",")[0])
 
@@ -104,4 +104,6 @@ def find_model(client: Client, name: str) -> Model:
         return matches[0]
     # Provoke the gateway's own error, which gives the cause: unknown name, several models, or none ready.
     client.tokenize("", model=name, timeout=QUERY_TIMEOUT)
+    if matches:  # one model with several names
+        return matches[0]
     raise Failure("the served models have just changed; try again")

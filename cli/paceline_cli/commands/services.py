@@ -10,9 +10,16 @@ from rich.filesize import decimal
 
 from paceline_cli.failures import startup_errors
 from paceline_cli.flags import vllm
-from paceline_cli.flags.drafts import check_names, drafts_to_check, explaining_a_head_as_target, refuse_heads
+from paceline_cli.flags.drafts import (
+    check_names,
+    drafts_to_check,
+    explaining_a_head_as_target,
+    naming_draft_flags,
+    refuse_heads,
+)
 from paceline_cli.flags.heads import head_options, head_settings
 from paceline_cli.flags.keys import gateway_settings, listed_keys_option
+from paceline_cli.flags.launch_lines import LaunchCommand
 from paceline_cli.flags.services import (
     CHECK_MODEL,
     CHECK_PAIR,
@@ -62,7 +69,8 @@ def _report_as(service: str, server: ServerSettings) -> None:
         click.get_current_context().with_resource(exporting_spans(service, server.otlp_traces_endpoint))
 
 
-@click.command()
+@click.command(cls=LaunchCommand)
+@vllm.config_option
 @GATEWAY_PEERS.options()
 @listed_keys_option
 @GATEWAY.options(defaults=DEFAULT_PORTS["gateway"])
@@ -80,8 +88,9 @@ def gateway(**parameters: Any) -> None:
     run(settings, server)
 
 
-@click.command()
+@click.command(cls=LaunchCommand)
 @click.argument("model", required=False)
+@vllm.config_option
 @vllm.model_option
 @VERIFIER_PEERS.options()
 @head_options
@@ -131,8 +140,9 @@ def verifier(model: str | None, **parameters: Any) -> None:
             run(settings, server, parallel)
 
 
-@click.command()
+@click.command(cls=LaunchCommand)
 @click.argument("models", metavar="MODEL...", nargs=-1)
+@vllm.config_option
 @vllm.model_option
 @PROPOSER.options()
 @ENGINE.options()
@@ -151,7 +161,8 @@ def proposer(models: tuple[str, ...], **parameters: Any) -> None:
     refuse_heads(drafts, settings.engine.download_dir, settings.engine.revision)
     from paceline_proposer.app import run
 
-    run(settings, server)
+    with naming_draft_flags():
+        run(settings, server)
 
 
 @click.command()

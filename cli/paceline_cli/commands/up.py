@@ -13,6 +13,7 @@ from paceline_cli.flags import vllm
 from paceline_cli.flags.drafts import refuse_model_flags, sort_drafts
 from paceline_cli.flags.heads import head_arguments, head_options
 from paceline_cli.flags.keys import gateway_settings, listed_keys_option
+from paceline_cli.flags.launch_lines import LaunchCommand
 from paceline_cli.flags.options import option
 from paceline_cli.flags.services import (
     CHECK_MODEL,
@@ -42,9 +43,10 @@ _PROPOSER_GPU_SHARE = 0.15
 _EXIT_SECONDS = 10.0
 
 
-@click.command()
+@click.command(cls=LaunchCommand)
 @click.argument("model", required=False)
 @vllm.model_option
+@vllm.config_option
 @option(
     "--draft",
     "--speculative-model",
@@ -61,7 +63,6 @@ _EXIT_SECONDS = 10.0
 @VERIFIER.options()
 @ENGINE.options()
 @ENGINE.options(prefix="draft_", note="The proposer's {}.")
-@vllm.ignored_options
 @startup_errors()
 def up(**parameters: Any) -> None:
     """Run a gateway, a verifier and a proposer on this machine.
@@ -75,7 +76,6 @@ def up(**parameters: Any) -> None:
     the verifier's, and their --draft- forms the proposer's. --download-dir, --load-format,
     --trust-remote-code and --enforce-eager apply to both. --draft-quantization applies to a named head too.
     """
-    vllm.warn_of_ignored(parameters)
     plan = _plan(parameters)
     asyncio.run(supervise(partial(run_stack, plan), plan.gateway.drain_timeout + _EXIT_SECONDS))
 

@@ -1,5 +1,7 @@
 """Sorts the drafts of a command line into draft models, for a proposer, and a head, for the verifier."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,11 +10,14 @@ import click
 
 from paceline_cli.failures import Failure
 from paceline_cli.flags.heads import HEAD_FORMATS, head_settings
+from paceline_cli.flags.options import VARIABLE_PREFIX
 from paceline_cli.flags.services import ENGINE
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.heads.methods import find_method
 from paceline_engine.settings import EngineSettings, HeadSettings
 from paceline_services.protocol.drafts import BUILT_IN_SOURCES, USUAL_SOURCES, name_clashes
+
+UNDER_UP = f"{VARIABLE_PREFIX}UNDER_UP"  # set for the proposer that `up` starts
 
 
 def check_names(drafts: Iterable[str], heads: Iterable[str] = ()) -> None:
@@ -52,6 +57,18 @@ def explaining_a_head_as_target(target: str, settings: EngineSettings) -> Iterat
                 f"`paceline up MODEL --draft {target}`."
             ) from error
         raise
+
+
+@contextmanager
+def naming_draft_flags() -> Iterator[None]:
+    """Under `up`, a proposer's errors must name its flags as the user gives them: with --draft-."""
+    try:
+        yield
+    except ModelError as error:
+        if UNDER_UP not in os.environ:
+            raise
+        names = "|".join(flag.spelling()[2:] for flag in ENGINE.flags)
+        raise ModelError(re.sub(rf"(?<![\w-])--({names})(?![\w-])", r"--draft-\1", str(error))) from error
 
 
 def sort_drafts(target: str, parameters: Mapping[str, Any]) -> tuple[list[str], HeadSettings]:

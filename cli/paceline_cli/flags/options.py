@@ -93,6 +93,15 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def origins(text: str) -> tuple[str, ...]:
+    """vLLM's JSON list, or llama.cpp's with commas."""
+    listed = json.loads(text) if text.lstrip().startswith("[") else [x.strip() for x in text.split(",")]
+    for each in listed:
+        if not (isinstance(each, str) and re.fullmatch(r"\*|[a-zA-Z][\w+.-]*://[^/*\s]+/?", each)):
+            raise ValueError(f"{each!r} is neither * nor an origin such as https://example.com")
+    return tuple(each.rstrip("/").lower() for each in listed)
+
+
 def one_of(names: Sequence[str], aliases: Mapping[str, str]) -> Callable[[str], str]:
     """A choice whose names have other spellings, which the help does not list."""
 

@@ -8,7 +8,18 @@ from typing import Any, get_args, get_type_hints
 
 import click
 
-from paceline_cli.flags.options import F, address, duration, json_object, one_of, option, seconds, share, size
+from paceline_cli.flags.options import (
+    F,
+    address,
+    duration,
+    json_object,
+    one_of,
+    option,
+    origins,
+    seconds,
+    share,
+    size,
+)
 from paceline_cli.flags.vllm import DTYPE_ALIASES, QUANTIZATION_ALIASES
 from paceline_engine.settings import EngineSettings
 from paceline_gateway.access.keys import secret
@@ -16,6 +27,7 @@ from paceline_gateway.settings import GatewaySettings
 from paceline_proposer.settings import ProposerSettings
 from paceline_services.settings import ServerSettings
 from paceline_services.telemetry.tracing import collector_url
+from paceline_verifier.dialects.registry import BY_NAME
 from paceline_verifier.settings import VerifierSettings
 
 DEFAULT_PORTS = {
@@ -87,11 +99,11 @@ class FlagGroup:
         """The command line that `given` would read back as `values`."""
         arguments = []
         for flag in self.flags:
-            if (value := values.get(flag.field)) is None:
+            if (value := values.get(flag.field)) in (None, ()):
                 continue
             if flag.type is bool:
                 arguments.append(flag.spelling(prefix if value else f"no_{prefix}"))
-            elif flag.type is json_object:
+            elif flag.type in (json_object, origins):
                 arguments.append(f"{flag.spelling(prefix)}={json.dumps(value)}")
             else:
                 arguments += [f"{flag.spelling(prefix)}={item}" for item in (value if flag.each else [value])]
@@ -141,6 +153,9 @@ GATEWAY = FlagGroup(
     Flag("api_key_file", str, "FILE", "Keys, one a line: KEY [team=NAME] [models=A,B] [concurrency=N]."),
     Flag("ssl_certfile", str, "FILE", "A certificate chain, for TLS on the gRPC and HTTP ports."),
     Flag("ssl_keyfile", str, "FILE", "The private key of --ssl-certfile."),
+    Flag(
+        "allowed_origins", origins, "ORIGINS", "Sites whose pages may call the HTTP API: a JSON list, or *."
+    ),
     Flag("max_open_requests", _COUNT, "N", "Past this many, the gateway refuses with a hint to retry."),
     Flag("send_timeout", duration, "SECONDS", "How long a client may leave its answer unread."),
     Flag("verifier_timeout", duration, "SECONDS", "A verifier that is silent this long loses its requests."),
@@ -197,9 +212,25 @@ VERIFIER = FlagGroup(
     Flag("tensor_parallel_size", _COUNT, "N", "The ranks that share each layer.", short="-tp"),
     Flag("pipeline_parallel_size", _COUNT, "N", "The stages that the layers are divided into.", short="-pp"),
     Flag("served_model_name", str, "NAME", "The name that clients use; else MODEL."),
+    Flag(
+        "served_model_aliases", str, "NAME", "A further name for it. Repeatable.", each="served_model_alias"
+    ),
     Flag("chat_template", str, "TEMPLATE", "A Jinja chat template, or a file that holds one."),
+    Flag(
+        "default_chat_template_kwargs",
+        json_object,
+        "JSON|FILE",
+        "The template's variables, unless a request sets them.",
+    ),
+    Flag(
+        "tool_call_parser",
+        one_of(sorted(BY_NAME), {}),
+        "NAME",
+        "The tool format, if the template shows none.",
+    ),
     Flag("trust_message_tokens", bool, None, "Read control tokens typed in messages as tokens, not as text."),
     Flag("generation_config", str, "auto|none|PATH", "Where unset sampling options come from."),
+    Flag("override_generation_config", json_object, "JSON|FILE", "Changes to those options."),
     Flag("num_speculative_tokens", click.IntRange(min=0), "N", "The ceiling on a draft's depth."),
     Flag("speculative_width", click.IntRange(1, 16), "N", "The most children of a node; 1 drafts chains."),
     _choice_flag("speculation_budget", "fixed drafts to the ceiling, whether that pays or not."),

@@ -19,6 +19,11 @@ _TUNING = {
         "suffix_decoding_min_token_prob",
     },
 }
+# vLLM's choices of kernels and limits for any method's draft. None can change an answer.
+_DRAFT_TUNING = {
+    *("attention_backend", "moe_backend", "enforce_eager", "max_model_len", "draft_sample_method"),
+    *("disable_padded_drafter_batch", "disable_by_batch_size", "use_local_argmax_reduction"),
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ def speculative_config(text: str) -> SpeculativeConfig:
         depth = settings["num_speculative_tokens"] = config.pop("num_speculative_tokens")
         if type(depth) is not int or depth < 0:
             raise ValueError(f"num_speculative_tokens must be a whole number of at least 0, got {depth!r}")
-    if unknown := sorted(config.keys() - _TUNING.get(method, ())):
+    if unknown := sorted(config.keys() - _TUNING.get(method, set()) - _DRAFT_TUNING):
         raise ValueError(f"the method {stated or 'draft_model'} does not support {', '.join(unknown)}")
     return SpeculativeConfig(method, draft, settings, sorted(config))
 

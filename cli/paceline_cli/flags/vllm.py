@@ -1,22 +1,9 @@
 """Understands a vLLM or Aphrodite command line."""
 
-from typing import Any
-
 import click
 
 from paceline_cli.flags.options import F, option
 from paceline_gateway.access.keys import secret
-
-# Tuning flags that mean nothing here, and whether each takes a value.
-IGNORED_FLAGS = {
-    "--block-size": True,
-    "--disable-custom-all-reduce": False,
-    "--disable-log-stats": False,
-    "--max-context-len-to-capture": True,
-    "--swap-space": True,
-    "--use-v2-block-manager": False,
-    "--uvloop": False,
-}
 
 # Their names for values of --dtype and --kv-cache-dtype, and of --quantization.
 DTYPE_ALIASES = {
@@ -42,18 +29,10 @@ def model_option(command: F) -> F:
     return add(command)
 
 
-def ignored_options(command: F) -> F:
-    for flag, takes_value in IGNORED_FLAGS.items():
-        command = click.option(flag, is_flag=not takes_value, hidden=True)(command)
-    return command
-
-
-def warn_of_ignored(parameters: dict[str, Any]) -> None:
-    given = [flag for flag in IGNORED_FLAGS if parameters[flag[2:].replace("-", "_")]]
-    if config := parameters["speculative_config"]:
-        given += [f"{key} in --speculative-config" for key in config.ignored_keys]
-    if given:
-        click.echo(f"Warning: ignoring flags that mean nothing to Paceline: {', '.join(given)}", err=True)
+def config_option(command: F) -> F:
+    """`LaunchCommand` reads the file."""
+    add = option("--config", metavar="FILE.yaml", expose_value=False, help="Flags, as keys and values.")
+    return add(command)
 
 
 def named_models(arguments: tuple[str, ...]) -> tuple[str, ...]:

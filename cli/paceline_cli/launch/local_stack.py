@@ -19,6 +19,7 @@ from paceline.internal.v1 import verifier_pb2, verifier_pb2_grpc
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.client.connection import DEFAULT_ADDRESS
 from paceline_cli.client.sources import drafts_summary
+from paceline_cli.flags.drafts import UNDER_UP
 from paceline_cli.flags.options import VARIABLE_PREFIX
 from paceline_cli.flags.services import GATEWAY, SERVER
 from paceline_cli.launch.supervisor import Child, ChildError, Supervisor, while_alive
@@ -64,7 +65,8 @@ async def run_stack(plan: StackPlan, supervisor: Supervisor, program: Sequence[s
     inner = replace(plan.gateway, host=_LOOPBACK, metrics_port=0, health_port=None)
     proposers, peers = [], []
     if plan.proposer:
-        proposers.append(await start("proposer", replace(inner, grpc_port=proposer_port), *plan.proposer))
+        server = replace(inner, grpc_port=proposer_port)
+        proposers.append(await start("proposer", server, *plan.proposer, **{UNDER_UP: "1"}))
         peers.append(f"--proposer={join_address(_LOOPBACK, proposer_port)}")
     verifier = await start("verifier", replace(inner, grpc_port=verifier_port), *peers, *plan.verifier)
     behind = join_address(_LOOPBACK, verifier_port)

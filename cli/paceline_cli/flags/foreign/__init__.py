@@ -1,0 +1,1 @@
+"""The flags of other servers, and what becomes of each here."""
