@@ -8,7 +8,6 @@ from prometheus_client import CollectorRegistry
 
 from paceline.internal.v1 import draft_pb2 as pb
 from paceline_engine.batch import Span
-from paceline_engine.cost import StepCost
 from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_engine.loading.loader import load_runner
 from paceline_engine.sampling.sampler import Sampling, top_tokens
@@ -20,7 +19,7 @@ from paceline_proposer.stream import Stream
 from paceline_services.protocol.drafts import EMPTY_PREFIX_HASH, extend_hash
 from paceline_verifier.speculation.remote.drawn import read_distributions
 from paceline_verifier.speculation.remote.validation import read_tree
-from tests.stack.harness import TINY_PAGE_BYTES, engine
+from tests.stack.harness import TINY_PAGE_BYTES, PinnedCost, engine
 from tests.stack.prompts import VOCABULARY, prompt_of
 
 LIMITS = {"max_depth": 4, "max_nodes": 12, "max_children": 3}
@@ -34,7 +33,7 @@ def runner_of(model, pages):
 
 def drafter_of(model, pages=64, **changes):
     metrics = DraftMetrics(ProposerMetrics(CollectorRegistry()), "draft")
-    return Drafter("draft", runner_of(model, pages), None, StepCost(8e-3, 1e-3), engine(**changes), metrics)
+    return Drafter("draft", runner_of(model, pages), None, PinnedCost(8e-3, 1e-3), engine(**changes), metrics)
 
 
 def connect(drafter, vocabulary=VOCABULARY):
@@ -208,7 +207,7 @@ async def test_where_text_repeats_a_step_grows_several_levels_of_the_same_tree(t
     trees, steps = [], []
     for per_row in (8e-3, 1e-3):  # no row to spare, and several
         drafter = drafter_of(tiny())
-        drafter.cost.per_row, drafter.cost.observe = per_row, lambda rows, seconds: None
+        drafter.cost.per_row = per_row
         stream = connect(drafter)
         ask(stream, 1, [7, 7, 7, 8, 8, 8, 7, 8], options=options, limits=limits)
         steps.append(len(await work(drafter)))
