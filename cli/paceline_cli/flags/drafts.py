@@ -10,14 +10,13 @@ import click
 
 from paceline_cli.failures import Failure
 from paceline_cli.flags.heads import HEAD_FORMATS, head_settings
-from paceline_cli.flags.options import VARIABLE_PREFIX
 from paceline_cli.flags.services import ENGINE
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.heads.methods import find_method
 from paceline_engine.settings import EngineSettings, HeadSettings
 from paceline_services.protocol.drafts import BUILT_IN_SOURCES, USUAL_SOURCES, name_clashes
 
-UNDER_UP = f"{VARIABLE_PREFIX}UNDER_UP"  # set for the proposer that `up` starts
+UNDER_UP = "_PACELINE_UNDER_UP"  # a variable that `up` sets for its proposer. PACELINE_* are all flags.
 
 
 def check_names(drafts: Iterable[str], heads: Iterable[str] = ()) -> None:
