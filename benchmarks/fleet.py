@@ -89,7 +89,7 @@ class IdleVerifier:
         status = pb.VerifierStatus(model="idle", ready=True, proposers=[proposer] * 16)
         return verifier_pb2.GetStatusResponse(status=status)
 
-    Generate = Tokenize = None
+    Generate = Tokenize = Detokenize = None
 
 
 async def gateway_use(count: int) -> tuple[float, int]:

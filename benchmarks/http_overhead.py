@@ -54,6 +54,8 @@ class LockstepVerifier:
     async def Tokenize(self, call: verifier_pb2.TokenizeRequest, context: Any) -> None:
         raise NotImplementedError
 
+    Detokenize = Tokenize
+
     async def GetStatus(self, call: Any, context: Any) -> verifier_pb2.GetStatusResponse:
         return verifier_pb2.GetStatusResponse(status=pb.VerifierStatus(model="none", ready=True))
 
