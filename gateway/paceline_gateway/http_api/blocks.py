@@ -9,6 +9,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.call import Call
 from paceline_gateway.http_api.call_pieces import CallPieces
 from paceline_gateway.http_api.errors import in_openai_terms
+from paceline_gateway.http_api.shapes import SpeculationStats, speculation_stats
 from paceline_gateway.service import GatewayService
 from paceline_services.protocol import limits
 
@@ -42,9 +43,8 @@ class Transcript:
         return self.last.choices[0] if self.last.choices else pb.Choice()
 
     @property
-    def speculation(self) -> Json:
-        stats = self.last.speculation
-        return {name: getattr(stats, name) for name in stats.DESCRIPTOR.fields_by_name}
+    def speculation(self) -> SpeculationStats:
+        return speculation_stats(self.last.speculation)
 
 
 class BlockWriter(Protocol):

@@ -6,6 +6,8 @@ from typing import Literal, NotRequired
 from starlette.responses import JSONResponse
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from paceline.v1 import generation_pb2 as pb
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 # ASCII only: some clients also split a stream's lines at U+0085 and U+2028, and terminals obey C1 controls.
@@ -60,6 +62,14 @@ class SpeculationStats(TypedDict):
     rounds: int
     drafted_tokens: int
     accepted_tokens: int
+
+
+def speculation_stats(stats: pb.SpeculationStats) -> SpeculationStats:
+    return {
+        "rounds": stats.rounds,
+        "drafted_tokens": stats.drafted_tokens,
+        "accepted_tokens": stats.accepted_tokens,
+    }
 
 
 class Span(TypedDict):

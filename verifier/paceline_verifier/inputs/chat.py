@@ -13,6 +13,7 @@ from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
+from paceline_services.protocol.thinking import THINKING_SWITCHES
 from paceline_verifier.dialects.dialect import Dialect
 from paceline_verifier.inputs.probing import Message, TemplateTraits, probe
 from paceline_verifier.inputs.template import Literals
@@ -57,7 +58,7 @@ def read(chat: pb.Chat, default_variables: Mapping[str, Any]) -> Conversation:
     # Templates have two names for the switch. A request that says how much to think also says whether to.
     says = "reasoning_effort" in variables or budget is not None
     thinks = variables.get("enable_thinking", variables.get("thinking", budget != 0))
-    switches = dict.fromkeys(("enable_thinking", "thinking"), thinks) if says else {}
+    switches = dict.fromkeys(THINKING_SWITCHES, thinks) if says else {}
     starts_answer = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
     return Conversation(
         [_message(message) for message in chat.messages],

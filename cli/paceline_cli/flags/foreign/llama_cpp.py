@@ -1,6 +1,7 @@
 """The flags of llama.cpp's `llama-server`."""
 
 from paceline_cli.flags.foreign.rules import Ignored, Refused, Translated, renamed, table
+from paceline_services.protocol.thinking import THINKING_SWITCHES
 
 
 def _from_hub(flag: str) -> Translated:
@@ -22,8 +23,9 @@ def _thinking(switch: str) -> list[str] | None:
         return None
     if switch not in ("on", "off", "0"):
         raise ValueError("it only turns reasoning on or off; send thinking_token_budget instead")
-    names = ("enable_thinking", "thinking")
-    return [f"--default-chat-template-kwargs.{name}={str(switch == 'on').lower()}" for name in names]
+    return [
+        f"--default-chat-template-kwargs.{name}={str(switch == 'on').lower()}" for name in THINKING_SWITCHES
+    ]
 
 
 def _effort(level: str) -> list[str] | None:

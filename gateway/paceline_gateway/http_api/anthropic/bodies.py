@@ -8,6 +8,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.http_api.body.common import CommonOptions, add_system_text, as_json, template_variables
 from paceline_gateway.http_api.body.model import Body, Int32, Items, JsonObject, optional
 from paceline_gateway.http_api.errors import missing, unsupported
+from paceline_services.protocol.thinking import THINKING_SWITCHES
 
 # For errors: the names that this API has for the fields of paceline.v1.
 PARAMETERS = {
@@ -137,7 +138,7 @@ def _chat(body: CountTokensBody) -> pb.Chat:
     )
     effort = body.output_config.effort if body.output_config else None
     if thinking and thinking.type != "disabled":
-        variables = {"enable_thinking": True, "thinking": True} | variables
+        variables = dict.fromkeys(THINKING_SWITCHES, True) | variables
         if thinking.budget_tokens is not None:
             chat.thinking_token_budget = thinking.budget_tokens
     elif not variables.get("enable_thinking"):

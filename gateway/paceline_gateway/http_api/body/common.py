@@ -6,8 +6,7 @@ from typing import Any
 from paceline.v1 import generation_pb2 as pb
 from paceline_gateway.http_api.body.model import Body, Int32, Int64, Items, JsonObject, optional
 from paceline_gateway.http_api.errors import bad_request
-
-_SWITCHES = ("enable_thinking", "thinking")  # templates have two names for it
+from paceline_services.protocol.thinking import THINKING_SWITCHES
 
 
 class Speculation(Body):
@@ -59,8 +58,8 @@ def as_json(value: str | dict[str, Any], param: str) -> str:
 def template_variables(given: JsonObject | None, effort: str | None) -> str:
     """The effort goes among the variables, where verifiers of every version find it."""
     variables: JsonObject = ({"reasoning_effort": effort} if effort else {}) | (given or {})
-    if effort == "none" and not variables.keys() & _SWITCHES:
-        variables |= dict.fromkeys(_SWITCHES, False)
+    if effort == "none" and not variables.keys() & THINKING_SWITCHES:
+        variables |= dict.fromkeys(THINKING_SWITCHES, False)
     return as_json(variables or "", "chat_template_kwargs")
 
 

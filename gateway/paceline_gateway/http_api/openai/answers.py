@@ -178,14 +178,10 @@ class Answering:
                     setattr(total, field.name, getattr(total, field.name) + value)
 
     def _totals(self) -> tuple[shapes.Usage, shapes.SpeculationStats]:
-        usage, stats = _usage(self._usage), self._speculation
+        usage = _usage(self._usage)
         usage["prompt_tokens_details"] = {"cached_tokens": self._usage.cached_tokens}
         usage["completion_tokens_details"] = {"reasoning_tokens": self._usage.reasoning_tokens}
-        return usage, {
-            "rounds": stats.rounds,
-            "drafted_tokens": stats.drafted_tokens,
-            "accepted_tokens": stats.accepted_tokens,
-        }
+        return usage, shapes.speculation_stats(self._speculation)
 
     def _chunk(self) -> shapes.Answer:
         chunk = self._answer("chat.completion.chunk")

@@ -37,10 +37,12 @@ def constraining_field(message: pb.GenerateStreamRequest) -> str:
 
 def drops_first_space(message: pb.GenerateStreamRequest, style: ModelStyle) -> bool:
     """Whether a space that starts the answer is only the tokenizer's way to start a text."""
+    if not style.adds_space:
+        return False
     output = message.structured_output
     starts_text = message.HasField("chat") or bool(constraining_field(message))
     wants_space = output.grammar or any(each.startswith(" ") for each in (output.regex, *output.choice.texts))
-    return style.adds_space and starts_text and not (wants_space or message.chat.continue_final_message)
+    return starts_text and not (wants_space or message.chat.continue_final_message)
 
 
 def callable_tools(chat: pb.Chat) -> list[pb.Tool]:
