@@ -180,7 +180,9 @@ ENGINE = FlagGroup(
     _choice_flag(
         "activation_dtype", "On a CPU, float32 stops products from rounding inputs to bf16 or 8 bits."
     ),
-    _choice_flag("weight_compression", "Keep bf16 weights in 12 bits on a CPU; auto does if that is faster."),
+    _choice_flag(
+        "weight_compression", "Keep bf16 weights in 12 bits on a CPU; auto does unless it is slower."
+    ),
     _aliased_flag("kv_cache_dtype", DTYPE_ALIASES, "The KV cache's type."),
     Flag("kv_cache_memory_bytes", size, "SIZE", "The KV cache's budget, such as 2G; else from free memory."),
     Flag("kv_cache_share", share, "SHARE", "This service's part of the host's default KV budget."),

@@ -51,13 +51,20 @@ def test_12_bits_take_less_memory_and_change_no_bit_in_any_batch(tmp_path, nativ
     assert_same_bits_in_random_steps(native, small, seeds=2)
 
 
-@pytest.mark.parametrize(("plain", "compressed", "pays"), [(4, 3, True), (3, 4, False)])
-def test_compression_is_chosen_only_if_it_is_faster(native, monkeypatch, plain, compressed, pays):
+@pytest.mark.parametrize(
+    ("plain", "compressed", "pays"),
+    [([4], [3], True), ([3], [4], False), ([3] * 9 + [30], [4], False), ([4, 30, 9], [20, 7, 11], True)],
+    ids=["faster", "slower", "slower, with a stall", "a busy machine"],
+)
+def test_compression_is_chosen_unless_it_is_clearly_slower(native, monkeypatch, plain, compressed, pays):
     calls = count()
 
     def clock():
         rounds, reading = divmod(next(calls), 4)
-        return 100 * rounds + (0, plain, 50, 50 + compressed)[reading]
+        return (
+            100 * rounds
+            + (0, plain[rounds % len(plain)], 50, 50 + compressed[rounds % len(compressed)])[reading]
+        )
 
     monkeypatch.setattr(compression, "_OUTPUTS", 128)
     monkeypatch.setattr(compression, "perf_counter", clock)

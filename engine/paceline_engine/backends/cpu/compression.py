@@ -9,7 +9,8 @@ from paceline_engine.backends.cpu.panels.base import CHUNK, PANEL, take_panels
 from paceline_engine.kernels import native
 
 _OUTPUTS, _INPUTS = 65536, 2048  # 268 MB in bf16, so that the caches hold little of it
-_REPEATS = 7
+# On a busy machine each pair of timings is a coin toss. Then the smaller form is taken, 98 times in 100.
+_PAIRS, _WINS_FOR_PLAIN = 15, 12
 _LEAST_WEIGHTS = 4 * _OUTPUTS * _INPUTS  # a smaller model is not worth the probe's time and memory
 
 
@@ -35,5 +36,5 @@ def compression_pays(weights: int, threads: int, *, narrow_inputs: bool) -> bool
         native.linear(matrix, x, out)
         return perf_counter() - start
 
-    plain, compressed = np.min([[*map(seconds, matrices)] for _ in range(_REPEATS)], axis=0)
-    return bool(compressed < plain)
+    pairs = [[*map(seconds, matrices)] for _ in range(_PAIRS)]
+    return sum(plain < compressed for plain, compressed in pairs) < _WINS_FOR_PLAIN
