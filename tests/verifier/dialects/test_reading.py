@@ -45,12 +45,18 @@ def test_a_dialect_reads_what_it_writes(dialect):
             "<function=plan><parameter=place>{'tags': [True]}</parameter></function>",
             {"place": {"tags": [True]}},
         ),
+        (
+            '<function=plan><parameter=place>{"tags": ["</parameter>"]}</parameter></function>',
+            {"place": {"tags": ["</parameter>"]}},
+        ),
+        ('<tool_call>{"name": "plan", "arguments": {"zip": "a\n\\d\\\'"}}</tool_call>', {"zip": "a\n\\d'"}),
+        ('[TOOL_CALLS]plan[ARGS]{"zip": "a\tb"}', {"zip": "a\tb"}),
         ("[TOOL_CALLS]plan[CALL_ID]abcdefgh1[ARGS]{}", {}),
         ("<|tool_call_start|>[plan(zip='it\\'s\n\\xe9', z=None,)]", {"zip": "it's\né", "z": None}),
     ],
 )
 def test_values_are_typed_by_the_schema_and_loose_spellings_are_read(answer, arguments):
-    assert read([answer]) == read(answer)
+    assert read([answer]) == read(answer) == read(answer, streams_calls=True)
     assert (read([answer])[0], decoded(read([answer])[2])) == ("", [("plan", arguments)])
 
 
@@ -68,6 +74,15 @@ def test_a_strings_characters_stream_as_they_are_written(name):
     reader = reader_for(AnswerFormat(dialect=BY_NAME[name], tools=TOOLS, streams_calls=True))
     so_far = "".join(piece.arguments for piece in reader.push(answer) if isinstance(piece, PartialCall))
     assert json.loads(so_far + '"}') == CALLS[0][1]
+
+
+@every_dialect
+def test_an_array_streams_as_it_is_written(name):
+    tools = {"f": {"properties": {"a": {"type": "array"}}}}
+    answer = BY_NAME[name].written([("f", {"a": ["first", "second"]})]).partition("ond")[0]
+    reader = reader_for(AnswerFormat(dialect=BY_NAME[name], tools=tools, streams_calls=True))
+    so_far = "".join(piece.arguments for piece in reader.push(answer) if isinstance(piece, PartialCall))
+    assert so_far == '{"a": ["first", "sec'
 
 
 @pytest.mark.parametrize("name", sorted(WRITTEN.keys() - {"openai"}))

@@ -121,3 +121,42 @@ def test_calls_that_a_template_drops_are_written_in_the_dialect_of_the_models_to
         tokenizer.decode(ids) == '[assistant]<|tool_call_start|>[f(a="<|tool_call_end|>")]<|tool_call_end|>'
     )
     assert ids.count(tokenizer.convert_tokens_to_ids("<|tool_call_end|>")) == 1
+
+
+def rendered(source, *turns):
+    prompter = prompter_of(byte_tokenizer(), source)
+    return prompter.decode(ids_of(prompter, chat(*turns)))
+
+
+@pytest.mark.parametrize(
+    ("check", "prompt"),
+    [
+        ("", "[system]A[system]B[user]C[system]D"),
+        (refusing("m.role == 'system' and not loop.first"), "[system]A\n\nB[user]C[user]D"),
+        (
+            "{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}",
+            "[system]A\n\nB[user]C[user]D",
+        ),
+        (
+            refusing("(m.role == 'user') != (loop.index0 is even) or m.role == 'system'"),
+            "[user]A\n\nB\n\nC\n\nD",
+        ),
+    ],
+    ids=["anywhere", "refuses a later one", "drops a later one", "refuses all"],
+)
+def test_every_system_message_is_in_the_prompt(check, prompt):
+    turns = ("system", "A"), ("system", "B"), ("user", "C"), ("system", "D")
+    assert rendered(template(check=check), *turns) == prompt
+
+
+def test_roles_are_made_to_alternate_for_a_template_that_insists():
+    check = refusing("m.role == 'user' and not loop.first and loop.previtem.role != 'assistant'")
+    call = {"tool_calls": [pb.ToolCall(name="f", arguments="{}")]}
+    turns = ("user", "A"), ("user", "B"), ("assistant", "", call), ("tool", "C"), ("user", "D")
+    assert rendered(template(OBJECT, check=check), *turns) == "[user]A\n\nB[assistant]f {}[tool]C\n\nD"
+
+
+def test_an_answer_with_reasoning_text_and_a_call_can_be_sent_back():
+    source = template(OBJECT, check=refusing("m.tool_calls and m.content and m.thinking"))
+    answer = {"reasoning": "Hm.", "tool_calls": [pb.ToolCall(name="f", arguments="{}")]}
+    assert rendered(source, ("assistant", "A", answer)) == "[assistant]Af {}"

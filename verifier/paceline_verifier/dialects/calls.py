@@ -43,13 +43,23 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def escaped(text: str) -> str:
+    """As the inside of a JSON string."""
+    return to_json(text)[1:-1]
+
+
+def json_escape(letter: str) -> str:
+    """What a model means by a backslash and this letter. Before an unknown one, the backslash is text."""
+    if letter in '"\\/bfnrtu':
+        return "\\" + letter
+    return "'" if letter == "'" else escaped("\\" + letter)
+
+
 @dataclass(frozen=True)
 class JsonArguments:
     def read(self, scanner: Scanner, schema: Schema, write: Emit) -> Reading[None]:
         yield from scanner.span(SPACES)
-        start = scanner.at
-        yield from _read_object(scanner, write)
-        _parsed(scanner.text[start : scanner.at])
+        _parsed((yield from _read_object(scanner, write)))
 
     def written(self, arguments: dict[str, Any]) -> str:
         return to_json(arguments)
@@ -92,8 +102,7 @@ class JsonCall:
             yield from _read_object(scanner, len, depth=1)
             return
         scanner.at = start
-        yield from _read_object(scanner, len)
-        fields = _parsed(text := scanner.text[start : scanner.at])
+        fields = _parsed(text := (yield from _read_object(scanner, len)))
         key = "arguments" if "arguments" in fields else "parameters"
         if "description" in fields:
             raise Mismatch  # it is a tool's definition
@@ -123,18 +132,31 @@ def _read_up_to_arguments(scanner: Scanner, call: CallOutput) -> Reading[bool]:
     return bool((yield from scanner.peek("{")))
 
 
-def _read_object(scanner: Scanner, emit: Emit, depth: int = 0) -> Reading[None]:
-    """Reads to the brace that closes an object, of which `depth` levels are open already."""
+def _read_object(scanner: Scanner, emit: Emit, depth: int = 0) -> Reading[str]:
+    """Reads to the brace that closes an object, of which `depth` levels are open. Returns what it emitted."""
     if not (depth or (yield from scanner.peek("{"))):
         raise Mismatch
-    in_string = False
-    while found := (yield from scanner.until(('"', "\\") if in_string else ('"', "{", "}"), emit)):
-        emit((yield from scanner.characters(2 if found == "\\" else 1)))
-        in_string ^= found == '"'
+    pieces: list[str] = []
+
+    def write(text: str) -> None:
+        pieces.append(text)
+        emit(text)
+
+    while found := (yield from scanner.until(('"', "{", "}"), write)):
+        write((yield from scanner.characters(1)))
+        if found == '"':
+            yield from _read_string(scanner, write)
         depth += (found == "{") - (found == "}")
         if not depth:
-            return
+            return "".join(pieces)
     raise Mismatch
+
+
+def _read_string(scanner: Scanner, write: Emit) -> Reading[None]:
+    """From after the opening quote. It escapes the line breaks and backslashes that the model left bare."""
+    while (yield from scanner.until(('"', "\\"), lambda text: write(escaped(text)))) == "\\":
+        write(json_escape((yield from scanner.characters(2))[1]))
+    write((yield from scanner.characters(1)))
 
 
 def _parsed(text: str) -> Any:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from paceline_verifier.dialects.calls import to_json
+from paceline_verifier.dialects.calls import escaped, json_escape, to_json
 from paceline_verifier.dialects.scanner import SPACES, Emit, Mismatch, Reading, Scanner
 from paceline_verifier.dialects.schemas import Schema
 
@@ -14,11 +14,6 @@ _WORD, _BARE_KEY = re.compile(r"[\w.+-]*"), re.compile(r"[^:=,(){}\[\]]*")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"} | {x: x for x in ("true", "false", "null")}
 _HEX_DIGITS = {"x": 2, "u": 4}
-
-
-def escaped(text: str) -> str:
-    """As the inside of a JSON string."""
-    return to_json(text)[1:-1]
 
 
 def spelled_key(key: str) -> str:
@@ -60,11 +55,16 @@ class QuotedArguments:
         return self.quote + arguments + self.quote if isinstance(arguments, str) else to_json(arguments)
 
 
+def read_value(scanner: Scanner, write: Emit) -> Reading[None]:
+    """Translates a value in JSON's or Python's syntax as it comes."""
+    return _Translator(scanner, write).value(0)
+
+
 def as_json(text: str) -> str | None:
     """A whole value in JSON's or Python's syntax, or None if it is neither."""
     scanner, pieces = Scanner(text.strip(), ended=True), list[str]()
     with suppress(Mismatch):
-        next(_Translator(scanner, pieces.append).value(0), None)
+        next(read_value(scanner, pieces.append), None)
         if scanner.at == len(scanner.text):
             return "".join(pieces)
     return None
@@ -144,6 +144,4 @@ class _Translator:
             if not re.fullmatch("[0-9a-fA-F]+", digits):
                 raise Mismatch
             return f"\\u{digits:0>4}"
-        if letter in '"\\/bfnrt':
-            return "\\" + letter
-        return "'" if letter == "'" else escaped("\\" + letter)
+        return json_escape(letter)

@@ -4,12 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from paceline_verifier.dialects.calls import to_json
-from paceline_verifier.dialects.literals import as_json, escaped
+from paceline_verifier.dialects.calls import escaped, to_json
+from paceline_verifier.dialects.literals import as_json, read_value
 from paceline_verifier.dialects.scanner import SPACES, Emit, Mismatch, Reading, Scanner
 from paceline_verifier.dialects.schemas import Schema, argument_types
 
 _TYPES_BY_START = {"{": {"object"}, "[": {"array"}, "t": {"boolean"}, "f": {"boolean"}, "n": {"null"}}
+_CONTAINERS = {"object", "array"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ class TaggedArguments:
                 yield from scanner.take("\n")
             write(f"{separator}{to_json(key)}: ")
             if self.after_json_key:
-                yield from self._value(scanner, {"string"} if found == key_end else set(), write)
+                yield from self._value(scanner, {"string"} if found == key_end else _CONTAINERS, write)
             else:
                 yield from self._value(scanner, argument_types(schema, key), write)
             separator = ", "
@@ -55,7 +56,7 @@ class TaggedArguments:
         return self.after_json_key or self.after_key
 
     def _value(self, scanner: Scanner, types: set[str], write: Emit) -> Reading[None]:
-        """A string streams. Any other value waits for its end, as it may turn out to be a string too."""
+        """A value streams if the schema says whether it is a string. Otherwise it waits for its end."""
         ends = self.after_value, self.after_value.lstrip()
         nulls = [word + end for word in ("null", "None") for end in ends]
         if types == {"string"} or (types == {"string", "null"} and not (yield from scanner.peek(*nulls))):
@@ -64,6 +65,9 @@ class TaggedArguments:
                 raise Mismatch
             scanner.at += len(end)
             write('"')
+        elif types & _CONTAINERS and "string" not in types and (yield from scanner.peek("{", "[")):
+            yield from read_value(scanner, write)
+            yield from scanner.expect(self.after_value)
         else:
             write(_typed((yield from scanner.before(*ends))[0], types))
 

@@ -175,14 +175,17 @@ def _message(message: pb.ChatMessage) -> Message:
         "tool_call_id": message.tool_call_id,
         "reasoning": message.reasoning,
         "reasoning_content": message.reasoning,
-        # gpt-oss's name for it. That template refuses both reasoning and content beside a call.
-        "thinking": "" if message.content and message.tool_calls else message.reasoning,
         "tool_calls": [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _parsed(call)}}
             for call in message.tool_calls
         ],
     }
-    return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+    fields = {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+    if message.reasoning:
+        # gpt-oss's name for it. That template refuses both reasoning and content beside a call, and
+        # transformers fills the key in if it is missing.
+        fields["thinking"] = "" if message.content and message.tool_calls else message.reasoning
+    return fields
 
 
 def _parsed(call: pb.ToolCall) -> Any:

@@ -1,4 +1,4 @@
-"""Learns what a chat template does with tools, by rendering made-up conversations."""
+"""Learns what a chat template does with roles and tools, by rendering made-up conversations."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -31,6 +31,9 @@ _TOOLS = [
 @dataclass(frozen=True, kw_only=True)
 class TemplateTraits:
     needs_parts: bool = False  # it drops a message's text unless that is a list of parts
+    first_system: bool = True  # it takes a system message as the first
+    later_system: bool = True  # it shows further ones too
+    alternates: bool = False  # it refuses two user messages in a row
     lists_tools: bool = False
     shows_calls: bool = False
     shows_results: bool = False  # it knows the role "tool"
@@ -73,8 +76,8 @@ def probe(render: Render, literals: Collection[str]) -> TemplateTraits:
     wants_text = _VALUE in as_text and (_VALUE not in as_object or repr({_KEY: _VALUE}) in as_object)
     with_call = as_text if wants_text else as_object
     offer = render([{"role": "user", "content": parts if needs_parts else _TEXT}], _TOOLS)
-    traits = TemplateTraits(
-        needs_parts=needs_parts,
+    traits = replace(
+        _probe_roles(render, needs_parts),
         knows_no_effort="none" in literals,
         lists_tools=_DESCRIPTION in offer + with_call,
     )
@@ -92,6 +95,24 @@ def probe(render: Render, literals: Collection[str]) -> TemplateTraits:
         short_ids=not shown(_VALUE, as_text=wants_text, prefix="call_with_a_long_id"),
         one_call=_VALUE in with_call and _OTHER_VALUE not in shown(_VALUE, _OTHER_VALUE, as_text=wants_text),
         dialect=_dialect_of_call(with_call) or dialect_named_in(offer),
+    )
+
+
+def _probe_roles(render: Render, needs_parts: bool) -> TemplateTraits:
+    def count(*roles: str) -> int:
+        """How many of these messages it shows."""
+        texts = [f"{_TEXT} {index}" for index in range(len(roles))]
+        contents = [[{"type": "text", "text": each}] for each in texts] if needs_parts else texts
+        prompt = render([{"role": x, "content": y} for x, y in zip(roles, contents, strict=True)], None)
+        return sum(each in prompt for each in texts)
+
+    if count("user", "assistant", "user") < 3:  # it is no ordinary template, so change nothing
+        return TemplateTraits(needs_parts=needs_parts)
+    return TemplateTraits(
+        needs_parts=needs_parts,
+        first_system=count("system", "user") == 2,
+        later_system=count("system", "system", "user", "system") == 4,
+        alternates=count("user", "user") < 2,
     )
 
 

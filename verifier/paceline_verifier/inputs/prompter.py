@@ -74,10 +74,12 @@ class Prompter:
 
     def decoder(self, *, in_chat: bool, shown: Collection[int] | None) -> Callable[[list[int]], str]:
         """Leaves out special tokens, but for those `shown` and a chat's markers. None shows them all."""
-        if shown is not None and not (in_chat or shown):
+        if shown is None:
+            return partial(self.decode, special_tokens=True)
+        if not (in_chat or shown):
             return self.decode
-        hidden = self._hidden_in_chat if in_chat else self._special.values()
-        skipped = () if shown is None else set(hidden).difference(shown) if shown else hidden
+        hidden = self._hidden_in_chat if in_chat else set(self._special.values())
+        skipped = hidden.difference(shown) if shown else hidden
         return lambda tokens: self.decode([x for x in tokens if x not in skipped], special_tokens=True)
 
     def special_tokens_in(self, texts: Sequence[str]) -> frozenset[int]:

@@ -8,6 +8,7 @@ from paceline_verifier.dialects.calls import to_json
 from paceline_verifier.dialects.dialect import Dialect
 from paceline_verifier.dialects.families.hermes import END_RESULT, RESULT
 from paceline_verifier.inputs.probing import Message, TemplateTraits
+from paceline_verifier.inputs.roles import with_alternating_roles, with_one_system_message
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
@@ -16,11 +17,15 @@ def fitted(
     messages: list[Message], tools: list[dict[str, Any]], traits: TemplateTraits, dialect: Dialect
 ) -> list[Message]:
     """What the template would leave out is written into the messages' text. Changes none of them in place."""
+    if not traits.later_system:
+        messages = with_one_system_message(messages, as_user=not traits.first_system)
     if traits.one_call:
         messages = _with_one_call_each(messages)
     messages = [_with_calls_shown(each, traits, dialect) for each in messages]
     if not traits.shows_results:
         messages = _with_results_as_text(messages)
+    if traits.alternates:
+        messages = with_alternating_roles(messages)
     if tools and not traits.lists_tools:
         # In the first message, whatever its role: not every template takes a system message.
         first = messages[0]

@@ -12,6 +12,7 @@ from paceline_verifier.dialects.calls import Arguments
 from paceline_verifier.dialects.literals import KeywordArguments, QuotedArguments, spelled_key
 from paceline_verifier.dialects.schemas import Schema, SchemaError, alternatives, listed_values, type_of
 from paceline_verifier.dialects.tagged import TaggedArguments
+from paceline_verifier.inputs.grammars.formats import FORMATS
 from paceline_verifier.inputs.grammars.lark import ANY_TEXT, Lark, quoted
 
 # llguidance enforces a schema only on JSON. Where the syntax is another, these keywords are not enforced.
@@ -20,17 +21,9 @@ _UNENFORCED = {
     *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 }
-_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-}
 _PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
-_FREE_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_FREE_KEY = "/[A-Za-z0-9_][A-Za-z0-9_.-]*/"
 
 Member = Callable[[str, object], str]  # from a key's expression and a value's schema to the member's
 
@@ -71,7 +64,8 @@ class ArgumentRules:
         properties = _get(schema, "properties", dict, {})
         properties = properties | {str(key): others for key in required if str(key) not in properties}
         if not properties:
-            free = "" if others is False or "properties" in schema else lark.rule(member(_FREE_KEY, others))
+            closed = schema.get("additionalProperties", "properties" not in schema) is False
+            free = "" if closed else lark.rule(member(_FREE_KEY, others))
             return f"({free} ({comma} {free})*)?" if free else '""'
         # From the last key back: what may come as the first member, and what may come after another.
         first = rest = '""'
@@ -160,8 +154,8 @@ class ArgumentRules:
             body, anchored = re.subn(r"(?<!\\)\$$", "", pattern.removeprefix("^"))
             before, after = "" if pattern.startswith("^") else ANY_TEXT, "" if anchored else ANY_TEXT
             parts.append(f"({before} /({regex_to_lark(body, 'dw')})/ {after})")
-        if (name := _get(schema, "format", str, "")) in _FORMATS:
-            parts.append(f"/{_FORMATS[name]}/")
+        if (name := _get(schema, "format", str, "")) in FORMATS:
+            parts.append(f"/{FORMATS[name]}/")
         elif name and self._strict:
             raise SchemaError(f"this model's tool format cannot hold a string to the format {name[:40]!r}")
         return " & ".join(parts)
