@@ -896,8 +896,8 @@ class SpeculationOptions(_message.Message):
     """If true, each choice also has `spans`."""
     @_builtins.property
     def drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The sources to draft from: draft models by name, "lookup", "history", "prediction" and "grammar".
-        Empty means all.
+        """The sources to draft from: draft models and heads by name, "mtp", "lookup", "history", "prediction" and
+        "grammar". Empty means all.
         """
 
     def __init__(

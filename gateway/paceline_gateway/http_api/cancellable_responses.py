@@ -13,6 +13,7 @@ from paceline_gateway.http_api.shapes import JsonResponse, to_json
 
 # x-accel-buffering stops nginx from buffering the chunks.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
+_KEEP_ALIVE_SECONDS = 30.0  # proxies often close a connection that is silent for 60
 
 
 class _CancelledOnDisconnect(Response):
@@ -67,7 +68,7 @@ class EventStream(_CancelledOnDisconnect):
         named_failure: Callable[[ApiError], object] | None = None,
     ) -> None:
         """With `named_failure`, which makes a failure's event, each event is named by its "type", and no
-        [DONE] follows the last."""
+        [DONE] follows the last. Such a stream also gets comments, so that it outlasts a long prefill."""
         super().__init__()
         self._produce = produce
         self._named_failure = named_failure
@@ -94,12 +95,19 @@ class EventStream(_CancelledOnDisconnect):
                 name = f"event: {event['type']}\n" if self._named_failure else ""
                 await write(f"{name}data: {to_json(event)}\n\n".encode())
 
+        async def keep_alive() -> None:
+            while self._named_failure:
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                await write(b": keep-alive\n\n")
+
         async with asyncio.TaskGroup() as writes:
+            comments = writes.create_task(keep_alive())
             try:
                 await self._produce(emit)
                 failure = None
             except Exception as error:
                 failure = as_api_error(error)
+            comments.cancel()
         if failure and not begun:
             await failure.response(scope)(scope, receive, send)
             return

@@ -79,7 +79,9 @@ class ApiError(Exception):
         kind = _ANTHROPIC_TYPES.get(
             self.status, "api_error" if self.status >= 500 else "invalid_request_error"
         )
-        return {"type": "error", "error": {"type": kind, "message": self.message[:_MAX_MESSAGE_CHARACTERS]}}
+        # This shape has no code, so clients shorten their history on Anthropic's own words.
+        message = "prompt is too long: " * (self.code == "context_length_exceeded") + self.message
+        return {"type": "error", "error": {"type": kind, "message": message[:_MAX_MESSAGE_CHARACTERS]}}
 
     def response(self, scope: Scope) -> JsonResponse:
         """In the shape of the API that was called."""

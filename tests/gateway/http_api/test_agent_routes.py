@@ -8,7 +8,8 @@ import pytest
 from paceline import Client
 from paceline.v1 import generation_pb2 as pb
 from paceline_cli.client.connection import find_model
-from paceline_services.errors import internal
+from paceline_gateway.http_api import cancellable_responses
+from paceline_services.errors import CONTEXT_LENGTH_EXCEEDED, internal, invalid_argument
 from tests.gateway.fake_verifier import FakeVerifier
 from tests.gateway.http_client import CHAT, COMPLETIONS, body_for, error_of, events, http_over
 
@@ -265,3 +266,56 @@ async def test_the_commands_find_the_one_model_behind_several_names():
     async with http_over(FakeVerifier(aliases=["gpt-4o"])) as stack:
         with Client(stack.gateway.address) as client:
             assert (await asyncio.to_thread(find_model, client, "")).id == "gpt-4o"
+
+
+async def chat_of(route, **fields):
+    fake = FakeVerifier()
+    async with http_over(fake) as stack:
+        assert (await stack.http.post(route, json=HELLO[route] | fields)).status_code == 200
+    return fake.requests[0].request.chat
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "role"),
+    [(MESSAGES, "messages", "user"), (MESSAGES, "messages", "system"), (RESPONSES, "input", "system")],
+)
+async def test_very_many_turns_of_one_role_are_joined(route, field, role):
+    (message,) = (await chat_of(route, **{field: [{"role": role, "content": "one two"}] * 20_000})).messages
+    assert message.content.count("one two") == 20_000
+
+
+async def test_claude_codes_billing_header_is_left_out_so_that_its_prompts_are_cached():
+    system = [{"type": "text", "text": each} for each in ("x-anthropic-billing-header: cch=1a2b3;", "A")]
+    assert (await chat_of(MESSAGES, system=system)).messages[0].content == "A"
+
+
+@pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
+async def test_either_template_variable_turns_thinking_on_in_messages(switch):
+    chat = await chat_of(MESSAGES, chat_template_kwargs={switch: True})
+    assert json.loads(chat.chat_template_kwargs) == {switch: True}
+
+
+async def test_messages_says_in_anthropics_words_that_the_context_is_full():
+    error = invalid_argument("chat", "has 200 tokens", CONTEXT_LENGTH_EXCEEDED)
+    async with http_over(FakeVerifier(error=error)) as stack:
+        refusal = await stack.http.post(MESSAGES, json=HELLO[MESSAGES])
+    assert refusal.json()["error"]["message"] == "prompt is too long: messages has 200 tokens"
+    async with http_over(FakeVerifier()) as stack:
+        answers = [await stack.http.post(MESSAGES, json=HELLO[MESSAGES] | {"max_tokens": x}) for x in (3, 4)]
+    assert [each.json()["stop_reason"] for each in answers] == ["max_tokens", "model_context_window_exceeded"]
+
+
+@pytest.mark.parametrize("route", [RESPONSES, MESSAGES])
+async def test_a_stream_is_kept_alive_before_its_first_token(route, monkeypatch):
+    monkeypatch.setattr(cancellable_responses, "_KEEP_ALIVE_SECONDS", 0.01)
+    fake, lines = FakeVerifier(), []
+    fake.pause_after = 0
+    async with (
+        http_over(fake) as stack,
+        stack.http.stream("POST", route, json=HELLO[route] | {"stream": True}) as response,
+    ):
+        async for line in response.aiter_lines():
+            lines += [line] * bool(line)
+            fake.resume.set()
+    assert lines[0] == ": keep-alive"
+    assert {"event: message_stop", "event: response.incomplete"} & set(lines)

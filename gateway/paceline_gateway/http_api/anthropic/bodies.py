@@ -1,11 +1,13 @@
 """The bodies of /v1/messages and its count_tokens, and their translation to paceline.v1."""
 
+from collections.abc import Iterator
+from itertools import groupby
 from typing import ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.http_api.body.common import CommonOptions, add_system_text, as_json, template_variables
+from paceline_gateway.http_api.body.common import CommonOptions, as_json, joined, template_variables
 from paceline_gateway.http_api.body.model import Body, Int32, Items, JsonObject, optional
 from paceline_gateway.http_api.errors import missing, unsupported
 from paceline_services.protocol.thinking import THINKING_SWITCHES
@@ -24,6 +26,8 @@ _TOOL_CHOICES = {
     "any": pb.TOOL_CHOICE_REQUIRED,
     "tool": pb.TOOL_CHOICE_NAMED,
 }
+# Claude Code starts its system prompt with this block. It differs in each request, and defeats the cache.
+_BILLING_HEADER = "x-anthropic-billing-header:"
 _EXAMPLE: JsonObject = {"messages": [{"role": "user", "content": "Name a colour."}]}
 
 
@@ -141,13 +145,12 @@ def _chat(body: CountTokensBody) -> pb.Chat:
         variables = dict.fromkeys(THINKING_SWITCHES, True) | variables
         if thinking.budget_tokens is not None:
             chat.thinking_token_budget = thinking.budget_tokens
-    elif not variables.get("enable_thinking"):
+    elif not any(map(variables.get, THINKING_SWITCHES)):
         effort = "none"
     chat.chat_template_kwargs = template_variables(variables, effort)
-    if body.system:
-        add_system_text(chat, _text(body.system, "system"))
-    for index, turn in enumerate(body.messages):
-        _add_turn(chat, turn, f"messages[{index}].content")
+    for role, group in groupby(_messages(body), lambda message: message.role):
+        run = list(group)
+        chat.messages.extend(run if role == "tool" else [joined(run)])  # such turns count as one
     if chat.messages and (last := chat.messages[-1]).role == "assistant" and not last.tool_calls:
         chat.continue_final_message = bool(last.content)
         if not last.content:
@@ -166,41 +169,45 @@ def _chat(body: CountTokensBody) -> pb.Chat:
     return chat
 
 
-def _add_turn(chat: pb.Chat, turn: Turn, path: str) -> None:
+def _messages(body: CountTokensBody) -> Iterator[pb.ChatMessage]:
+    if system := _text(body.system or "", "system"):
+        yield pb.ChatMessage(role="system", content=system)
+    for index, turn in enumerate(body.messages):
+        if isinstance(turn.content, str):
+            yield pb.ChatMessage(role=turn.role, content=turn.content)
+        else:
+            yield from _messages_of_blocks(turn.role, turn.content, f"messages[{index}].content")
+
+
+def _messages_of_blocks(role: str, blocks: list[ContentBlock], path: str) -> Iterator[pb.ChatMessage]:
     """Each tool result becomes a message of its own, before the rest of its turn."""
-    message, results = pb.ChatMessage(role=turn.role), 0
-    texts = [turn.content] if isinstance(turn.content, str) else []
-    for index, block in enumerate(() if isinstance(turn.content, str) else turn.content):
+    texts, thoughts, calls, has_results = [], [], [], False
+    for index, block in enumerate(blocks):
         place = f"{path}[{index}]"
         if block.type == "thinking":
-            message.reasoning += block.thinking or ""
+            thoughts.append(block.thinking or "")
         elif block.type == "tool_use":
             if not block.name:
                 raise missing(f"{place}.name")
-            message.tool_calls.add(
-                id=block.id, name=block.name, arguments=as_json(block.input or {}, f"{place}.input")
-            )
+            arguments = as_json(block.input or {}, f"{place}.input")
+            calls.append(pb.ToolCall(id=block.id or "", name=block.name, arguments=arguments))
         elif block.type == "tool_result":
             text = "Error: " * bool(block.is_error) + _text(block.content or "", f"{place}.content")
-            chat.messages.add(role="tool", tool_call_id=block.tool_use_id, content=text)
-            results += 1
+            yield pb.ChatMessage(role="tool", tool_call_id=block.tool_use_id or "", content=text)
+            has_results = True
         elif block.type != "redacted_thinking":
             texts.append(_text_of(block, place))
-    message.content = "\n".join(texts)
-    if turn.role == "system":
-        add_system_text(chat, message.content)
-    elif chat.messages and (last := chat.messages[-1]).role == turn.role:  # such turns count as one
-        last.content = "\n".join(filter(None, (last.content, message.content)))
-        last.reasoning += message.reasoning
-        last.tool_calls.extend(message.tool_calls)
-    elif texts or message.tool_calls or not results:
-        chat.messages.append(message)
+    if texts or calls or not has_results:
+        yield pb.ChatMessage(
+            role=role, content="\n".join(texts), reasoning="".join(thoughts), tool_calls=calls
+        )
 
 
 def _text(content: str | list[TextBlock], path: str) -> str:
     if isinstance(content, str):
         return content
-    return "\n".join(_text_of(block, f"{path}[{index}]") for index, block in enumerate(content))
+    texts = [_text_of(block, f"{path}[{index}]") for index, block in enumerate(content)]
+    return "\n".join(each for each in texts if not (path == "system" and each.startswith(_BILLING_HEADER)))
 
 
 def _text_of(block: TextBlock, path: str) -> str:

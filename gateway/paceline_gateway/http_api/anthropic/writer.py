@@ -23,8 +23,8 @@ _DELTAS = {
 class MessageWriter:
     """A `BlockWriter`."""
 
-    def __init__(self, request_id: str) -> None:
-        self._id = request_id
+    def __init__(self, request_id: str, max_tokens: int) -> None:
+        self._id, self._max_tokens = request_id, max_tokens
 
     def began(self, transcript: Transcript) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._message(transcript)}
@@ -40,12 +40,19 @@ class MessageWriter:
         yield {"type": "content_block_stop", "index": block.index}
 
     def ended(self, transcript: Transcript) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": _ending(transcript.ending), **_totals(transcript)}
+        yield {"type": "message_delta", "delta": self._ending(transcript), **_totals(transcript)}
         yield {"type": "message_stop"}
 
     def whole(self, transcript: Transcript) -> Json:
         content = {"content": list(map(_content, transcript.blocks))}
-        return self._message(transcript) | content | _ending(transcript.ending) | _totals(transcript)
+        return self._message(transcript) | content | self._ending(transcript) | _totals(transcript)
+
+    def _ending(self, transcript: Transcript) -> Json:
+        stop = transcript.ending.stop_string
+        reason = _STOP_REASONS.get(transcript.ending.finish_reason, "stop_sequence" if stop else "end_turn")
+        if reason == "max_tokens" and transcript.last.usage.completion_tokens < self._max_tokens:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": stop if reason == "stop_sequence" else None}
 
     def _message(self, transcript: Transcript) -> Json:
         return {
@@ -75,11 +82,6 @@ def _input(arguments: str) -> object:
         to_json(value)  # 1e999 has become infinite
         return value
     return {}
-
-
-def _ending(choice: pb.Choice) -> Json:
-    reason = _STOP_REASONS.get(choice.finish_reason, "stop_sequence" if choice.stop_string else "end_turn")
-    return {"stop_reason": reason, "stop_sequence": choice.stop_string if reason == "stop_sequence" else None}
 
 
 def _totals(transcript: Transcript) -> Json:

@@ -1,6 +1,7 @@
 """The fields that all the HTTP APIs share, and their translation."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from paceline.v1 import generation_pb2 as pb
@@ -12,7 +13,7 @@ from paceline_services.protocol.thinking import THINKING_SWITCHES
 class Speculation(Body):
     enabled: bool | None = optional("false turns all drafting off.")
     max_depth: Int32 | None = optional("The most draft tokens in a row in one round.")
-    drafts: Items[str] | None = optional("Sources: draft models by name, lookup, prediction, grammar.")
+    drafts: Items[str] | None = optional("Drafts by name, mtp, lookup, history, prediction, grammar.")
     return_spans: bool | None = optional("Adds choices[].spans: the text, by the source that drafted it.")
 
     def options(self) -> pb.SpeculationOptions:
@@ -63,9 +64,13 @@ def template_variables(given: JsonObject | None, effort: str | None) -> str:
     return as_json(variables or "", "chat_template_kwargs")
 
 
-def add_system_text(chat: pb.Chat, text: str) -> None:
-    """Joins it to a system message that is all of the chat so far: many templates allow only one, first."""
-    if len(chat.messages) == 1 and chat.messages[0].role == "system":
-        chat.messages[0].content += f"\n\n{text}"
-    else:
-        chat.messages.add(role="system", content=text)
+def joined(messages: Sequence[pb.ChatMessage]) -> pb.ChatMessage:
+    """Messages of one role, as one. Appending to a protobuf string instead would take quadratic memory."""
+    separator = "\n\n" if messages[0].role == "system" else "\n"
+    return pb.ChatMessage(
+        role=messages[0].role,
+        content=separator.join(each.content for each in messages if each.content),
+        reasoning="".join(each.reasoning for each in messages),
+        tool_calls=[call for each in messages for call in each.tool_calls],
+        tool_call_id=messages[0].tool_call_id,
+    )

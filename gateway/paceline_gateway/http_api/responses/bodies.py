@@ -1,12 +1,13 @@
 """The body of /v1/responses, and its translation to paceline.v1."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
 from paceline.v1 import generation_pb2 as pb
-from paceline_gateway.http_api.body.common import CommonOptions, add_system_text, as_json, template_variables
+from paceline_gateway.http_api.body.common import CommonOptions, as_json, joined, template_variables
 from paceline_gateway.http_api.body.model import Body, Entries, Int32, Items, JsonObject, optional
 from paceline_gateway.http_api.errors import bad_request, missing, unsupported
 from paceline_gateway.http_api.openai.translation import TOOL_CHOICES
@@ -151,13 +152,13 @@ def _chat(body: ResponsesBody) -> pb.Chat:
         thinking_token_budget=body.thinking_token_budget,
         stream_tool_calls=True,
     )
-    if body.instructions:
-        add_system_text(chat, body.instructions)
-    if isinstance(body.input, str):
-        chat.messages.add(role="user", content=body.input)
-    else:
-        for index, item in enumerate(body.input):
-            _add_item(chat, item, f"input[{index}]")
+    runs: list[list[pb.ChatMessage]] = []
+    for message in _messages(body):
+        if runs and _continues(runs[-1][-1], message):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    chat.messages.extend(map(joined, runs))
     for index, tool in enumerate(body.tools or ()):
         if tool.type != "function":
             raise unsupported(
@@ -172,32 +173,40 @@ def _chat(body: ResponsesBody) -> pb.Chat:
     return chat
 
 
-def _add_item(chat: pb.Chat, item: InputItem, path: str) -> None:
+def _continues(last: pb.ChatMessage, message: pb.ChatMessage) -> bool:
     """The reasoning, text and calls of one answer are separate items, and become one message."""
-    last = chat.messages[-1] if chat.messages and chat.messages[-1].role == "assistant" else None
+    if message.role == last.role == "assistant":
+        return not (message.reasoning or (last.content and message.content))
+    return message.role == last.role == "system"
+
+
+def _messages(body: ResponsesBody) -> Iterator[pb.ChatMessage]:
+    if body.instructions:
+        yield pb.ChatMessage(role="system", content=body.instructions)
+    if isinstance(body.input, str):
+        yield pb.ChatMessage(role="user", content=body.input)
+    else:
+        yield from (_message(item, f"input[{index}]") for index, item in enumerate(body.input))
+
+
+def _message(item: InputItem, path: str) -> pb.ChatMessage:
     match item.type or "message":
         case "message":
             if not item.role:
                 raise missing(f"{path}.role")
-            text = _text(item.content, f"{path}.content")
-            if item.role in ("system", "developer"):
-                add_system_text(chat, text)
-            elif item.role == "assistant" and last and (last.tool_calls or not last.content):
-                last.content += text
-            else:
-                chat.messages.add(role=item.role, content=text)
+            role = "system" if item.role == "developer" else item.role
+            return pb.ChatMessage(role=role, content=_text(item.content, f"{path}.content"))
         case "reasoning":
             text = _text(item.content, f"{path}.content") or _text(item.summary, f"{path}.summary")
-            chat.messages.add(role="assistant", reasoning=text)
+            return pb.ChatMessage(role="assistant", reasoning=text)
         case "function_call":
             if not item.name:
                 raise missing(f"{path}.name")
-            message = last or chat.messages.add(role="assistant")
-            message.tool_calls.add(id=item.call_id, name=item.name, arguments=item.arguments or "{}")
+            call = pb.ToolCall(id=item.call_id or "", name=item.name, arguments=item.arguments or "{}")
+            return pb.ChatMessage(role="assistant", tool_calls=[call])
         case "function_call_output":
-            chat.messages.add(
-                role="tool", tool_call_id=item.call_id, content=_text(item.output, f"{path}.output")
-            )
+            output = _text(item.output, f"{path}.output")
+            return pb.ChatMessage(role="tool", tool_call_id=item.call_id or "", content=output)
         case "item_reference":
             raise unsupported(path, _STATELESS)
         case other:
