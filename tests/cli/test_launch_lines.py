@@ -26,11 +26,12 @@ def test_a_line_in_the_style_of_vllms_recipes_starts_with_one_warning(under_up):
         --reasoning-parser qwen3 --limit-mm-per-prompt.video 0 -cc.pass_config.fuse=True -O3 -dp 1
         --cudagraph-capture-sizes 1 2 4 --no-enable-chunked-prefill --max-model-len -1 --load-format mistral
         --speculative-config.method mtp --speculative-config.num_speculative_tokens=2
-        --hf-overrides '{"a": 1}' --hf-overrides.text_config.size 5 --served-model-name one two three"""
+        --hf-overrides '{"a": 1, "text_config": {"b": 2}}' --hf-overrides.text_config.size 5
+        --served-model-name one two three"""
     verifier, _ = under_up(line)
     assert (verifier.tensor_parallel_size, verifier.tool_call_parser) == (2, "qwen3_coder")
     assert (verifier.head, verifier.num_speculative_tokens) == (HeadSettings(mtp="on"), 2)
-    assert verifier.engine.hf_overrides == {"a": 1, "text_config": {"size": 5}}
+    assert verifier.engine.hf_overrides == {"a": 1, "text_config": {"b": 2, "size": 5}}
     assert (verifier.model, verifier.served_model_name, verifier.served_model_aliases) == (
         "m",
         "one",
@@ -48,10 +49,10 @@ def test_a_line_in_the_style_of_vllms_recipes_starts_with_one_warning(under_up):
 def test_a_line_for_llama_server_starts(under_up):
     verifier, proposer = under_up(
         "serve -hf org/m-GGUF -md d.gguf -c 8192 -ngl 99 -fa --jinja -np 4 -t 3 -a one,two "
-        "--temp 0.6 --top-k 20 --draft-max 8 -ctk f16 --reasoning-budget 0"
+        "--temp .6 --top-k 20 --draft-max 8 -ctk f16 --reasoning-budget 0"
     )
     assert (verifier.model, proposer.models, verifier.served_model_aliases) == (
-        "org/m-GGUF:Q4_K_M",
+        "org/m-GGUF:latest",
         ("d.gguf",),
         ("two",),
     )
@@ -167,3 +168,16 @@ def test_a_model_never_becomes_a_key_and_a_key_is_never_dropped_or_shown(calls, 
 def test_arguments_between_flags_keep_their_order(calls):
     paceline("proposer", "--threads", "4", "a", "b", "--enforce-eager", "c")
     assert calls[0][0].models == ("a", "b", "c")
+
+
+def test_a_word_that_overrides_the_models_variable_is_pointed_out(calls, monkeypatch):
+    monkeypatch.setenv("PACELINE_MODEL", "m")
+    assert "in place of PACELINE_MODEL" in paceline("verifier", "--served-model-name", "a", "b").stderr
+
+
+def test_a_verifier_says_what_takes_the_place_of_a_speculative_config():
+    said = paceline("verifier", "m", "--speculative-config", "{}", "--temp", "hot").stderr
+    assert ("--draft-head" in said, "--temp hot is not supported: it must be a number" in said) == (
+        True,
+        True,
+    )

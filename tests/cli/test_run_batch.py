@@ -5,9 +5,12 @@ import json
 import signal
 import sys
 
+import httpx2
 import pytest
 from click.testing import CliRunner
 
+from paceline_cli.batch.files import open_output, read_batch
+from paceline_cli.batch.sending import Progress, send_all
 from paceline_cli.main import main
 from paceline_services.network.addresses import reserved_port
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
@@ -82,6 +85,24 @@ async def test_each_line_gets_an_answer_or_an_error_and_a_second_run_tries_only_
     assert (status, "another request with the custom_id 'b'" in said, len(batch.records())) == (1, True, 2)
 
 
+async def test_a_stray_byte_or_a_proxys_refusal_fails_only_its_own_line(batch):
+    def reply(request):
+        return (
+            httpx2.Response(413, text="<html>")
+            if b"long" in request.content
+            else httpx2.Response(200, json={})
+        )
+
+    batch.source.write_bytes(f"\xe9\n{line('long')}\n{line('a')}".encode("latin-1"))
+    async with httpx2.AsyncClient(
+        base_url="http://proxy.test", transport=httpx2.MockTransport(reply)
+    ) as client:
+        with open_output(batch.target) as output:
+            await send_all(client, read_batch(batch.source), output, Progress(3, 0), 1)
+    errors = [each["error"] and each["error"]["message"][:20] for each in batch.records()]
+    assert errors == ["line 1: it is not UT", "a proxy answered 413", None]
+
+
 class StallsAtTheThird(FakeVerifier):
     async def Generate(self, request, context):
         self.pause_after = 1 if len(self.requests) == 2 else None
@@ -126,8 +147,13 @@ async def test_with_a_model_it_runs_a_stack_of_its_own(batch, tiny):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("-to 600", "-to is not one of its flags"), ("--model m --ssl-certfile c", "leave --ssl-certfile out")],
+    [
+        ("-to 600", "-to is not one of its flags"),
+        ("--model m --ssl-certfile c", "leave --ssl-certfile out"),
+        ("--url http://localhost:800o", "--url must be like"),
+        ("--url http://localhost:80000", "--url must be like"),
+    ],
 )
-def test_the_flags_of_up_are_never_read_as_its_own(flags, cause):
+def test_a_bad_flag_is_named_and_those_of_up_are_never_read_as_its_own(flags, cause):
     result = CliRunner().invoke(main, ["run-batch", "-i", "in", "-o", "out", *flags.split()])
     assert (result.exit_code, cause in result.stderr) == (2, True)

@@ -2,16 +2,14 @@
 
 import asyncio
 import os
-import ssl
 from contextlib import ExitStack, suppress
 from itertools import pairwise
 from pathlib import Path
+from subprocess import DEVNULL
 
 import click
-import httpx2
 
 from paceline_cli.batch.files import Line, open_output, read_batch
-from paceline_cli.batch.sending import Progress, send_all
 from paceline_cli.client.connection import first_key
 from paceline_cli.failures import Failure, startup_errors
 from paceline_cli.flags.config_file import read_config
@@ -35,13 +33,20 @@ class _PassingOn(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
-        own, ours, others, words = {name: x for x in options for name in x.opts}, [], [], iter(args)
+        own = {name: each for each in options for name in each.opts}
+        ours, others, words = [], [], iter(args)
         for word in words:
             name, equals, value = word.partition("=")
-            if not (found := own.get(name.replace("_", "-"))):
-                others += [word] * (word != "--")
-            elif found.is_flag or (equals := equals or (value := next(words, ""))):
-                ours += [name, value] if equals else [name]
+            found = own.get(name.replace("_", "-"))
+            if not found:
+                if word != "--":
+                    others.append(word)
+            elif equals:
+                ours += [name, value]
+            elif found.is_flag:
+                ours.append(name)
+            elif value := next(words, ""):
+                ours += [name, value]
             else:
                 raise click.UsageError(f"Option '{name}' requires an argument.", ctx)
         return super().parse_args(ctx, [*ours, "--", *others])
@@ -75,43 +80,38 @@ def run_batch(
     Run it again to go on after an interruption: the answers in the output are kept, and failed lines are
     tried again.
     """
-    if (
-        url
-        and click.get_current_context().get_parameter_source("model")
-        is click.core.ParameterSource.ENVIRONMENT
-    ):
+    from paceline_cli.batch import sending  # its HTTP client would slow every command's start
+
+    if url and _is_from_variable("model"):
         model = None
+    elif model and _is_from_variable("url"):
+        url = None
     if url and model:
         raise click.UsageError(
             "give --url for a running gateway, or --model for a stack of its own, not both"
         )
     if up_flags and not model:
         raise click.UsageError(f"{up_flags[0]} is not one of its flags; those of `up` need --model")
-    if url and not url.startswith(("http://", "https://")):
-        raise click.UsageError("--url must start with http:// or https://")
+    if url and not sending.is_url(url):
+        raise click.UsageError("--url must be like http://HOST:PORT or https://HOST:PORT")
+    if model and (config := os.environ.get(f"{VARIABLE_PREFIX}CONFIG")):
+        up_flags = (f"--config={config}", *up_flags)
     _refuse_access_flags(up_flags)
     lines = read_batch(source)
     trusted = read_authorities("--ssl-ca-certs", ssl_ca_certs).decode() if ssl_ca_certs else None
     with ExitStack() as held:
         output = held.enter_context(open_output(target))
         due = _unanswered(lines, output.answered, target)
-        progress = Progress(len(lines), len(lines) - len(due))
+        progress = sending.Progress(len(lines), len(lines) - len(due))
         port = held.enter_context(reserved_port()) if model else DEFAULT_PORTS["gateway"]["port"]
 
         async def run(supervisor: Supervisor) -> None:
-            async with httpx2.AsyncClient(
-                base_url=(url or f"http://127.0.0.1:{port}").rstrip("/").removesuffix("/v1"),
-                headers={"authorization": f"Bearer {api_key}"} if api_key else None,
-                verify=ssl.create_default_context(cadata=trusted),
-                timeout=httpx2.Timeout(None, connect=30),
-                limits=httpx2.Limits(max_connections=concurrency),
-                trust_env=False,
-            ) as client:
+            async with sending.connect(url or f"http://127.0.0.1:{port}", api_key, trusted) as client:
                 stack = []
                 if model and any(not line.problem for line in due):
                     stack.append(await _start_stack(supervisor, model, up_flags, port))
-                    await while_alive(stack, _until_healthy(client))
-                await while_alive(stack, send_all(client, due, output, progress, concurrency))
+                    await while_alive(stack, sending.until_healthy(client))
+                await while_alive(stack, sending.send_all(client, due, output, progress, concurrency))
 
         try:
             asyncio.run(supervise(run, _STOP_SECONDS))
@@ -119,6 +119,10 @@ def run_batch(
             click.echo(progress, err=True)
     if not progress.complete:
         raise Failure("interrupted; run the same command again to go on")
+
+
+def _is_from_variable(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is click.core.ParameterSource.ENVIRONMENT
 
 
 def _refuse_access_flags(flags: tuple[str, ...]) -> None:
@@ -148,14 +152,5 @@ async def _start_stack(supervisor: Supervisor, model: str, flags: tuple[str, ...
         for name, value in os.environ.items()
         if name.startswith(VARIABLE_PREFIX) and not name.startswith(_NOT_FOR_THE_STACK)
     }
-    return await supervisor.start(
-        "stack", [*CHILD_COMMAND, "up", f"--model={model}", *flags, *ports], variables
-    )
-
-
-async def _until_healthy(client: httpx2.AsyncClient) -> None:
-    while True:
-        with suppress(httpx2.TransportError):
-            if (await client.get("/health")).is_success:
-                return
-        await asyncio.sleep(0.25)
+    command = [*CHILD_COMMAND, "up", f"--model={model}", *flags, *ports]
+    return await supervisor.start("stack", command, variables, stdout=DEVNULL)  # the answers may go to ours

@@ -32,7 +32,7 @@ class Line:
 
 def read_batch(path: Path) -> list[Line]:
     try:
-        texts = decode_text(path.read_bytes()).split("\n")
+        texts = decode_text(path.read_bytes(), errors="surrogateescape").split("\n")
     except (OSError, ValueError) as error:
         raise Failure(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
     taken: dict[str, int] = {}
@@ -44,7 +44,9 @@ def _line(text: str, number: int, taken: dict[str, int]) -> Line:
     name = None
     try:
         try:
-            fields = from_json(text, allow_inf_nan=False)
+            fields = from_json(text.encode(), allow_inf_nan=False)
+        except UnicodeError:
+            raise ValueError("it is not UTF-8") from None
         except ValueError as error:
             raise ValueError(f"it is not JSON: {str(error).replace(' line 1', '')}") from None
         if not isinstance(fields, dict) or not isinstance(fields.get("custom_id"), str):

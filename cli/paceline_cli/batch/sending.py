@@ -1,9 +1,11 @@
 """Sends a batch's lines to a gateway, and writes each answer as it comes."""
 
 import asyncio
+import ssl
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -14,6 +16,7 @@ from paceline_cli.failures import Failure
 
 _PATIENCE = 300.0  # seconds without any answer, while the gateway is full or has no verifier
 _REFUSAL = 10.0  # seconds
+_PROXY_FAILURES = 413, 502, 504  # that may be due to one long or slow line
 _REPORT_SECONDS = 0.2, 10.0  # on a terminal, and in a log
 
 
@@ -44,6 +47,33 @@ class Progress:
         if self.changed_at - self._reported_at > _REPORT_SECONDS[not terminal]:
             self._reported_at = self.changed_at
             click.echo(f"{self}\r" if terminal else self, err=True, nl=not terminal)
+
+
+def is_url(text: str) -> bool:
+    try:
+        url = httpx2.URL(text)
+    except httpx2.InvalidURL:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host) and 0 < (url.port or 80) < 1 << 16
+
+
+def connect(url: str, api_key: str | None, trusted_certificates: str | None) -> httpx2.AsyncClient:
+    return httpx2.AsyncClient(
+        base_url=url.rstrip("/").removesuffix("/v1"),
+        headers={"authorization": f"Bearer {api_key}"} if api_key else None,
+        verify=ssl.create_default_context(cadata=trusted_certificates),
+        timeout=httpx2.Timeout(None, connect=30),
+        limits=httpx2.Limits(max_connections=None),  # send_all bounds them
+        trust_env=False,
+    )
+
+
+async def until_healthy(client: httpx2.AsyncClient) -> None:
+    while True:
+        with suppress(httpx2.TransportError):
+            if (await client.get("/health")).is_success:
+                return
+        await asyncio.sleep(0.25)
 
 
 async def send_all(
@@ -80,6 +110,10 @@ async def _record(client: httpx2.AsyncClient, line: Line, progress: Progress) ->
         except httpx2.TransportError as failure:
             raise Failure(f"cannot reach {client.base_url}: {failure or type(failure).__name__}") from failure
         except (ValueError, KeyError, TypeError):
+            if reply.status_code in _PROXY_FAILURES:
+                del progress.sent_at[line.id]
+                message = f"a proxy answered {reply.status_code} {reply.reason_phrase}"
+                return line.record(None, {"code": "proxy_error", "message": message})
             raise Failure(f"the server at {client.base_url} is not a Paceline gateway's HTTP port") from None
         del progress.sent_at[line.id]
         if reply.status_code == 401:

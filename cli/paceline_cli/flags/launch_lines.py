@@ -89,6 +89,12 @@ class _Line:
         """The model may follow a list of names or keys. A wrong guess could make it a key."""
         if len(lists) == 1 and not configured:
             self._arguments.append(lists[0].loose.pop())
+            if os.environ.get(variable := f"{VARIABLE_PREFIX}MODEL"):
+                click.echo(
+                    f"Warning: the last word after {lists[0].name} is taken as MODEL, in place of "
+                    f"{variable}. If it is not the model, name that with --model.",
+                    err=True,
+                )
         elif len(lists) > 1 or (lists and lists[0].name == "--api-key"):
             self.faults.append(
                 f"the words after {lists[0].name} may hold MODEL: put MODEL first, or use --model"
@@ -237,9 +243,15 @@ class _Line:
         """The members that were given one by one, added to any object that was given whole."""
         whole = next((each.value or "" for each in reversed(self._own) if each.name == name), "{}")
         try:
-            return _Flag(name, json.dumps(json_object(whole) | self._members[name]))
+            return _Flag(name, json.dumps(_merged(json_object(whole), self._members[name])))
         except ValueError:
             return _Flag(name, whole)  # click then reports it
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
 def _rule_for(name: str) -> tuple[Rule, bool] | None:

@@ -45,7 +45,12 @@ class Supervisor:
         self._children: list[Child] = []
 
     async def start(
-        self, name: str, command: Sequence[str], variables: Mapping[str, str] | None = None
+        self,
+        name: str,
+        command: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+        *,
+        stdout: int | None = None,
     ) -> Child:
         """Start a child that writes straight to our stdout and stderr, so its progress bars work."""
         inherited = {
@@ -58,6 +63,7 @@ class Supervisor:
             *command,
             # Never written to: see exit_with_parent.
             stdin=asyncio.subprocess.PIPE,
+            stdout=stdout,
             # Ctrl-C then reaches only us, and we stop the children in order.
             start_new_session=True,
             env=inherited | dict(variables or {}),

@@ -35,6 +35,7 @@ def published(hub, tmp_path):  # noqa: F811
     ("quant", "files"),
     [
         ("Q4_K_M", ["m-Q4_K_M.gguf"]),
+        ("latest", ["m-Q4_K_M.gguf"]),
         ("ud-q4_k_m", ["m-UD-Q4_K_M.gguf"]),
         ("Q6_K", ["m-Q6_K.gguf"]),
         ("Q6_K_XL", ["m-UD-Q6_K_XL.gguf"]),
@@ -46,6 +47,11 @@ def published(hub, tmp_path):  # noqa: F811
 def test_only_the_files_of_the_quant_are_downloaded(published, quant, files):
     assert [path.read_text() for path in locate(f"{REPOSITORY}:{quant}", None)] == files
     assert sorted(published.downloaded) == files
+
+
+def test_a_repositorys_only_model_is_its_default(tmp_path):
+    (tmp_path / "m-mxfp4.gguf").touch()
+    assert locate(f"{tmp_path}:latest", None) == [tmp_path / "m-mxfp4.gguf"]
 
 
 @pytest.mark.parametrize(

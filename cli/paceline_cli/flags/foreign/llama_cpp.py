@@ -5,8 +5,7 @@ from paceline_services.protocol.thinking import THINKING_SWITCHES
 
 
 def _from_hub(flag: str) -> Translated:
-    """Without a quantisation, llama.cpp takes this one."""
-    return Translated(lambda name: [f"{flag}={name if ':' in name else name + ':Q4_K_M'}"])
+    return Translated(lambda name: [f"{flag}={name if ':' in name else name + ':latest'}"])
 
 
 def _names(names: str) -> list[str]:
@@ -15,7 +14,14 @@ def _names(names: str) -> list[str]:
 
 
 def _default(option: str, *ignored_values: str) -> Translated:
-    return renamed(f"--override-generation-config.{option}", *ignored_values)
+    def to(value: str) -> list[str] | None:
+        try:
+            number = int(value) if value.lstrip("-").isdecimal() else float(value)  # JSON would refuse .95
+        except ValueError:
+            raise ValueError("it must be a number") from None
+        return None if value in ignored_values else [f"--override-generation-config.{option}={number}"]
+
+    return Translated(to)
 
 
 def _thinking(switch: str) -> list[str] | None:

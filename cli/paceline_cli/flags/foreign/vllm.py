@@ -141,6 +141,10 @@ FLAGS = table(
         --ssl-ciphers= --enable-ssl-refresh""",
     ),
     (
+        Refused("use `paceline up`, or a verifier's --mtp, --draft-head or --proposer"),
+        "--speculative-config=",
+    ),
+    (
         Refused("Paceline has nothing like it; leave it out"),
         """--enable-sleep-mode --sleep-mode-offload-cudagraph --sleep-*= --enable-nccl-comm-suspend
         --tokens-only --skip-tokenizer-init --enable-prompt-embeds --enable-prompt-token-ids

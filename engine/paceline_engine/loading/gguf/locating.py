@@ -40,6 +40,8 @@ def refuse_without_quant(repository: Repository) -> None:
 def _choose(repository: Repository, quant: str) -> str:
     """QUANT is a file's name, or the end of one. Q4_K_M means UD-Q4_K_M only if there is no plain one."""
     models, wanted = _models(repository), quant.lower()
+    if wanted == "latest":  # llama.cpp's name for a repository's default
+        return models[0] if len(models) == 1 else _choose(repository, "Q4_K_M")
     word = re.compile(rf"(?<![^-._]){re.escape(wanted)}(?![^-.])")
     found = (
         [each for each in models if wanted in (part.lower() for part in parts_of(Path(each).name))]
