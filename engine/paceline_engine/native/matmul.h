@@ -139,16 +139,16 @@ static void multiply_panel(const void *job, size_t index, size_t thread) {
         const size_t inputs = smaller(CHUNK, w->stored_inputs - k);
         const bool last = k + inputs == w->stored_inputs;
         const bool refill = refills(w) && !last;
-        lookahead ahead = {((uintptr_t)stored + plan.at) / 128 * 128, plan.pace, plan.interleaved};
+        lookahead ahead = {((uintptr_t)stored + plan.at) / 128 * 128, plan.pace, plan.mode};
         const void *weights = read_chunk(w, panel, k, stored, rows, &unpacked, &ahead);
         const float *x = p->staged + staged_at(p->rows, first, k);
         for (size_t t = 0, r = 0, tall; r < rows; t++, r += tall, x += tall * CHUNK) {
             tall = inputs % 8 ? 1 : height + (t < taller);
             for (size_t i = 0; last && i < tall; i++) prefetch_result(p, first + r + i, panel);
             if (refill && r + tall == rows)
-                refilling_tiles[a][tall - 1][ahead.interleaved](w, x, unpacked.bytes, stored + chunk_bytes, sums + r * PANEL, &ahead);
+                refilling_tiles[a][tall - 1][ahead.mode](w, x, unpacked.bytes, stored + chunk_bytes, sums + r * PANEL, &ahead);
             else
-                tiles[a][tall - 1][ahead.interleaved](w, x, weights, inputs, sums + r * PANEL, &ahead);
+                tiles[a][tall - 1][ahead.mode](w, x, weights, inputs, sums + r * PANEL, &ahead);
         }
     }
     if (flushes) restore_float_mode(float_mode);

@@ -1,18 +1,29 @@
 /* Keeps memory busy while a tile works. */
 
+/* SPARSE leaves out three prefetches in four. Where many tiles share a chunk, those would only repeat the others. */
+typedef enum { SEQUENTIAL, INTERLEAVED, SPARSE, PREFETCH_MODES } prefetch_mode;
+enum { SPARSE_STRIDE = 4 };
+
 /* Each prefetch moves `at` on by `pace` bytes, so that several tiles can share a chunk's. */
 typedef struct {
     uintptr_t at;
     size_t pace;
-    bool interleaved;
+    prefetch_mode mode;
 } lookahead;
 
 /* Reorders each 16 KiB, in pieces of 128 bytes, into a stream for each of its 4 KiB pages. */
 INLINE uintptr_t interleave(uintptr_t at) { return (at & ~(uintptr_t)0x3f80) | (at << 5 & 0x3000) | (at >> 2 & 0xf80); }
 
-INLINE void prefetch(lookahead *ahead, const size_t count, bool interleaved) {
+INLINE void prefetch(lookahead *ahead, const size_t count, prefetch_mode mode) {
+    if (mode == SPARSE) {
+        UNROLLED for (size_t i = 0; i < count; i += SPARSE_STRIDE) {
+            __builtin_prefetch((const char *)ahead->at);
+            ahead->at += smaller(count - i, SPARSE_STRIDE) * ahead->pace;
+        }
+        return;
+    }
     UNROLLED for (size_t i = 0; i < count; i += 2) {
-        const char *front = (const char *)(interleaved ? interleave(ahead->at) : ahead->at);
+        const char *front = (const char *)(mode == INTERLEAVED ? interleave(ahead->at) : ahead->at);
         __builtin_prefetch(front);
         if (count > 1) __builtin_prefetch(front + 64);
         ahead->at += smaller(count, 2) * ahead->pace;
@@ -36,5 +47,7 @@ INLINE lookahead plan_prefetch(size_t bytes, size_t prefetches, size_t rows, boo
         lead = rows <= 3 ? 256 : 3072;
     else if (one_pass)
         lead = wide ? 1024 : 3072;
-    return (lookahead){lead, ceil_div(bytes, prefetches), interleaved};
+    const size_t pace = ceil_div(bytes, prefetches);
+    const bool sparse = pace * SPARSE_STRIDE <= 64;
+    return (lookahead){lead, pace, interleaved ? INTERLEAVED : sparse ? SPARSE : SEQUENTIAL};
 }

@@ -1,13 +1,15 @@
 /* Rounds a staged chunk of one row, in place, to what the weights' arithmetic takes. */
 
-/* For integer weights, the codes are followed by these, each with a value for every run. */
-enum {
-    MAX_RUNS = CHUNK / 8,
-    SCALES_AT = CHUNK / 2,
-    STARTS_AT = SCALES_AT + MAX_RUNS, /* a sum's first value, which takes the weights' middle code off again */
-    TOTALS_AT = STARTS_AT + MAX_RUNS, /* the int32 sum of the codes */
-    SCALED_TOTALS_AT = TOTALS_AT + MAX_RUNS,
-};
+/* For integer weights, the first half of a staged chunk has the codes, and the second has this for each run. */
+typedef struct __attribute__((may_alias)) {
+    float scale;
+    int32_t start; /* a sum's first value, which takes the weights' middle code off again */
+    int32_t total; /* of the codes */
+    float scaled_total;
+} run_terms;
+enum { MAX_RUNS = CHUNK / 8 };
+
+INLINE const run_terms *terms_of(const float *x) { return (const run_terms *)(x + CHUNK / 2); }
 
 /* Whether a product takes four 8-bit inputs at a time. If not, it takes them as pairs of int16, with the same result. */
 INLINE bool takes_quads(const matrix *m) {
@@ -51,16 +53,16 @@ INLINE float round_to_codes(const float *x, const size_t count, float largest_co
 INLINE void round_runs(const matrix *weight, const size_t run, float *x) {
     const bool narrow = weight->narrow_inputs, quads = takes_quads(weight);
     const int32_t bias = (quads && SIGNED_QUADS ? 128 : 0) - middle_code(weight->format);
-    int32_t codes[CHUNK], starts[MAX_RUNS], totals[MAX_RUNS];
-    float scales[MAX_RUNS];
+    int32_t codes[CHUNK];
+    run_terms terms[MAX_RUNS];
     const float chunk_scale = narrow ? 0 : round_to_codes(x, CHUNK, INT16_MAX, codes);
     for (size_t r = 0; r < CHUNK / run; r++) {
         int32_t *own = codes + r * run, total = 0, second = 0;
-        scales[r] = narrow ? round_to_codes(x + r * run, run, INT8_MAX, own) : chunk_scale;
+        const float scale = narrow ? round_to_codes(x + r * run, run, INT8_MAX, own) : chunk_scale;
         for (int32_t i = 0; i < (int32_t)run; i++) total += own[i], second += i & 2 ? own[i] : 0;
-        totals[r] = total, starts[r] = bias * total;
+        terms[r] = (run_terms){scale, bias * total, total, scale * (float)total};
         if (quads && QUADS == INT16_QUADS) /* a sum for the first two inputs of each four, and one for the others */
-            starts[r] = (int32_t)((uint16_t)(bias * (total - second)) | (uint32_t)(bias * second) << 16);
+            terms[r].start = (int32_t)((uint16_t)(bias * (total - second)) | (uint32_t)(bias * second) << 16);
     }
     if (quads) {
         int8_t bytes[CHUNK];
@@ -72,9 +74,7 @@ INLINE void round_runs(const matrix *weight, const size_t run, float *x) {
             UNROLLED for (size_t j = 0; j < 4; j++) pairs[i + j] = (int16_t)codes[i + j / 2 + j % 2 * 2];
         memcpy(x, pairs, sizeof pairs);
     }
-    memcpy(x + STARTS_AT, starts, CHUNK / run * sizeof *starts);
-    memcpy(x + TOTALS_AT, totals, CHUNK / run * sizeof *totals);
-    for (size_t r = 0; r < CHUNK / run; r++) x[SCALES_AT + r] = scales[r], x[SCALED_TOTALS_AT + r] = scales[r] * (float)totals[r];
+    memcpy(x + CHUNK / 2, terms, CHUNK / run * sizeof *terms);
 }
 
 static void round_to_integers(const matrix *weight, float *x) {

@@ -40,7 +40,7 @@ typedef uint16_t halves __attribute__((vector_size(sizeof(vec) / 2)));
 INLINE void split_nibbles(const uint8_t *from, const size_t count, const size_t apart, const uint8_t *table, uint8_t *to,
                           lookahead *ahead) {
     for (size_t line = 0; line < count; line++, from += WORDS, to += WORDS) {
-        prefetch(ahead, 4, ahead->interleaved);
+        prefetch(ahead, 4, ahead->mode);
         EACH_VECTOR(at) {
             vec low = (vec)nibbles(from + at, 0), high = (vec)nibbles(from + at, 4);
             store(to + at, table ? look_up(table, low) : low);
@@ -76,7 +76,7 @@ static void unpack_groups(const matrix *w, const uint8_t *from, size_t inputs, u
         unpack_scales(w, group, run, u);
         uint8_t *to = u->bytes + first * PANEL;
         if (w->format == INT8) {
-            prefetch(&ahead, 2, ahead.interleaved);
+            prefetch(&ahead, 2, ahead.mode);
             u->codes[run] = from, from += lines * 2 * WORDS;
             continue;
         }
@@ -99,7 +99,7 @@ INLINE void unpack_small_blocks(const format f, const uint8_t *block, size_t inp
         const uint8_t *codes = block + scale_bytes(f);
         UNROLLED for (size_t part = 0; part < runs; part++) {
             UNROLLED for (size_t c = 0; c < PANEL; c += LANES) store(u->scales[at * runs + part] + c, load_fp16(block + 2 * c));
-            if (f == Q8_0) u->codes[at * runs + part] = codes + part * 4 * WORDS, prefetch(ahead, 2, ahead->interleaved);
+            if (f == Q8_0) u->codes[at * runs + part] = codes + part * 4 * WORDS, prefetch(ahead, 2, ahead->mode);
         }
         if (f != Q8_0) split_nibbles(codes, 4, 4, f == IQ4_NL ? iq4_codes : NULL, u->bytes + at * 32 * PANEL, ahead);
     }
@@ -129,7 +129,7 @@ INLINE void unpack_with_minimums(const format f, const uint8_t *block, size_t ha
         else if (f == Q4_K)
             split_nibbles(from, 8, 8, NULL, to, ahead);
         for (size_t line = 0; f == Q5_K && line < 8 * WORDS; line += WORDS) {
-            prefetch(ahead, 4, ahead->interleaved);
+            prefetch(ahead, 4, ahead->mode);
             EACH_VECTOR(at) {
                 uvec bits = (uvec)load(fifth + line + at) >> (int)(4 * half + 2 * pair);
                 store(to + line + at, (vec)(nibbles(from + line + at, 0) | (bits << 4 & 0x10101010u)));
@@ -151,7 +151,7 @@ INLINE void unpack_six_bits(const uint8_t *block, size_t half, unpacked *u, look
         }
     }
     for (size_t line = 0; line < 8 * WORDS; line += WORDS) {
-        prefetch(ahead, 8, ahead->interleaved);
+        prefetch(ahead, 8, ahead->mode);
         EACH_VECTOR(at) {
             const uvec bits = (uvec)load(high + line + at);
             UNROLLED for (int quarter = 0; quarter < 4; quarter++) {
@@ -214,7 +214,7 @@ INLINE void unpack_bf12_line(const uint8_t *restrict high_bytes, const uint8_t *
 static void unpack_bf12(const matrix *w, const uint8_t *from, size_t inputs, uint8_t *lines, lookahead *shared) {
     lookahead ahead = *shared;
     for (uint8_t *end = lines + inputs * 2 * PANEL; lines < end; from += 3 * WORDS, lines += 4 * WORDS) {
-        prefetch(&ahead, 6, ahead.interleaved);
+        prefetch(&ahead, 6, ahead.mode);
         unpack_bf12_line(w->high_bytes, from, lines);
     }
     *shared = ahead;
