@@ -1,4 +1,4 @@
-"""`paceline`, with every call of a model kernel logged: python -m benchmarks.traced LOG ARGUMENTS."""
+"""`paceline`, with each model kernel's calls logged: python -m benchmarks.traced LOG VARIANT ARGUMENTS."""
 
 import os
 import runpy
@@ -31,6 +31,7 @@ def _logged(kernel: Callable[..., None], log: int, head: bool) -> Callable[..., 
 
 if __name__ == "__main__":
     log = os.open(sys.argv.pop(1), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    native.use_variant(sys.argv.pop(1))
     native.run_blocks = _logged(native.run_blocks, log, head=False)
     native.linear = _logged(native.linear, log, head=True)
     runpy.run_module("paceline_cli.child", run_name="__main__")
