@@ -1,5 +1,6 @@
 """Services with tiny models, forked from a process that has imported torch, so that they start quickly."""
 
+import json
 import multiprocessing
 import os
 import threading
@@ -19,9 +20,10 @@ _FORKS.set_forkserver_preload(
         "paceline_proposer.app",
         "paceline_verifier.app",
         "transformers.models.llama.modeling_llama",
+        "transformers.models.qwen3_5.modeling_qwen3_5",
     ]
 )
-MODEL = "tiny"
+MODELS = DENSE, HYBRID = "llama", "qwen3.5"  # the hybrid has an MTP head
 
 
 class Service:
@@ -54,16 +56,16 @@ class TinyServices:
         if saving.exitcode:
             raise RuntimeError("the models could not be saved")
 
-    def proposer(self, name: str) -> Service:
-        return self._start(name, "proposer", str(self._folder / "draft"))
+    def proposer(self, name: str, model: str = DENSE) -> Service:
+        return self._start(name, "proposer", str(self._folder / model / "draft"))
 
-    def verifier(self, name: str, proposers: list[Service], *flags: str) -> Service:
+    def verifier(self, name: str, proposers: list[Service], *flags: str, model: str = DENSE) -> Service:
         # With tiny models speculation never pays, so it must be insisted on.
         drafting = ["--speculation-budget=fixed", "--num-speculative-tokens=3", "--speculative-width=1"]
         peers = [f"--proposer={each.address}" for each in proposers]
-        target = str(self._folder / "target")
+        target = str(self._folder / model / "target")
         return self._start(
-            name, "verifier", target, f"--served-model-name={MODEL}", *drafting, *peers, *flags
+            name, "verifier", target, f"--served-model-name={model}", *drafting, *peers, *flags
         )
 
     def _start(self, name: str, *arguments: str) -> Service:
@@ -112,8 +114,13 @@ def _serve(arguments: list[str], log: Path) -> None:
 def _save_models(folder: Path) -> None:
     from transformers.utils.logging import disable_progress_bar
 
+    from tests.heads import cases
+    from tests.hybrids import HYBRIDS
     from tests.tiny import save_tiny
 
     disable_progress_bar()
-    save_tiny(folder / "target")
-    save_tiny(folder / "draft", noise=0.01)
+    save_tiny(folder / DENSE / "target")
+    save_tiny(folder / DENSE / "draft", noise=0.01)
+    hybrid = cases.build("mtp-qwen3.5", folder / HYBRID).target.rename(folder / HYBRID / "target")
+    layers = json.loads((hybrid / "config.json").read_bytes())["text_config"]["layer_types"]
+    save_tiny(folder / HYBRID / "draft", noise=0.01, **HYBRIDS["qwen3.5"] | {"layer_types": layers})

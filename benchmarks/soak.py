@@ -1,7 +1,8 @@
-"""Two of each service under steady load, while verifiers and proposers are killed, frozen and drained.
+"""Steady load on two models, while their verifiers and proposers are killed, frozen and drained.
 
-One verifier works at any time. The first verifier and the first proposer are only ever frozen, so that their
-memory can be followed to the end. Exits with 1 if a request fails or differs, or if memory or pages leak.
+One model is dense, and the other is a hybrid with an MTP head. Each has two verifiers, of which one always
+works, and two proposers. The first of each pair is only ever frozen, so that its memory can be followed to
+the end. Exits with 1 if a request fails or differs, or if memory or pages leak.
 """
 
 import asyncio
@@ -22,13 +23,13 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import traffic
-from benchmarks.forked import Service, tiny_services
+from benchmarks.forked import HYBRID, MODELS, Service, tiny_services
 from benchmarks.processes import services
 from benchmarks.tables import header, row
 from paceline import AsyncClient, PacelineError
 from paceline.v1 import generation_pb2 as pb
 
-_JOBS = 140
+_JOBS = 280
 _PAUSE_SECONDS = 2, 4
 _FREEZE_SECONDS = 1, 8  # around the gateways' timeout of 5 s
 _GROWTH_ALLOWED = 0.05
@@ -39,7 +40,7 @@ class Soak:
     def __init__(self, gateways: list[traffic.Gateway], seed: int) -> None:
         self._gateways = gateways
         self._dice = random.Random(seed)
-        self._jobs = traffic.jobs(_JOBS)
+        self._jobs = traffic.jobs(_JOBS, MODELS)
         self._expected: list[Any] = []
         self.running = True
         self.outcomes: Counter[str] = Counter()
@@ -78,7 +79,7 @@ class Soak:
                 return
             fault = self._dice.choice(["killed", "frozen", "drained"])
             victim = self._dice.choice(pair) if fault == "frozen" else pair[1]
-            self.faults[f"{victim.name.partition('-')[0]} {fault}"] += 1
+            self.faults[f"{victim.name.split('-')[1]} {fault}"] += 1
             if fault == "frozen":
                 victim.send(signal.SIGSTOP)
                 await asyncio.sleep(self._dice.uniform(*_FREEZE_SECONDS))
@@ -103,7 +104,7 @@ class Soak:
         return []
 
     async def verifiers_ready(self) -> bool:
-        return sum(each.ready for each in await self.fleet()) == 2 * len(self._gateways)
+        return sum(each.ready for each in await self.fleet()) == 2 * len(MODELS) * len(self._gateways)
 
     async def proposers_ready(self) -> bool:
         links = [link for each in await self.fleet() for link in each.proposers]
@@ -116,24 +117,31 @@ async def until(condition: Callable[[], Awaitable[bool]]) -> None:
             await asyncio.sleep(0.25)
 
 
-async def total(ports: list[int], *names: str) -> float:
+async def total(ports: list[int], *names: str, **labels: str) -> float:
     async with httpx2.AsyncClient(trust_env=False) as http:
         pages = [(await http.get(f"http://127.0.0.1:{port}/metrics")).text for port in ports]
     families = (family for page in pages for family in text_string_to_metric_families(page))
-    return sum(each.value for family in families for each in family.samples if each.name in names)
+    samples = (each for family in families for each in family.samples if each.name in names)
+    return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
 
 async def measure(seconds: float, clients: int, seed: int, logs: Path | None) -> bool:
     async with AsyncExitStack() as stack:
         tiny = stack.enter_context(tiny_services(logs))
-        proposers = [tiny.proposer(f"proposer-{number}") for number in (1, 2)]
-        verifiers = [tiny.verifier(f"verifier-{number}", proposers) for number in (1, 2)]
-        followed = {each.name: psutil.Process(each.process.pid) for each in (verifiers[0], proposers[0])}
+        proposers, verifiers = {}, {}
+        for model in MODELS:
+            proposers[model] = [tiny.proposer(f"{model}-proposer-{number}", model) for number in (1, 2)]
+            verifiers[model] = [
+                tiny.verifier(f"{model}-verifier-{number}", proposers[model], model=model)
+                for number in (1, 2)
+            ]
+        firsts = [pair[0] for pair in (*verifiers.values(), *proposers.values())]
+        followed = {each.name: psutil.Process(each.process.pid) for each in firsts}
         fronts, gateways = await stack.enter_async_context(services()), []
         metrics_ports = [fronts.new_port(), fronts.new_port()]
         for number, metrics in enumerate(metrics_ports, 1):
             port = fronts.new_port()
-            peers = (f"--verifier={each.address}" for each in verifiers)
+            peers = (f"--verifier={each.address}" for pair in verifiers.values() for each in pair)
             address = fronts.start("gateway", f"--port={port}", f"--metrics-port={metrics}", *peers)
             followed[f"gateway-{number}"] = psutil.Process(fronts.newest_pid)
             limits = httpx2.Limits(max_connections=None)
@@ -152,26 +160,30 @@ async def measure(seconds: float, clients: int, seed: int, logs: Path | None) ->
         async with asyncio.TaskGroup() as group:
             for number in range(clients):
                 group.create_task(soak.client(number))
-            group.create_task(soak.disturb(verifiers, soak.verifiers_ready))
-            group.create_task(soak.disturb(proposers, soak.proposers_ready))
+            for model in MODELS:
+                group.create_task(soak.disturb(verifiers[model], soak.verifiers_ready))
+                group.create_task(soak.disturb(proposers[model], soak.proposers_ready))
             group.create_task(soak.watch_memory(followed))
             await asyncio.sleep(seconds)
             soak.running = False
 
         await asyncio.sleep(2)
-        fleet, pools = await soak.fleet(), [each.metrics_port for each in proposers]
+        fleet, pools = await soak.fleet(), [each.metrics_port for pair in proposers.values() for each in pair]
         held = sum(each.kv_pages_used + each.running_requests + each.waiting_requests for each in fleet)
         held += await total(pools, "paceline_proposer_sessions", "paceline_proposer_kv_cache_usage_perc")
         held += await total(metrics_ports, "paceline_gateway_open_requests")
         counts = {
             "Answers resumed": await total(metrics_ports, "paceline_gateway_resumes_total"),
             "Requests suspected": await total(metrics_ports, "paceline_gateway_suspected_requests_total"),
-            "Draft tokens accepted by verifier-1": await total(
-                [verifiers[0].metrics_port], "paceline_spec_decode_num_accepted_tokens_total"
-            ),
             "Pages, sessions and requests held at the end": held,
         }
-    return report(soak, fleet[0].backend, counts) and not held
+        accepted = "paceline_spec_decode_source_accepted_tokens_total"
+        for first, _ in verifiers.values():
+            counts[f"Draft tokens accepted by {first.name}"] = await total([first.metrics_port], accepted)
+        counts["Of those, the MTP head's"] = await total(
+            [verifiers[HYBRID][0].metrics_port], accepted, source="mtp"
+        )
+    return report(soak, ", ".join(sorted({each.backend for each in fleet})), counts) and not held
 
 
 def report(soak: Soak, backend: str, counts: dict[str, float]) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,12 +96,13 @@ class Job:
         return chunk["usage"]["prompt_tokens"], chunk["usage"]["completion_tokens"]
 
 
-def jobs(count: int) -> list[Job]:
+def jobs(count: int, models: Sequence[str]) -> list[Job]:
     dice, ways = random.Random(0), ("gRPC stream", "HTTP stream", "gRPC stream", "gRPC whole")
     return [
         Job(
             " ".join(dice.choices(_WORDS, k=dice.randint(1, 150))),
             {"seed": index, "temperature": 1, "max_tokens": dice.randint(16, 200), "ignore_eos": True}
+            | {"model": dice.choice(models)}
             | _OPTIONS[index % len(_OPTIONS)],
             ways[index % len(ways)],
         )

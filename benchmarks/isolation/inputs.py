@@ -9,6 +9,7 @@ from paceline.v1 import generation_pb2 as pb
 from tests.tiny import byte_tokenizer
 
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_RESPONSES, _MESSAGES = "/v1/responses", "/v1/messages"
 _USER = {"role": "user", "content": "one"}
 _PROMPT = [index % 250 for index in range(4000)]
 _ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
@@ -17,8 +18,11 @@ _ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 def inputs() -> Iterator[tuple[str, Send]]:
     yield "Nothing", idle(0)
     yield from _grammars()
+    yield from _written_grammars()
+    yield from _tools()
     yield from _products()
     yield from _large_requests()
+    yield from _large_agent_requests()
     yield from _crowding()
 
 
@@ -45,6 +49,39 @@ def _grammars() -> Iterator[tuple[str, Send]]:
     )
     yield "24 regexes that are large once compiled", at_once(*large)
     yield "12 lists of 200,000 choices", at_once(*[_complete(guided_choice=["a"] * 200_000)] * 12)
+
+
+def _written_grammars() -> Iterator[tuple[str, Send]]:
+    links = "\n".join(f'r{at} ::= "[" r{at + 1} "]"' for at in range(15_000))
+    yield "GBNF of 15,000 linked rules", _complete(grammar=f'root ::= r0\n{links}\nr15000 ::= "a"')
+    nested = "(" * 200_000 + '"a"' + ")" * 200_000
+    yield "GBNF nested 200,000 deep", _complete(grammar=f"root ::= {nested}")
+    yield "Lark nested 200,000 deep", _complete(grammar=f"start: {nested}")
+    yield "GBNF that repeats 1,000,000,000 times", _complete(grammar='root ::= (("a"{1000}){1000}){1000}')
+    doubling = "\n".join(f"T{at}: T{at + 1} T{at + 1}" for at in range(60))
+    yield "Lark terminals that double 60 times", _complete(grammar=f'start: T0\n{doubling}\nT60: "a" | "b"')
+    ambiguous = _complete(
+        10, grammar='start: s\ns: s s s | s s | "a"', n=16, min_tokens=8000, max_tokens=8000
+    )
+    yield "An ambiguous grammar, `n` 16", ambiguous
+    escaped = [f"{at:04}" + "\x01" * 124 for at in range(4096)]
+    yield "524,288 characters of choices that need escapes", _complete(guided_choice=escaped)
+
+
+def _tools() -> Iterator[tuple[str, Send]]:
+    def required(*schemas: dict[str, Any]) -> Send:
+        tools = [{"name": f"f{at}", "input_schema": each, "strict": True} for at, each in enumerate(schemas)]
+        body = {"messages": [_USER], "tools": tools, "tool_choice": {"type": "any"}, "max_tokens": 50}
+        return post(_MESSAGES, body)
+
+    def record(**properties: Any) -> dict[str, Any]:
+        return {"type": "object", "properties": properties, "required": list(properties)}
+
+    yield "30 strict tools", required(*[record(a={"type": "string"})] * 30)
+    yield "20,000 strict tools", required(*[record(a={"type": "string"})] * 20_000)
+    twice = {f"d{at}": record(**{key: {"$ref": f"#/$defs/d{at + 1}"} for key in "ab"}) for at in range(30)}
+    doubling = record(a={"$ref": "#/$defs/d0"}) | {"$defs": twice | {"d30": {"type": "integer"}}}
+    yield "A tool whose references double 30 times", required(doubling)
 
 
 def _products() -> Iterator[tuple[str, Send]]:
@@ -90,6 +127,30 @@ def _large_requests() -> Iterator[tuple[str, Send]]:
     yield "16,384 messages of control tokens", post(_CHAT, {"messages": forged})
     yield "1,000,000 characters to tokenize", post("/tokenize", {"prompt": "one two " * 125_000})
     yield "Invalid UTF-8 over gRPC", generate(b"\x12\x01\xff")
+
+
+def _large_agent_requests() -> Iterator[tuple[str, Send]]:
+    def messages(*turns: dict[str, Any], route: str = _MESSAGES) -> Send:
+        limit = {"max_tokens": 1} if route == _MESSAGES else {}
+        return post(route, {"messages": turns} | limit)
+
+    # Neighbours of one role are joined, which must not take quadratic time.
+    piece, count = "one two " * 12, 100_000
+    yield "100,000 turns of one role in Messages", messages(*[{"role": "user", "content": piece}] * count)
+    system = [{"role": "system", "content": piece}] * count
+    yield "100,000 system turns to count", messages(*system, route=f"{_MESSAGES}/count_tokens")
+    thoughts = [{"type": "thinking", "thinking": piece}] * count
+    yield "100,000 thinking blocks", messages({"role": "assistant", "content": thoughts}, _USER)
+    yield "100,000 system items in Responses", post(_RESPONSES, {"input": system})
+    call = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
+    texts = [{"role": "assistant", "content": piece}] * count
+    yield "100,000 texts after a call", post(_RESPONSES, {"input": [call, *texts]})
+    pair = [call, {"type": "function_call_output", "call_id": "a", "output": "one"}]
+    yield "8,000 calls with their results", post(_RESPONSES, {"input": pair * 8000})
+    echoed = {"input": "one", "max_output_tokens": 1, "stream": True, "tool_choice": "none"}
+    tools = [{"type": "function", "name": "f", "output_schema": {"title": "a" * (30 << 20)}}]
+    yield "30 MiB of tools that the response repeats", post(_RESPONSES, echoed | {"tools": tools})
+    yield "6,000,000 ids to detokenize", post("/detokenize", {"tokens": [1] * 6_000_000})
 
 
 def _compact(**fields: Any) -> bytes:
