@@ -45,8 +45,8 @@ class RetryState:
     tried: set[tuple[str, str]] = field(default_factory=set)
     full: dict[str, RequestError] = field(default_factory=dict)
     lost_instances: set[str] = field(default_factory=set)
-    # Of `tried`, those that failed it once, before they began on it, with their count of recoveries then.
-    # Such a verifier may only have been unreachable, so it gets a second try once it has recovered.
+    # Of `tried`, those that failed it once, with their count of recoveries then. If the same instance
+    # recovers, it was only unreachable, and gets a second try.
     excused: dict[tuple[str, str], int] = field(default_factory=dict)
     waiting_since: float | None = None
     last_failure: str = ""
@@ -157,7 +157,7 @@ class Failover:
             others_were_ready = any(each.instance != instance for each in self._ready(state.model))
             self._suspects.blame(content, instance, others_were_ready=others_were_ready)
             state.lost_instances.add(instance)
-        elif key not in state.tried:
+        if key not in state.tried:
             state.excused[key] = link.recoveries
         state.tried.add(key)
         return True
@@ -187,6 +187,8 @@ def _refusal(state: RetryState, ready: list[Replica], *, last_verifier_withheld:
     elif progress and not progress.can_start_over:
         problem = f"the verifier was lost mid-answer, and no other verifier of {model} "
         problem += "can continue its computation" if ready else "is ready"
+    elif ready:
+        problem = f"each ready verifier of {model} has already failed this request"
     else:
         problem = f"no verifier of {model} is ready"
     cause = f" (the last one tried said: {state.last_failure})" if state.last_failure else ""

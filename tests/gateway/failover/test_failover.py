@@ -112,6 +112,16 @@ async def test_a_verifier_that_comes_back_gets_one_more_try_at_a_queued_request(
     assert calls_to([first, second]) == [2, 1]
 
 
+async def test_a_verifier_that_only_froze_under_a_request_may_take_it_again():
+    first, second = Mortal(0), sound(1)
+    async with gateway_over(first, second) as stack:
+        answer = asyncio.ensure_future(stack.stub.Generate(HELLO))
+        await eventually(lambda: not stack.gateway.service.fleet.link(stack.addresses[0]).status.ready)
+        first.status.ready, first.error = True, None  # the same instance
+        assert (await answer).choices[0].text == "one two three"
+    assert calls_to([first, second]) == [2, 0]
+
+
 async def test_a_request_that_crashes_verifiers_gets_two_and_is_then_refused_for_a_while(monkeypatch):
     fakes = [Mortal(rank) for rank in range(4)]
     async with gateway_over(*fakes) as stack:
