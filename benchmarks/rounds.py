@@ -64,6 +64,8 @@ async def measure(
             return await asyncio.gather(*(time_request(stub, each) for each in requests))
 
         turns = workloads.in_turns(workload.prompts)
+        if at_once > len(turns):
+            raise click.UsageError(f"--at-once needs {at_once} prompts, and there are {len(turns)}")
         for first in range(0, len(turns) - at_once + 1, at_once):
             batch = turns[first : first + at_once]
             if at_once > 1:  # so that no request's prefill falls among the others' rounds
@@ -83,7 +85,7 @@ async def measure(
 @workloads.options(per_task=2)
 @click.option("--target", default=DEFAULT_TARGET, help="The default target, or a GGUF file of it.")
 @click.option("--variant", type=click.Choice(native.variants()), default=native.variants()[0])
-@click.option("--at-once", type=click.IntRange(1, 8), default=1, help="Requests that run together.")
+@click.option("--at-once", type=click.IntRange(1), default=1, help="Requests that run together.")
 def main(workload: workloads.Workload, **options: Any) -> None:
     with tempfile.TemporaryDirectory() as logs:
         profiles = asyncio.run(measure(workload, Path(logs), **options))

@@ -94,7 +94,8 @@ def run_batch(
         raise click.UsageError(f"{up_flags[0]} is not one of its flags; those of `up` need --model")
     if url and not sending.is_url(url):
         raise click.UsageError("--url must be like http://HOST:PORT or https://HOST:PORT")
-    if model and (config := os.environ.get(f"{VARIABLE_PREFIX}CONFIG")):
+    config = os.environ.get(f"{VARIABLE_PREFIX}CONFIG")
+    if model and config and not any(word.partition("=")[0] == "--config" for word in up_flags):
         up_flags = (f"--config={config}", *up_flags)
     _refuse_access_flags(up_flags)
     lines = read_batch(source)

@@ -16,7 +16,7 @@ from paceline_cli.failures import Failure
 
 _PATIENCE = 300.0  # seconds without any answer, while the gateway is full or has no verifier
 _REFUSAL = 10.0  # seconds
-_PROXY_FAILURES = 413, 502, 504  # that may be due to one long or slow line
+_PROXY_FAILURES = 413, 504  # that may be due to one long or slow line
 _REPORT_SECONDS = 0.2, 10.0  # on a terminal, and in a log
 
 

@@ -52,7 +52,7 @@ class Supervisor:
         *,
         stdout: int | None = None,
     ) -> Child:
-        """Start a child that writes straight to our stdout and stderr, so its progress bars work."""
+        """Start a child that writes straight to our stderr, so its progress bars work."""
         inherited = {
             key: value
             for key, value in os.environ.items()

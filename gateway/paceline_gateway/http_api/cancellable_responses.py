@@ -60,7 +60,7 @@ class WholeResponse(_CancelledOnDisconnect):
 
 
 class EventStream(_CancelledOnDisconnect):
-    """Server-sent events. Headers go out with the first event, so an earlier failure gets its own status."""
+    """Server-sent events. Headers go out with the first bytes, so an earlier failure gets its own status."""
 
     def __init__(
         self,

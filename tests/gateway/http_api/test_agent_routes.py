@@ -286,7 +286,15 @@ async def test_very_many_turns_of_one_role_are_joined(route, field, role):
 
 async def test_claude_codes_billing_header_is_left_out_so_that_its_prompts_are_cached():
     system = [{"type": "text", "text": each} for each in ("x-anthropic-billing-header: cch=1a2b3;", "A")]
-    assert (await chat_of(MESSAGES, system=system)).messages[0].content == "A"
+    for form in (system, "\n".join(each["text"] for each in system)):
+        assert (await chat_of(MESSAGES, system=form)).messages[0].content == "A"
+
+
+async def test_no_text_comes_between_a_call_and_its_output():
+    call = {"type": "function_call", "call_id": "1", "name": "f"}
+    texts = [{"role": "assistant", "content": each} for each in "AB"]
+    (message,) = (await chat_of(RESPONSES, input=[call, *texts])).messages
+    assert (message.content, len(message.tool_calls)) == ("A\nB", 1)
 
 
 @pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
@@ -300,9 +308,9 @@ async def test_messages_says_in_anthropics_words_that_the_context_is_full():
     async with http_over(FakeVerifier(error=error)) as stack:
         refusal = await stack.http.post(MESSAGES, json=HELLO[MESSAGES])
     assert refusal.json()["error"]["message"] == "prompt is too long: messages has 200 tokens"
-    async with http_over(FakeVerifier()) as stack:
-        answers = [await stack.http.post(MESSAGES, json=HELLO[MESSAGES] | {"max_tokens": x}) for x in (3, 4)]
-    assert [each.json()["stop_reason"] for each in answers] == ["max_tokens", "model_context_window_exceeded"]
+    for context, reason in ((9, "max_tokens"), (8, "model_context_window_exceeded")):
+        async with http_over(FakeVerifier(max_model_len=context)) as stack:  # it counts 5 + 3 tokens
+            assert (await stack.http.post(MESSAGES, json=HELLO[MESSAGES])).json()["stop_reason"] == reason
 
 
 @pytest.mark.parametrize("route", [RESPONSES, MESSAGES])

@@ -51,6 +51,12 @@ def test_a_dialect_reads_what_it_writes(dialect):
         ),
         ('<tool_call>{"name": "plan", "arguments": {"zip": "a\n\\d\\\'"}}</tool_call>', {"zip": "a\n\\d'"}),
         ('[TOOL_CALLS]plan[ARGS]{"zip": "a\tb"}', {"zip": "a\tb"}),
+        ('[TOOL_CALLS]plan[ARGS]{"zip": "C:\\users\\u00e9a"}', {"zip": "C:\\userséa"}),
+        (
+            "<function=plan><parameter=place>{a, b}</parameter><parameter=count>1</parameter></function>",
+            {"place": "{a, b}", "count": 1},
+        ),
+        ('<function=plan><parameter=place>{"tags": []}}</parameter></function>', {"place": {"tags": []}}),
         ("[TOOL_CALLS]plan[CALL_ID]abcdefgh1[ARGS]{}", {}),
         ("<|tool_call_start|>[plan(zip='it\\'s\n\\xe9', z=None,)]", {"zip": "it's\né", "z": None}),
     ],

@@ -10,6 +10,7 @@ from paceline_verifier.dialects.scanner import SPACES, Emit, Mismatch, Reading, 
 from paceline_verifier.dialects.schemas import Schema
 
 NAME = re.compile(r"[A-Za-z0-9_.-]*")
+_HEX_DIGITS = re.compile("[0-9a-fA-F]*")
 _BETWEEN_MEMBERS = re.compile(r"[\s{}:,]*")
 
 
@@ -50,7 +51,7 @@ def escaped(text: str) -> str:
 
 def json_escape(letter: str) -> str:
     """What a model means by a backslash and this letter. Before an unknown one, the backslash is text."""
-    if letter in '"\\/bfnrtu':
+    if letter in '"\\/bfnrt':
         return "\\" + letter
     return "'" if letter == "'" else escaped("\\" + letter)
 
@@ -155,7 +156,9 @@ def _read_object(scanner: Scanner, emit: Emit, depth: int = 0) -> Reading[str]:
 def _read_string(scanner: Scanner, write: Emit) -> Reading[None]:
     """From after the opening quote. It escapes the line breaks and backslashes that the model left bare."""
     while (yield from scanner.until(('"', "\\"), lambda text: write(escaped(text)))) == "\\":
-        write(json_escape((yield from scanner.characters(2))[1]))
+        letter = (yield from scanner.characters(2))[1]
+        digits = (yield from scanner.span(_HEX_DIGITS)) if letter == "u" else ""
+        write(("\\u" if len(digits) >= 4 else json_escape(letter)) + digits)
     write((yield from scanner.characters(1)))
 
 

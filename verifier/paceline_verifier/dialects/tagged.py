@@ -1,5 +1,6 @@
 """Arguments that each stand between tags, as in XML. A string is written as it is, and the rest as JSON."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,9 @@ from paceline_verifier.dialects.schemas import Schema, argument_types
 
 _TYPES_BY_START = {"{": {"object"}, "[": {"array"}, "t": {"boolean"}, "f": {"boolean"}, "n": {"null"}}
 _CONTAINERS = {"object", "array"}
+# A container that starts otherwise, as [a, b] does, may be no JSON. It waits, and can then be given as text.
+_JSON_STARTS = '{"', '["', "[{", "{\n", "[\n"
+_STRAY_CLOSERS = re.compile(r"[\s}\]]*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +69,9 @@ class TaggedArguments:
                 raise Mismatch
             scanner.at += len(end)
             write('"')
-        elif types & _CONTAINERS and "string" not in types and (yield from scanner.peek("{", "[")):
+        elif types & _CONTAINERS and "string" not in types and (yield from scanner.peek(*_JSON_STARTS)):
             yield from read_value(scanner, write)
+            yield from scanner.span(_STRAY_CLOSERS)
             yield from scanner.expect(self.after_value)
         else:
             write(_typed((yield from scanner.before(*ends))[0], types))

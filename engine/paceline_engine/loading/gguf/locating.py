@@ -1,11 +1,14 @@
 """Finds the files of a GGUF model, and downloads them if they are on the Hub."""
 
+import logging
 import re
 from pathlib import Path
 
 from paceline_engine.errors import ModelError
 from paceline_engine.loading.gguf.naming import SUFFIX, parts_of, split_quant, stem_of
 from paceline_engine.loading.repository import Repository
+
+log = logging.getLogger(__name__)
 
 # Files that are published beside a model: vision towers, calibration data and draft heads.
 _COMPANION = re.compile(r"mmproj|imatrix$|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
@@ -41,7 +44,11 @@ def _choose(repository: Repository, quant: str) -> str:
     """QUANT is a file's name, or the end of one. Q4_K_M means UD-Q4_K_M only if there is no plain one."""
     models, wanted = _models(repository), quant.lower()
     if wanted == "latest":  # llama.cpp's name for a repository's default
-        return models[0] if len(models) == 1 else _choose(repository, "Q4_K_M")
+        if len(models) != 1:
+            return _choose(repository, "Q4_K_M")
+        if repository.download_failure:
+            log.warning("taking %s, the only file of %s in the cache", models[0], repository.name)
+        return models[0]
     word = re.compile(rf"(?<![^-._]){re.escape(wanted)}(?![^-.])")
     found = (
         [each for each in models if wanted in (part.lower() for part in parts_of(Path(each).name))]

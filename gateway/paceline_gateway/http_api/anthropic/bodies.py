@@ -26,7 +26,7 @@ _TOOL_CHOICES = {
     "any": pb.TOOL_CHOICE_REQUIRED,
     "tool": pb.TOOL_CHOICE_NAMED,
 }
-# Claude Code starts its system prompt with this block. It differs in each request, and defeats the cache.
+# Claude Code starts its system prompt with this line. It differs in each request, and defeats the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _EXAMPLE: JsonObject = {"messages": [{"role": "user", "content": "Name a colour."}]}
 
@@ -170,7 +170,10 @@ def _chat(body: CountTokensBody) -> pb.Chat:
 
 
 def _messages(body: CountTokensBody) -> Iterator[pb.ChatMessage]:
-    if system := _text(body.system or "", "system"):
+    system = _text(body.system or "", "system")
+    if system.startswith(_BILLING_HEADER):
+        system = system.partition("\n")[2]
+    if system:
         yield pb.ChatMessage(role="system", content=system)
     for index, turn in enumerate(body.messages):
         if isinstance(turn.content, str):
@@ -206,8 +209,7 @@ def _messages_of_blocks(role: str, blocks: list[ContentBlock], path: str) -> Ite
 def _text(content: str | list[TextBlock], path: str) -> str:
     if isinstance(content, str):
         return content
-    texts = [_text_of(block, f"{path}[{index}]") for index, block in enumerate(content)]
-    return "\n".join(each for each in texts if not (path == "system" and each.startswith(_BILLING_HEADER)))
+    return "\n".join(_text_of(block, f"{path}[{index}]") for index, block in enumerate(content))
 
 
 def _text_of(block: TextBlock, path: str) -> str:

@@ -1,6 +1,6 @@
 """An answer as a message, or as the events that build one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from pydantic_core import from_json
@@ -23,8 +23,8 @@ _DELTAS = {
 class MessageWriter:
     """A `BlockWriter`."""
 
-    def __init__(self, request_id: str, max_tokens: int) -> None:
-        self._id, self._max_tokens = request_id, max_tokens
+    def __init__(self, request_id: str, models: Iterable[pb.Model]) -> None:
+        self._id, self._contexts = request_id, {each.id: each.max_model_len for each in models}
 
     def began(self, transcript: Transcript) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._message(transcript)}
@@ -50,7 +50,8 @@ class MessageWriter:
     def _ending(self, transcript: Transcript) -> Json:
         stop = transcript.ending.stop_string
         reason = _STOP_REASONS.get(transcript.ending.finish_reason, "stop_sequence" if stop else "end_turn")
-        if reason == "max_tokens" and transcript.last.usage.completion_tokens < self._max_tokens:
+        usage, context = transcript.last.usage, self._contexts.get(transcript.last.model)
+        if reason == "max_tokens" and usage.prompt_tokens + usage.completion_tokens == context:
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": stop if reason == "stop_sequence" else None}
 

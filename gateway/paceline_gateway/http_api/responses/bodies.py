@@ -152,13 +152,7 @@ def _chat(body: ResponsesBody) -> pb.Chat:
         thinking_token_budget=body.thinking_token_budget,
         stream_tool_calls=True,
     )
-    runs: list[list[pb.ChatMessage]] = []
-    for message in _messages(body):
-        if runs and _continues(runs[-1][-1], message):
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    chat.messages.extend(map(joined, runs))
+    chat.messages.extend(map(joined, _runs(_messages(body))))
     for index, tool in enumerate(body.tools or ()):
         if tool.type != "function":
             raise unsupported(
@@ -173,11 +167,19 @@ def _chat(body: ResponsesBody) -> pb.Chat:
     return chat
 
 
-def _continues(last: pb.ChatMessage, message: pb.ChatMessage) -> bool:
+def _runs(messages: Iterator[pb.ChatMessage]) -> list[list[pb.ChatMessage]]:
     """The reasoning, text and calls of one answer are separate items, and become one message."""
-    if message.role == last.role == "assistant":
-        return not (message.reasoning or (last.content and message.content))
-    return message.role == last.role == "system"
+    runs: list[list[pb.ChatMessage]] = []
+    last, has_calls = pb.ChatMessage(), False
+    for message in messages:
+        starts_answer = message.reasoning or (last.content and message.content and not has_calls)
+        joins = message.role == "system" or (message.role == "assistant" and not starts_answer)
+        if not (joins and message.role == last.role):
+            runs.append([])
+            has_calls = False
+        runs[-1].append(last := message)
+        has_calls |= bool(message.tool_calls)
+    return runs
 
 
 def _messages(body: ResponsesBody) -> Iterator[pb.ChatMessage]:
