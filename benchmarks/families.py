@@ -61,7 +61,7 @@ _CONTEXT = 64
 
 
 def save_random(shape: dict[str, Any], folder: Path) -> int:
-    """In bf16, with the default target's tokenizer. Returns the bytes of a step's matrices."""
+    """In bf16, with the default target's tokenizer. Returns the bytes of tables that are only looked up."""
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
     config = AutoConfig.for_model(**shape, **ids, tie_word_embeddings=True, dtype="bfloat16")
@@ -76,7 +76,8 @@ def save_random(shape: dict[str, Any], folder: Path) -> int:
     save_file(tensors, folder / "model.safetensors")
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return sum(2 * each.weight.numel() for each in model.modules() if isinstance(each, torch.nn.Linear))
+    tables = sum(each.weight.numel() for each in model.modules() if isinstance(each, torch.nn.Embedding))
+    return 2 * (tables - model.get_input_embeddings().weight.numel())  # that one is the output head too
 
 
 class Decoding:
@@ -102,14 +103,16 @@ class Decoding:
         return taken
 
 
-def decoding(models: dict[str, Decoding], machine: Machine, weights: int, repeats: int) -> list[str]:
+def decoding(models: dict[str, Decoding], machine: Machine, looked_up: int, repeats: int) -> list[str]:
     measures = {"bandwidth": machine.bandwidth}
     for name, model in models.items():
         measures |= {f"{name} row": model.step, f"{name} tree": partial(model.step, _TREE)}
     taken = {name: np.array(values) for name, values in interleave(measures, repeats).items()}
     own, default = (taken[f"{name} tree"] / taken[f"{name} row"] for name in models)
     default_bytes = models["default"].runner.weight_bytes
+    weights = models["own"].runner.weight_bytes - looked_up
     return [
+        f"{weights / 1e9:.2f}",
         f"{np.median(taken['bandwidth']) / 1e9:.1f}",
         f"{np.median(taken['own row']) * 1e3:.0f}",
         spread(weights / taken["own row"] / taken["bandwidth"], ".0%"),
@@ -148,11 +151,11 @@ def main(shapes: list[str], repeats: int) -> None:
     machine = Machine(default.runner.backend.threads)
     for name in shapes:
         with tempfile.TemporaryDirectory() as folder:
-            weights = save_random(SHAPES[name], Path(folder))
+            looked_up = save_random(SHAPES[name], Path(folder))
             os.sync()
-            cells = decoding({"own": Decoding(folder), "default": default}, machine, weights, repeats)
+            cells = decoding({"own": Decoding(folder), "default": default}, machine, looked_up, repeats)
             gc.collect()
-            rows.append([name, f"{weights / 1e9:.2f}", *cells, asyncio.run(second_turn(Path(folder)))])
+            rows.append([name, *cells, asyncio.run(second_turn(Path(folder)))])
     tree = "Six-row tree, in rows", "The default target's", "Their ratio"
     header(
         "Shape",
