@@ -191,9 +191,10 @@ INLINE void integer_tile(const arithmetic a, const size_t rows, const prefetch_m
 
 /* With many rows the inputs outgrow the L1 cache, so each tile fetches those of the next. */
 INLINE void prefetch_inputs(const arithmetic a, const size_t rows, const float *x) {
-    UNROLLED for (size_t r = rows; r < 2 * rows; r++) {
-        const uintptr_t row = (uintptr_t)x + r * CHUNK * sizeof *x;
-        UNROLLED for (size_t at = 0; at < CHUNK / step_inputs(a) * sizeof *x; at += 64) __builtin_prefetch((const char *)(row + at));
+    const size_t bytes = CHUNK / step_inputs(a) * sizeof *x;
+    UNROLLED for (size_t r = 0; r < rows; r++) {
+        const uintptr_t row = (uintptr_t)x + (rows + r) * CHUNK * sizeof *x;
+        UNROLLED for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)(row + at));
         if (a >= INT16_PAIR) __builtin_prefetch(terms_of((const float *)row));
     }
 }
