@@ -24,6 +24,8 @@ PROMPT = [1, 5, 2]
 OPTIONS = {"temperature": 0.7, "top_k": 3, "max_tokens": 3}
 # Rejection sampling takes no seed, so a correct server fails with this chance.
 CHANCE = 1e-7
+# The budget gives drafts to only half of the answers or so. A few hundred would not always show a bias.
+ANSWERS = 2000
 
 
 def joint_distribution(target):
@@ -37,10 +39,10 @@ def joint_distribution(target):
     return {answer: chance.item() for answer, chance in zip(answers, chances, strict=True) if chance}
 
 
-async def fit(stack, joint, count):
-    """The p-value of `count` answers."""
+async def fit(stack, joint):
+    """The p-value of new answers."""
     answers = []
-    for _ in range(count // 50):
+    for _ in range(ANSWERS // 50):
         answers += await stack.together([PROMPT] * 50, **OPTIONS)
     assert 0 < accepted(answers) < sum(each.speculation.drafted_tokens for each in answers)
     seen = Counter(tuple(each.tokens) for each in answers)
@@ -48,8 +50,8 @@ async def fit(stack, joint, count):
     # The test's tail is right only for well filled cells, so rare answers share one.
     ranked = sorted(joint, key=joint.get)
     chances, counts = np.array([joint[each] for each in ranked]), np.array([seen[each] for each in ranked])
-    cells = [0, *range(max(1, np.searchsorted(chances, 10 / count)), len(ranked))]
-    return chisquare(np.add.reduceat(counts, cells), np.add.reduceat(chances, cells) * count).pvalue
+    cells = [0, *range(max(1, np.searchsorted(chances, 10 / ANSWERS)), len(ranked))]
+    return chisquare(np.add.reduceat(counts, cells), np.add.reduceat(chances, cells) * ANSWERS).pvalue
 
 
 @pytest.mark.parametrize("rule", ["coupled", "rejection"])
@@ -77,10 +79,10 @@ async def test_answers_have_the_targets_joint_distribution_and_a_planted_bias_sh
 
     async with drafting(target, draft, acceptance=rule) as stack:
         monkeypatch.setattr(module, name, watched)
-        assert await fit(stack, joint, 600) > CHANCE
+        assert await fit(stack, joint) > CHANCE
         assert any(calls) == (rule == "rejection")
         monkeypatch.setattr(module, name, lenient)
-        assert await fit(stack, joint, 400) < CHANCE
+        assert await fit(stack, joint) < CHANCE
 
 
 async def test_deep_drawn_trees_are_accepted_whole_when_the_draft_is_the_target(tiny):
