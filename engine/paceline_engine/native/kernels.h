@@ -18,6 +18,8 @@
 #include "tiles.h"
 #include "matmul.h"
 
+#include "layout.h"
+#include "kv_pages.h"
 #include "attention.h"
 #include "recurrence.h"
 #include "experts.h"

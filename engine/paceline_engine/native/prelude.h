@@ -8,7 +8,9 @@
 
 /* Loops over a register tile must vanish, or the tile ends up in memory. */
 #define INLINE static inline __attribute__((always_inline))
-#if defined(__clang__)
+#if defined(__SANITIZE_ADDRESS__)
+#define UNROLLED /* instrumenting the unrolled loops would take minutes */
+#elif defined(__clang__)
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 16")

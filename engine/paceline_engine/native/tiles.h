@@ -201,17 +201,17 @@ INLINE void prefetch_inputs(const arithmetic a, const size_t rows, const float *
 
 /* A function for each tile: with two loops in one, GCC keeps the sums of neither in registers. */
 typedef void (*tile_kernel)(const matrix *, const float *, const void *, size_t, float *, lookahead *);
-#define TILE(a, rows, mode)                                                                            \
-    static void tile_##a##_##rows##_##mode(const matrix *w, const float *x, const void *weights,       \
-                                                  size_t inputs, float *sums, lookahead *shared) {            \
+#define TILE(a, rows, mode)                                                                                   \
+    static void tile_##a##_##rows##_##mode(const matrix *w, const float *x, const void *weights,              \
+                                           size_t inputs, float *sums, lookahead *shared) {                   \
         lookahead ahead = *shared;                                                                            \
         if ((a == BF16_PAIR && !BF16_PAIRS) || (a == INT8_QUAD && QUADS == NO_QUADS)) return; /* never run */ \
         if (rows > tallest_tile(a) || (a == LOW_QUAD && LANES != 16)) return; /* never run */                 \
         if (mode == SPARSE) prefetch_inputs(a, rows, x);                                                      \
         if (a >= INT16_PAIR)                                                                                  \
-            integer_tile(a, rows, mode, w, x, weights, inputs, sums, &ahead);                          \
+            integer_tile(a, rows, mode, w, x, weights, inputs, sums, &ahead);                                 \
         else                                                                                                  \
-            float_tile(a, rows, mode, w, x, weights, inputs, sums, &ahead);                            \
+            float_tile(a, rows, mode, w, x, weights, inputs, sums, &ahead);                                   \
         *shared = ahead;                                                                                      \
     }
 #define ENTRY(a, rows, mode) [a][rows - 1][mode] = tile_##a##_##rows##_##mode,
@@ -226,13 +226,13 @@ static const tile_kernel tiles[][TILE_ROWS][PREFETCH_MODES] = {EACH_ARITHMETIC(E
 
 enum { REFILLING_TILES = ACCUMULATORS >= TILE_ROWS * PANEL / LANES }; /* whether every tile takes one pass */
 typedef void (*refilling_kernel)(const matrix *, const float *, uint8_t *, const uint8_t *, float *, lookahead *);
-#define REFILLING(a, rows, mode)                                                                          \
-    static void refilling_##a##_##rows##_##mode(const matrix *w, const float *x, uint8_t *lines,          \
-                                                       const uint8_t *next, float *sums, lookahead *shared) {    \
-        lookahead ahead = *shared;                                                                               \
-        if (!REFILLING_TILES || (a == BF16_PAIR && !BF16_PAIRS)) return; /* never run */                         \
-        refilling_tile(a, rows, mode, w, x, lines, next, sums, &ahead);                                   \
-        *shared = ahead;                                                                                         \
+#define REFILLING(a, rows, mode)                                                                       \
+    static void refilling_##a##_##rows##_##mode(const matrix *w, const float *x, uint8_t *lines,       \
+                                                const uint8_t *next, float *sums, lookahead *shared) { \
+        lookahead ahead = *shared;                                                                     \
+        if (!REFILLING_TILES || (a == BF16_PAIR && !BF16_PAIRS)) return; /* never run */               \
+        refilling_tile(a, rows, mode, w, x, lines, next, sums, &ahead);                                \
+        *shared = ahead;                                                                               \
     }
 #define REFILLING_ENTRY(a, rows, mode) [a][rows - 1][mode] = refilling_##a##_##rows##_##mode,
 #define EACH_BF16_TILE(DO) EACH_SHAPE(DO, WIDE_BF16) EACH_SHAPE(DO, BF16_PAIR)

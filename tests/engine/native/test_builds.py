@@ -22,7 +22,7 @@ PACKAGE = ROOT / "engine/paceline_engine"
 (EXTENSION,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["ext-modules"]
 KERNELS = [ROOT / source for source in EXTENSION["sources"] if not source.endswith("module.c")]
 OPTIONS = [*EXTENSION["extra-compile-args"], "-Wall", "-Werror", f"-I{PACKAGE / 'native'}"]
-# Instrumenting the fully optimised tiles takes minutes.
+# Instrumenting the fully optimised tiles takes minutes. See also UNROLLED in prelude.h.
 SANITIZERS = ["-O1", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
