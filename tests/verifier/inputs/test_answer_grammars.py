@@ -13,10 +13,10 @@ from paceline_engine.grammar.compiler import _describe
 from paceline_engine.grammar.matching import compile_matcher, state_after
 from paceline_verifier.dialects.registry import BY_NAME
 from paceline_verifier.dialects.schemas import SchemaError
+from paceline_verifier.inputs.chat.template import Literals
 from paceline_verifier.inputs.expecting import answer_format
 from paceline_verifier.inputs.grammars.structure import grammar_of
 from paceline_verifier.inputs.style import style_of
-from paceline_verifier.inputs.template import Literals
 from tests.verifier.dialects.samples import TOOLS, WRITTEN, decoded, read, thought_in, tokenizer_for
 
 REQUIRED = {"tool_choice": pb.TOOL_CHOICE_REQUIRED}

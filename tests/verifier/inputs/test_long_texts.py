@@ -75,7 +75,7 @@ def test_deep_arguments_are_not_indented():
 
 
 def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
-    monkeypatch.setattr("paceline_verifier.inputs.chat._RENDER_SECONDS", 0.05)
+    monkeypatch.setattr("paceline_verifier.inputs.chat.conversation._RENDER_SECONDS", 0.05)
     template = (
         "{% for m in messages %}{% for other in messages if not other.role %}{{ m }}{% endfor %}{% endfor %}"
     )

@@ -15,7 +15,7 @@ from paceline_services.errors import CONTEXT_LENGTH_EXCEEDED, invalid_argument
 from paceline_services.protocol import limits
 from paceline_services.telemetry.request_records import current_traceparent
 from paceline_verifier.dialects.dialect import AnswerFormat
-from paceline_verifier.inputs.chat import allows_parallel_calls, thinking_budget
+from paceline_verifier.inputs.chat.conversation import allows_parallel_calls, thinking_budget
 from paceline_verifier.inputs.expecting import answer_format
 from paceline_verifier.inputs.grammars.compiling import Compiled
 from paceline_verifier.inputs.grammars.structure import constraining_field, drops_first_space

@@ -4,7 +4,7 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_verifier.dialects.dialect import AnswerFormat, Reasoning
 from paceline_verifier.dialects.families.hermes import FALLBACK
 from paceline_verifier.dialects.registry import REASONINGS
-from paceline_verifier.inputs.chat import parameters_of, thinking_budget
+from paceline_verifier.inputs.chat.conversation import parameters_of, thinking_budget
 from paceline_verifier.inputs.grammars.structure import callable_tools, constraining_field
 from paceline_verifier.inputs.style import ModelStyle
 

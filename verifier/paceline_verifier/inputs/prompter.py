@@ -10,14 +10,14 @@ from paceline_engine.loading.checkpoint import Checkpoint
 from paceline_services.errors import invalid_argument
 from paceline_verifier.dialects.families.hermes import FALLBACK
 from paceline_verifier.dialects.registry import REASONINGS
-from paceline_verifier.inputs import chat
-from paceline_verifier.inputs.chat_encoder import ChatEncoder
-from paceline_verifier.inputs.control_tokens import ControlTokens
+from paceline_verifier.inputs.chat.control_tokens import ControlTokens
+from paceline_verifier.inputs.chat.conversation import Conversation, Renderer, read_chat
+from paceline_verifier.inputs.chat.encoder import ChatEncoder
+from paceline_verifier.inputs.chat.masking import Rendered, mask_typed_tokens
+from paceline_verifier.inputs.chat.template import Literals, read_chat_template, read_processor_template
 from paceline_verifier.inputs.defaults import read_defaults
 from paceline_verifier.inputs.long_texts import SHORT_BYTES, TextLimit, run_by_size
-from paceline_verifier.inputs.masking import Rendered, mask_typed_tokens
 from paceline_verifier.inputs.style import style_of
-from paceline_verifier.inputs.template import Literals, read_chat_template, read_processor_template
 from paceline_verifier.settings import VerifierSettings
 
 Input = pb.GenerateStreamRequest | pb.TokenizeRequest
@@ -38,7 +38,7 @@ class Prompter:
         self._template = read_chat_template(settings.chat_template) if settings.chat_template else None
         if not self._template and not self._tokenizer.chat_template:
             self._template = read_processor_template(checkpoint.tokenizer_folder)
-        self._renderer = chat.Renderer(self._tokenizer, self._template)
+        self._renderer = Renderer(self._tokenizer, self._template)
         self._variables = settings.default_chat_template_kwargs
         if taken := self._variables.keys() & self._renderer.reserved:
             raise ModelError(f"--default-chat-template-kwargs must not set {min(taken)}")
@@ -133,12 +133,12 @@ class Prompter:
         return run_by_size(len(rendered.text.encode()), partial(self._chat_encoder.encode, rendered))
 
     def _render(self, message: pb.Chat, limit: TextLimit) -> Rendered:
-        def render(conversation: chat.Conversation) -> str:
+        def render(conversation: Conversation) -> str:
             text = self._renderer.render(conversation, self.style.dialect or FALLBACK)
             limit.check_characters(text)
             return text
 
-        conversation = chat.read(message, self._variables)
+        conversation = read_chat(message, self._variables)
         limit.check(text := render(conversation))
         if self._trusts_messages:
             return Rendered(text, masked=text)

@@ -7,8 +7,8 @@ from typing import Any
 
 from paceline_verifier.dialects.dialect import Dialect, Reasoning
 from paceline_verifier.dialects.registry import BY_NAME, MARKERS, REASONINGS
-from paceline_verifier.inputs.probing import dialect_named_in
-from paceline_verifier.inputs.template import Literals
+from paceline_verifier.inputs.chat.probing import dialect_named_in
+from paceline_verifier.inputs.chat.template import Literals
 
 log = logging.getLogger(__name__)
 

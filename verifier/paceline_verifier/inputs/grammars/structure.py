@@ -12,7 +12,7 @@ from paceline_verifier.dialects.calls import JsonCall
 from paceline_verifier.dialects.dialect import AnswerFormat, Dialect
 from paceline_verifier.dialects.families.hermes import FALLBACK
 from paceline_verifier.dialects.schemas import Schema
-from paceline_verifier.inputs.chat import allows_parallel_calls, offered_tools, parameters_of
+from paceline_verifier.inputs.chat.conversation import allows_parallel_calls, offered_tools, parameters_of
 from paceline_verifier.inputs.grammars.arguments import ArgumentRules
 from paceline_verifier.inputs.grammars.lark import ANY_TEXT, Lark, quoted, without
 from paceline_verifier.inputs.style import ModelStyle

@@ -15,9 +15,9 @@ from paceline.v1 import generation_pb2 as pb
 from paceline_services.errors import invalid_argument
 from paceline_services.protocol.thinking import THINKING_SWITCHES
 from paceline_verifier.dialects.dialect import Dialect
-from paceline_verifier.inputs.probing import Message, TemplateTraits, probe
-from paceline_verifier.inputs.template import Literals
-from paceline_verifier.inputs.tool_history import fitted
+from paceline_verifier.inputs.chat.probing import Message, TemplateTraits, probe
+from paceline_verifier.inputs.chat.template import Literals
+from paceline_verifier.inputs.chat.tool_history import fitted
 
 # docs/api.md lists these limits.
 _MAX_CALLS = 32768
@@ -51,7 +51,7 @@ def parameters_of(tool: pb.Tool) -> dict[str, Any]:
     return schema or {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def read(chat: pb.Chat, default_variables: Mapping[str, Any]) -> Conversation:
+def read_chat(chat: pb.Chat, default_variables: Mapping[str, Any]) -> Conversation:
     """Raises RequestError."""
     _check_calls(chat)
     variables, budget = _own_variables(chat), thinking_budget(chat)

@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from paceline_verifier.inputs.probing import Message
+from paceline_verifier.inputs.chat.probing import Message
 
 _JOINED = {("user", "user"), ("tool", "user"), ("assistant", "assistant")}
 

@@ -8,8 +8,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from paceline_services.errors import invalid_argument
-from paceline_verifier.inputs.control_tokens import ControlTokens
-from paceline_verifier.inputs.masking import Rendered
+from paceline_verifier.inputs.chat.control_tokens import ControlTokens
+from paceline_verifier.inputs.chat.masking import Rendered
 
 
 @dataclass(frozen=True)

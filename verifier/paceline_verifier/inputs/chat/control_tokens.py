@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline_verifier.dialects.families.hermes import END_RESULT, RESULT
 from paceline_verifier.dialects.registry import MARKERS
-from paceline_verifier.inputs.template import Literals
+from paceline_verifier.inputs.chat.template import Literals
 
 _SPACES = string.whitespace + "\N{LOWER ONE EIGHTH BLOCK}"  # sentencepiece's mark for a space
 _BARRED = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+>")  # as in <|im_start|>

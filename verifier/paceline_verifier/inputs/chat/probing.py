@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from paceline_verifier.dialects.dialect import Dialect
 from paceline_verifier.dialects.registry import DIALECTS
@@ -31,8 +31,7 @@ _TOOLS = [
 @dataclass(frozen=True, kw_only=True)
 class TemplateTraits:
     needs_parts: bool = False  # it drops a message's text unless that is a list of parts
-    first_system: bool = True  # it takes a system message as the first
-    later_system: bool = True  # it shows further ones too
+    system_messages: Literal["none", "first", "all"] = "all"  # those that it shows
     alternates: bool = False  # it refuses two user messages in a row
     lists_tools: bool = False
     shows_calls: bool = False
@@ -45,12 +44,17 @@ class TemplateTraits:
     dialect: Dialect | None = None  # in which it shows calls, or asks for them
 
 
+def with_text_as_parts(messages: list[Message]) -> list[Message]:
+    return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+
+
 def probe(render: Render, literals: Collection[str]) -> TemplateTraits:
     """`literals` are the strings and the names of attributes in the template."""
-    parts = [{"type": "text", "text": _TEXT}]
-    needs_parts = _TEXT not in render([{"role": "user", "content": _TEXT}], None) and _TEXT in render(
-        [{"role": "user", "content": parts}], None
-    )
+    question = [{"role": "user", "content": _TEXT}]
+    needs_parts = _TEXT not in render(question, None) and _TEXT in render(with_text_as_parts(question), None)
+
+    def rendered(messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
+        return render(with_text_as_parts(messages) if needs_parts else messages, tools)
 
     def shown(*values: str, as_text: bool = False, prefix: str = "abcdefgh", calls: bool = True) -> str:
         """A question, a call with each value, and their results."""
@@ -67,17 +71,16 @@ def probe(render: Render, literals: Collection[str]) -> TemplateTraits:
             {"role": "assistant", "content": ""} | ({"tool_calls": made} if calls else {}),
             *({"role": "tool", "content": "result", "tool_call_id": each["id"]} for each in made),
         ]
-        if needs_parts:
-            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        return render(messages, _TOOLS)
+        return rendered(messages, _TOOLS)
 
     as_object, as_text = shown(_VALUE), shown(_VALUE, as_text=True)
     # A template that prints the object as it is would show it in Python's syntax.
     wants_text = _VALUE in as_text and (_VALUE not in as_object or repr({_KEY: _VALUE}) in as_object)
     with_call = as_text if wants_text else as_object
-    offer = render([{"role": "user", "content": parts if needs_parts else _TEXT}], _TOOLS)
+    offer = rendered(question, _TOOLS)
     traits = replace(
-        _probe_roles(render, needs_parts),
+        _probe_roles(rendered),
+        needs_parts=needs_parts,
         knows_no_effort="none" in literals,
         lists_tools=_DESCRIPTION in offer + with_call,
     )
@@ -98,22 +101,19 @@ def probe(render: Render, literals: Collection[str]) -> TemplateTraits:
     )
 
 
-def _probe_roles(render: Render, needs_parts: bool) -> TemplateTraits:
+def _probe_roles(render: Render) -> TemplateTraits:
     def count(*roles: str) -> int:
         """How many of these messages it shows."""
         texts = [f"{_TEXT} {index}" for index in range(len(roles))]
-        contents = [[{"type": "text", "text": each}] for each in texts] if needs_parts else texts
-        prompt = render([{"role": x, "content": y} for x, y in zip(roles, contents, strict=True)], None)
+        prompt = render([{"role": x, "content": y} for x, y in zip(roles, texts, strict=True)], None)
         return sum(each in prompt for each in texts)
 
     if count("user", "assistant", "user") < 3:  # it is no ordinary template, so change nothing
-        return TemplateTraits(needs_parts=needs_parts)
-    return TemplateTraits(
-        needs_parts=needs_parts,
-        first_system=count("system", "user") == 2,
-        later_system=count("system", "system", "user", "system") == 4,
-        alternates=count("user", "user") < 2,
-    )
+        return TemplateTraits()
+    traits = TemplateTraits(alternates=count("user", "user") < 2)
+    if count("system", "system", "user", "system") == 4:
+        return traits
+    return replace(traits, system_messages="first" if count("system", "user") == 2 else "none")
 
 
 def dialect_named_in(text: str) -> Dialect | None:

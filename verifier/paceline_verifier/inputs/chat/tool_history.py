@@ -7,8 +7,8 @@ from typing import Any
 from paceline_verifier.dialects.calls import to_json
 from paceline_verifier.dialects.dialect import Dialect
 from paceline_verifier.dialects.families.hermes import END_RESULT, RESULT
-from paceline_verifier.inputs.probing import Message, TemplateTraits
-from paceline_verifier.inputs.roles import with_alternating_roles, with_one_system_message
+from paceline_verifier.inputs.chat.probing import Message, TemplateTraits, with_text_as_parts
+from paceline_verifier.inputs.chat.roles import with_alternating_roles, with_one_system_message
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
@@ -17,8 +17,8 @@ def fitted(
     messages: list[Message], tools: list[dict[str, Any]], traits: TemplateTraits, dialect: Dialect
 ) -> list[Message]:
     """What the template would leave out is written into the messages' text. Changes none of them in place."""
-    if not traits.later_system:
-        messages = with_one_system_message(messages, as_user=not traits.first_system)
+    if traits.system_messages != "all":
+        messages = with_one_system_message(messages, as_user=traits.system_messages == "none")
     if traits.one_call:
         messages = _with_one_call_each(messages)
     messages = [_with_calls_shown(each, traits, dialect) for each in messages]
@@ -30,9 +30,7 @@ def fitted(
         # In the first message, whatever its role: not every template takes a system message.
         first = messages[0]
         messages[0] = first | {"content": f"{_offer(tools, dialect)}\n\n{first['content']}"}
-    if traits.needs_parts:
-        messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-    return messages
+    return with_text_as_parts(messages) if traits.needs_parts else messages
 
 
 def _offer(tools: list[dict[str, Any]], dialect: Dialect) -> str:

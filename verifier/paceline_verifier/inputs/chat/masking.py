@@ -13,9 +13,9 @@ from functools import cached_property
 from typing import Any
 
 from paceline_services.errors import invalid_argument
-from paceline_verifier.inputs.chat import Conversation
-from paceline_verifier.inputs.control_tokens import ControlTokens
-from paceline_verifier.inputs.probing import Message
+from paceline_verifier.inputs.chat.control_tokens import ControlTokens
+from paceline_verifier.inputs.chat.conversation import Conversation
+from paceline_verifier.inputs.chat.probing import Message
 
 # A template may build these roles' tokens from their names, as in "<|" + role + "|>".
 _ROLES = {"system", "developer", "user", "assistant", "model", "tool", "function", "ipython", "observation"}

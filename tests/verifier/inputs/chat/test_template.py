@@ -1,7 +1,7 @@
 import pytest
 
 from paceline_engine.errors import ModelError
-from paceline_verifier.inputs.template import read_chat_template
+from paceline_verifier.inputs.chat.template import read_chat_template
 
 TEMPLATE = "{% for message in messages %}\n{{ message.content }} é\n{% endfor %}"
 

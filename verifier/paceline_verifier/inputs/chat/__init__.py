@@ -1,0 +1,1 @@
+"""From a conversation to token ids, through the model's chat template."""
