@@ -97,7 +97,7 @@ def can_run(pair: Pair) -> bool:
     show_default=True,
     help="Keeps the GGUF files, and the peers' tuned settings. Delete its JSON files to tune again.",
 )
-@click.option("--avx2", is_flag=True, help="Run only Q4_K_M, with both engines held to AVX2.")
+@click.option("--avx2", is_flag=True, help="Run only against llama.cpp's Q4_K_M, with both held to AVX2.")
 def main(workload: workloads.Workload, bits: tuple[str, ...], target: str, folder: Path, avx2: bool) -> None:
     if avx2 and not field.LLAMA_AVX2_FOLDER.exists():
         raise click.UsageError("--avx2 needs a build of llama.cpp for it: run `make benchmark-avx2`")

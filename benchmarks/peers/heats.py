@@ -27,4 +27,4 @@ HEATS = {
 }
 
 # With both engines held to AVX2.
-AVX2_HEATS = {"4": HEATS["4"][:2]}
+AVX2_HEATS = {"4": (*HEATS["4"][:2], Pair("bf16", "llama.cpp Q4_K_M", at_best=False))}
