@@ -57,6 +57,15 @@ def test_a_dialect_reads_what_it_writes(dialect):
             {"place": "{a, b}", "count": 1},
         ),
         ('<function=plan><parameter=place>{"tags": []}}</parameter></function>', {"place": {"tags": []}}),
+        *(
+            (f"<function=plan><parameter=place>{each}</parameter></function>", {"place": each})
+            for each in ("[\n a,\n b\n]", "[{a, b}]")
+        ),
+        (
+            '<function=plan><parameter=place>{ "tags": ["C:\\users\\xyz"]}}</parameter></function>',
+            {"place": {"tags": ["C:\\users\\xyz"]}},
+        ),
+        ('<|tool_call_start|>[plan(zip="C:\\users\\x41b\\x4", z=1)]', {"zip": "C:\\usersAb\\x4", "z": 1}),
         ("[TOOL_CALLS]plan[CALL_ID]abcdefgh1[ARGS]{}", {}),
         ("<|tool_call_start|>[plan(zip='it\\'s\n\\xe9', z=None,)]", {"zip": "it's\né", "z": None}),
     ],

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -49,8 +49,15 @@ def escaped(text: str) -> str:
     return to_json(text)[1:-1]
 
 
-def json_escape(letter: str) -> str:
-    """What a model means by a backslash and this letter. Before an unknown one, the backslash is text."""
+def read_escape(scanner: Scanner, digits_after: Mapping[str, int]) -> Reading[str]:
+    """From after a backslash. Returns JSON for what the model means: in an unknown escape, it is text.
+
+    `digits_after` has the letters that start a character's code, with the code's count of hex digits.
+    """
+    letter = yield from scanner.characters(1)
+    if count := digits_after.get(letter):
+        digits = yield from scanner.span(_HEX_DIGITS)
+        return ("\\u" + "0" * (4 - count) if len(digits) >= count else "\\\\" + letter) + digits
     if letter in '"\\/bfnrt':
         return "\\" + letter
     return "'" if letter == "'" else escaped("\\" + letter)
@@ -156,9 +163,8 @@ def _read_object(scanner: Scanner, emit: Emit, depth: int = 0) -> Reading[str]:
 def _read_string(scanner: Scanner, write: Emit) -> Reading[None]:
     """From after the opening quote. It escapes the line breaks and backslashes that the model left bare."""
     while (yield from scanner.until(('"', "\\"), lambda text: write(escaped(text)))) == "\\":
-        letter = (yield from scanner.characters(2))[1]
-        digits = (yield from scanner.span(_HEX_DIGITS)) if letter == "u" else ""
-        write(("\\u" if len(digits) >= 4 else json_escape(letter)) + digits)
+        scanner.at += 1
+        write((yield from read_escape(scanner, {"u": 4})))
     write((yield from scanner.characters(1)))
 
 

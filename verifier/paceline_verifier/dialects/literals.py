@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from paceline_verifier.dialects.calls import escaped, json_escape, to_json
+from paceline_verifier.dialects.calls import escaped, read_escape, to_json
 from paceline_verifier.dialects.scanner import SPACES, Emit, Mismatch, Reading, Scanner
 from paceline_verifier.dialects.schemas import Schema
 
@@ -13,7 +13,6 @@ _MAX_DEPTH = 64
 _WORD, _BARE_KEY = re.compile(r"[\w.+-]*"), re.compile(r"[^:=,(){}\[\]]*")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"} | {x: x for x in ("true", "false", "null")}
-_HEX_DIGITS = {"x": 2, "u": 4}
 
 
 def spelled_key(key: str) -> str:
@@ -135,13 +134,5 @@ class _Translator:
             if end == quote:
                 self.write('"')
                 return True
-            self.write((yield from self._escape()))
+            self.write((yield from read_escape(self.scanner, {"x": 2, "u": 4})))
         raise Mismatch
-
-    def _escape(self) -> Reading[str]:
-        if (letter := (yield from self.scanner.characters(1))) in _HEX_DIGITS:
-            digits = yield from self.scanner.characters(_HEX_DIGITS[letter])
-            if not re.fullmatch("[0-9a-fA-F]+", digits):
-                raise Mismatch
-            return f"\\u{digits:0>4}"
-        return json_escape(letter)

@@ -12,9 +12,7 @@ from paceline_verifier.dialects.schemas import Schema, argument_types
 
 _TYPES_BY_START = {"{": {"object"}, "[": {"array"}, "t": {"boolean"}, "f": {"boolean"}, "n": {"null"}}
 _CONTAINERS = {"object", "array"}
-# A container that starts otherwise, as [a, b] does, may be no JSON. It waits, and can then be given as text.
-_JSON_STARTS = '{"', '["', "[{", "{\n", "[\n"
-_STRAY_CLOSERS = re.compile(r"[\s}\]]*")
+_OPENERS, _STRAY_CLOSERS = re.compile(r"[\s{\[]*"), re.compile(r"[\s}\]]*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,12 +67,20 @@ class TaggedArguments:
                 raise Mismatch
             scanner.at += len(end)
             write('"')
-        elif types & _CONTAINERS and "string" not in types and (yield from scanner.peek(*_JSON_STARTS)):
+        elif types & _CONTAINERS and "string" not in types and (yield from _starts_as_json(scanner)):
             yield from read_value(scanner, write)
             yield from scanner.span(_STRAY_CLOSERS)
             yield from scanner.expect(self.after_value)
         else:
             write(_typed((yield from scanner.before(*ends))[0], types))
+
+
+def _starts_as_json(scanner: Scanner) -> Reading[bool]:
+    """Whether a quote follows the opening brackets. Other values, like [a, b], may be no JSON."""
+    openers = yield from scanner.span(_OPENERS)
+    quote = yield from scanner.peek('"')
+    scanner.at -= len(openers)
+    return bool(openers.strip() and quote)
 
 
 def _typed(text: str, types: Collection[str]) -> str:
