@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from paceline_cli.batch.files import open_output, read_batch
 from paceline_cli.batch.sending import Progress, send_all
+from paceline_cli.failures import Failure
 from paceline_cli.main import main
 from paceline_services.network.addresses import reserved_port
 from tests.gateway.fake_verifier import FakeVerifier, gateway_over
@@ -124,6 +125,16 @@ async def test_no_finished_answer_is_lost_or_asked_for_again_after_an_interrupti
         assert (await batch.run("--url", stack.url, "--concurrency=1"))[0] == 0
     assert [each["custom_id"] for each in batch.records()] == list("abcd")
     assert [each.request.prompt for each in fake.requests] == list("abccd")
+
+
+async def test_a_proxys_refusal_fails_one_line_and_its_loss_of_the_gateway_stops_the_batch(batch):
+    statuses = iter([413, 504, 502])
+    proxy = httpx2.MockTransport(lambda _: httpx2.Response(next(statuses), html="<h1>Sorry</h1>"))
+    batch.source.write_text("\n".join(map(line, "abcd")))
+    async with httpx2.AsyncClient(base_url="http://proxy.invalid", transport=proxy) as client:
+        with open_output(batch.target) as output, pytest.raises(Failure, match=r"cannot reach .* 502 Bad"):
+            await send_all(client, read_batch(batch.source), output, Progress(4, 0), 1)
+    assert [each["error"]["code"] for each in batch.records()] == ["proxy_error"] * 2
 
 
 async def test_another_file_is_not_overwritten_and_a_missing_gateway_is_named(batch):

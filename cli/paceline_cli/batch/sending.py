@@ -110,10 +110,12 @@ async def _record(client: httpx2.AsyncClient, line: Line, progress: Progress) ->
         except httpx2.TransportError as failure:
             raise Failure(f"cannot reach {client.base_url}: {failure or type(failure).__name__}") from failure
         except (ValueError, KeyError, TypeError):
+            message = f"a proxy answered {reply.status_code} {reply.reason_phrase}"
             if reply.status_code in _PROXY_FAILURES:
                 del progress.sent_at[line.id]
-                message = f"a proxy answered {reply.status_code} {reply.reason_phrase}"
                 return line.record(None, {"code": "proxy_error", "message": message})
+            if reply.status_code in (502, 503):
+                raise Failure(f"cannot reach the gateway behind {client.base_url}: {message}") from None
             raise Failure(f"the server at {client.base_url} is not a Paceline gateway's HTTP port") from None
         del progress.sent_at[line.id]
         if reply.status_code == 401:
