@@ -92,6 +92,11 @@ class GatewayService:
             for name, model in sorted(models.items())
         ]
 
+    def context_lengths(self, model: str) -> set[int]:
+        """Those of its verifiers, which may differ."""
+        statuses = self._fleet.statuses()
+        return {each.max_model_len for each in statuses if model == each.model or model in each.aliases}
+
     def model(self, requested: str, key: Key) -> pb.Model:
         name = self._fleet.resolve_model(requested, key)
         for model in self.models(key):

@@ -117,7 +117,7 @@ async def create_message(request: Request) -> Response:
     asked, stream = await context.reader.translate(
         request, anthropic.MessagesBody, anthropic.from_messages, context.charge_body
     )
-    writer = MessageWriter(context.call.request_id, context.service.models(context.call.key))
+    writer = MessageWriter(context.call.request_id, context.service.context_lengths)
     answering = BlockAnswering(context.service, context.call, asked, anthropic.PARAMETERS, writer)
     return (
         EventStream(answering.stream, ApiError.anthropic_body) if stream else WholeResponse(answering.whole)

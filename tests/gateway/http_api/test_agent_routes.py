@@ -297,6 +297,13 @@ async def test_no_text_comes_between_a_call_and_its_output():
     assert (message.content, len(message.tool_calls)) == ("A\nB", 1)
 
 
+async def test_reasoning_between_two_calls_does_not_part_them():
+    first, second = ({"type": "function_call", "call_id": each, "name": "f"} for each in "12")
+    thought = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]}
+    (message,) = (await chat_of(RESPONSES, input=[first, thought, second])).messages
+    assert (message.reasoning, len(message.tool_calls)) == ("Hm.", 2)
+
+
 @pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
 async def test_either_template_variable_turns_thinking_on_in_messages(switch):
     chat = await chat_of(MESSAGES, chat_template_kwargs={switch: True})
@@ -311,6 +318,8 @@ async def test_messages_says_in_anthropics_words_that_the_context_is_full():
     for context, reason in ((9, "max_tokens"), (8, "model_context_window_exceeded")):
         async with http_over(FakeVerifier(max_model_len=context)) as stack:  # it counts 5 + 3 tokens
             assert (await stack.http.post(MESSAGES, json=HELLO[MESSAGES])).json()["stop_reason"] == reason
+    async with http_over(FakeVerifier(max_model_len=8), FakeVerifier(max_model_len=7)) as stack:
+        assert (await stack.http.post(MESSAGES, json=HELLO[MESSAGES])).json()["stop_reason"] == reason
 
 
 @pytest.mark.parametrize("route", [RESPONSES, MESSAGES])

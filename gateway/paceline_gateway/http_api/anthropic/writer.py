@@ -1,6 +1,6 @@
 """An answer as a message, or as the events that build one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from pydantic_core import from_json
@@ -23,8 +23,8 @@ _DELTAS = {
 class MessageWriter:
     """A `BlockWriter`."""
 
-    def __init__(self, request_id: str, models: Iterable[pb.Model]) -> None:
-        self._id, self._contexts = request_id, {each.id: each.max_model_len for each in models}
+    def __init__(self, request_id: str, context_lengths: Callable[[str], Collection[int]]) -> None:
+        self._id, self._context_lengths = request_id, context_lengths
 
     def began(self, transcript: Transcript) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._message(transcript)}
@@ -50,8 +50,8 @@ class MessageWriter:
     def _ending(self, transcript: Transcript) -> Json:
         stop = transcript.ending.stop_string
         reason = _STOP_REASONS.get(transcript.ending.finish_reason, "stop_sequence" if stop else "end_turn")
-        usage, context = transcript.last.usage, self._contexts.get(transcript.last.model)
-        if reason == "max_tokens" and usage.prompt_tokens + usage.completion_tokens == context:
+        length = transcript.last.usage.prompt_tokens + transcript.last.usage.completion_tokens
+        if reason == "max_tokens" and length in self._context_lengths(transcript.last.model):
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": stop if reason == "stop_sequence" else None}
 

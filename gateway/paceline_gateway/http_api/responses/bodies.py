@@ -172,7 +172,7 @@ def _runs(messages: Iterator[pb.ChatMessage]) -> list[list[pb.ChatMessage]]:
     runs: list[list[pb.ChatMessage]] = []
     last, has_calls = pb.ChatMessage(), False
     for message in messages:
-        starts_answer = message.reasoning or (last.content and message.content and not has_calls)
+        starts_answer = not has_calls and (message.reasoning or (last.content and message.content))
         joins = message.role == "system" or (message.role == "assistant" and not starts_answer)
         if not (joins and message.role == last.role):
             runs.append([])
