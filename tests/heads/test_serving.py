@@ -265,7 +265,7 @@ async def test_rejection_sampling_with_a_head_has_the_targets_distribution(tiny,
     async with fixed_drafting(
         target, head=HeadSettings(checkpoint=str(head)), acceptance="rejection"
     ) as stack:
-        assert await fit(stack, joint_distribution(target), 600) > CHANCE
+        assert await fit(stack, joint_distribution(target)) > CHANCE
 
 
 async def test_rejection_sampling_accepts_a_right_heads_guesses(right):
